@@ -1,0 +1,178 @@
+"""Checks of arrays, numbers, flags and indices, and their messages."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = jax.Array | np.ndarray
+Number = float | np.number | Array
+Indices = Array | np.integer | int | Sequence[Any]
+# A checked number: a Python double or, if it came from JAX, a 0-d array of the widest float.
+Scalar = float | jax.Array
+
+FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+FLOAT_NAMES = "float32, float16, bfloat16 or float64"
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_static(*sizes: object) -> bool:
+    """Whether no size is one of `jax.export`'s symbols."""
+    return all(isinstance(size, int) for size in sizes)
+
+
+def dtype_of(value: Array) -> np.dtype:
+    """The dtype that JAX will see: with x64 off, float64 is float32."""
+    return jax.dtypes.canonicalize_dtype(value.dtype)
+
+
+def wide_dtype(*arrays: Array | None) -> np.dtype:
+    """The dtype to compute in: float64 if any array has it, else float32."""
+    double = any(a is not None and dtype_of(a) == np.float64 for a in arrays)
+    return np.dtype(np.float64 if double else np.float32)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(value, jax.Ref)
+
+
+def _describe(value: Any) -> str:
+    return str(value.dtype) if _is_array(value) else type(value).__name__
+
+
+def floats(**arrays: Any) -> None:
+    for name, value in arrays.items():
+        if isinstance(value, jax.Ref):
+            raise TypeError(f"{name} must be an array, got a jax.Ref; read it with {name}[...]")
+        if not _is_array(value):
+            raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
+        if value.dtype not in FLOATS:
+            raise TypeError(f"{name} must have dtype {FLOAT_NAMES}, got {value.dtype}")
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        if np.dtype(value) in FLOATS:
+            return jax.dtypes.canonicalize_dtype(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be {FLOAT_NAMES}, got {value!r}")
+
+
+def shape(name: str, value: Array, expected: tuple[int, ...], why: str) -> None:
+    if value.shape != expected:
+        raise ValueError(f"{name} must have shape {expected} ({why}), got {value.shape}")
+
+
+def alike(**arrays: Any) -> None:
+    """Float arrays that all have the shape of the first."""
+    floats(**arrays)
+    first = next(iter(arrays))
+    for name, value in arrays.items():
+        shape(name, value, arrays[first].shape, f"that of {first}")
+
+
+def rank(name: str, value: Array, *axes: str) -> None:
+    """`axes` names each axis. A first one of "..." stands for any number of them."""
+    fits = value.ndim >= len(axes) - 1 if axes[0] == "..." else value.ndim == len(axes)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {value.shape}")
+
+
+def same_dtype(name: str, value: Array, other_name: str, other: Array) -> None:
+    if dtype_of(value) != dtype_of(other):
+        raise TypeError(
+            f"{name} must have the dtype of {other_name}, {dtype_of(other)}, got {dtype_of(value)}"
+        )
+
+
+def number(name: str, value: Any) -> Scalar:
+    """Any spelling of one real number, as wide as it can be, so that `1 - beta` loses nothing."""
+    if type(value) is float:
+        return value
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    if not _is_array(value) or not (value.dtype in FLOATS or _is_integer(value)):
+        raise TypeError(f"{name} must be a real number, got {_describe(value)}")
+    if value.size != 1:
+        raise ValueError(f"{name} must be one number, got an array of shape {value.shape}")
+    if isinstance(value, jax.Array):
+        return jnp.asarray(value, jax.dtypes.canonicalize_dtype(float)).reshape(())
+    return float(value.item())
+
+
+def narrow(value: Scalar, dtype: np.dtype) -> Any:
+    """A checked number as an argument of a jitted core, with one signature for every spelling."""
+    # A NumPy scalar costs nothing, where `jnp.asarray` would take longer than a small operator.
+    return value.astype(dtype) if isinstance(value, jax.Array) else dtype.type(value)
+
+
+def _require_static(name: str, value: object) -> None:
+    if is_traced(value):
+        raise TypeError(
+            f"{name} must be static, got a traced value; close over it or list it in jax.jit's"
+            " static_argnames"
+        )
+
+
+def static_number(name: str, value: Any) -> float:
+    _require_static(name, value)
+    result = number(name, np.asarray(value) if isinstance(value, jax.Array) else value)
+    if math.isnan(result):
+        raise ValueError(f"{name} must be a number, got nan")
+    return float(result)
+
+
+def flag(name: str, value: Any) -> bool:
+    _require_static(name, value)
+    if not (isinstance(value, int) or (_is_array(value) and value.size == 1)):
+        raise TypeError(f"{name} must be True or False, got {_describe(value)}")
+    if value not in (0, 1):
+        raise ValueError(f"{name} must be True or False, got {value}")
+    return bool(value)
+
+
+def _is_integer(value: Array) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.integer)
+
+
+def indices(value: Any, rows: int) -> Array:
+    """Row numbers as an array. Concrete ones are checked against `rows` before they narrow."""
+    if isinstance(value, jax.Ref):
+        raise TypeError("indices must be an array, got a jax.Ref; read it with indices[...]")
+    if not _is_array(value):
+        value = _indices_from_python(value)
+    if value.dtype != object and not _is_integer(value):
+        raise TypeError(f"indices must have an integer dtype, got {value.dtype}")
+    if is_traced(value):
+        return value
+    host = np.asarray(value)
+    index_dtype = jax.dtypes.canonicalize_dtype(int)
+    limit = rows if is_static(rows) else np.iinfo(index_dtype).max
+    for index in (int(host.min()), int(host.max())) if host.size else ():
+        if not -limit <= index < limit:
+            raise IndexError(f"indices holds {index}, out of range for a table of {rows} rows")
+    return value if isinstance(value, jax.Array) else host.astype(index_dtype, copy=False)
+
+
+def _indices_from_python(value: Any) -> Array:
+    leaves = jax.tree.leaves(value, is_leaf=lambda leaf: leaf is None)
+    convert = jnp.asarray if any(map(is_traced, leaves)) else np.asarray
+    # As objects, Python integers of any size reach the range check as they are.
+    exact = all(type(leaf) is int for leaf in leaves)
+    try:
+        array = convert(value)
+    except ValueError as error:
+        raise ValueError(f"indices must be a rectangular list of integers: {error}") from None
+    if exact and isinstance(value, int | list | tuple) and not _is_integer(array):
+        return np.asarray(value, dtype=object)
+    if array.dtype == object:
+        raise TypeError(f"indices must be an array or a list of integers, got {_describe(value)}")
+    return array

@@ -1,0 +1,1 @@
+"""The operators, one file each. `npujax` re-exports the public ones."""

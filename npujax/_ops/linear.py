@@ -1,0 +1,92 @@
+"""`linear`: a matrix product and a bias, rounded once."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax import _checks
+from npujax._checks import Array
+from npujax._ops._gradients import gradient_of
+
+_Inputs = tuple[jax.Array, jax.Array, jax.Array | None]
+
+
+def linear(
+    x: Array, weight: Array, bias: Array | None = None, *, precision: lax.PrecisionLike = None
+) -> jax.Array:
+    """`x @ weight.T + bias`, accumulated in at least float32, as are its gradients.
+
+    `x` is `[..., in]`, `weight` is `[out, in]` and `bias` is `[out]`. All have one dtype, which
+    is also the result's. `precision=None` means true float32, not a GPU's TF32, unless
+    `jax.default_matmul_precision` is set.
+
+    >>> linear(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), jnp.array([0.5]))
+    Array([11.5], dtype=float32)
+    """
+    check_inputs("x", x, weight, bias)
+    return _core(x, weight, bias, _resolve(precision))
+
+
+def linear_backward(grad: Array, x: Array, weight: Array) -> tuple[jax.Array, jax.Array]:
+    """The gradients of `x` and `weight`, from checked arrays, with no forward pass."""
+    return _core_backward(_resolve(None), (x, weight, None), grad)[:2]
+
+
+def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None:
+    """`name` is what the caller calls `x`."""
+    _checks.floats(**{name: x}, weight=weight)
+    _checks.rank(name, x, "...", "in")
+    _checks.rank("weight", weight, "out", "in")
+    why = f"[out, in], for {name} of shape {x.shape}"
+    _checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), why)
+    _checks.same_dtype("weight", weight, name, x)
+    if bias is not None:
+        _checks.floats(bias=bias)
+        _checks.shape("bias", bias, weight.shape[:1], "[out]")
+        _checks.same_dtype("bias", bias, name, x)
+
+
+def _resolve(precision: Any) -> lax.PrecisionLike:
+    """Read at the call, so that a backward pass traced later has the same precision."""
+    if precision is None:
+        return jax.default_matmul_precision.value or lax.Precision.HIGHEST
+    return tuple(precision) if isinstance(precision, list) else precision
+
+
+def _forward(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
+) -> jax.Array:
+    wide = _checks.wide_dtype(x)
+    axes = (((x.ndim - 1,), (1,)), ((), ()))
+    y = lax.dot_general(x, weight, axes, precision, wide)
+    if bias is not None:
+        y += jnp.expand_dims(bias.astype(wide), range(y.ndim - 1))
+    return y.astype(x.dtype)
+
+
+def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> _Inputs:
+    x, weight, bias = inputs
+    wide = _checks.wide_dtype(x)
+    lead = tuple(range(x.ndim - 1))
+
+    # Autodiff would widen `grad` first, which takes a 16-bit product off a GPU's fast units.
+    def product(primal: jax.Array, other: jax.Array, axes: Any) -> jax.Array:
+        # A sum over an explicit mesh axis must state its result's sharding.
+        sharding = jax.typeof(primal).sharding
+        stated = sharding if sharding.mesh.explicit_axes else None
+        total = lax.dot_general(grad, other, (axes, ((), ())), precision, wide, out_sharding=stated)
+        return gradient_of(primal, total)
+
+    return (
+        product(x, weight, ((x.ndim - 1,), (0,))),
+        product(weight, x, (lead, lead)),
+        None if bias is None else gradient_of(bias, grad.astype(wide)),
+    )
+
+
+_linear = jax.custom_vjp(_forward, nondiff_argnums=(3,))
+_linear.defvjp(lambda *args: (_forward(*args), args[:3]), _backward)
+_core = jax.jit(_linear, static_argnums=3)
+_core_backward = jax.jit(_backward, static_argnums=0)

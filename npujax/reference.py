@@ -1,0 +1,117 @@
+"""Each operator's formula in float64 NumPy, to read and to test against.
+
+The arguments are the operators' own. Nothing is checked, and nothing is rounded.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+__all__ = [
+    "apply_adam",
+    "apply_adam_w",
+    "bert_apply_adam",
+    "embedding_renorm",
+    "linear",
+    "mhc_post",
+]
+
+_State = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _f64(value: ArrayLike) -> np.ndarray:
+    return np.array(value, np.float64)
+
+
+def _moments(
+    m: ArrayLike, v: ArrayLike, g: np.ndarray, beta1: float, beta2: float
+) -> tuple[np.ndarray, np.ndarray]:
+    return beta1 * _f64(m) + (1 - beta1) * g, beta2 * _f64(v) + (1 - beta2) * g * g
+
+
+def apply_adam(
+    var: ArrayLike,
+    m: ArrayLike,
+    v: ArrayLike,
+    grad: ArrayLike,
+    *,
+    lr: float,
+    beta1_power: float,
+    beta2_power: float,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    use_nesterov: bool = False,
+) -> _State:
+    g = _f64(grad)
+    m, v = _moments(m, v, g, beta1, beta2)
+    lr_t = lr * np.sqrt(1 - beta2_power) / (1 - beta1_power)
+    n = beta1 * m + (1 - beta1) * g if use_nesterov else m
+    return _f64(var) - lr_t * n / (np.sqrt(v) + epsilon), m, v
+
+
+def bert_apply_adam(
+    var: ArrayLike,
+    m: ArrayLike,
+    v: ArrayLike,
+    grad: ArrayLike,
+    *,
+    lr: float,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-6,
+    weight_decay: float = 0.0,
+    max_grad_norm: float = -1.0,
+    global_grad_norm: float = 0.0,
+    step_size: float | None = None,
+    adam_mode: int = 0,
+) -> _State:
+    var, g = _f64(var), _f64(grad)
+    if adam_mode == 0 and max_grad_norm > 0 and 1 < global_grad_norm < np.inf:
+        g = g / global_grad_norm
+    m, v = _moments(m, v, g, beta1, beta2)
+    u = m / (np.sqrt(v) + epsilon)
+    size = lr if adam_mode == 0 or step_size is None else step_size
+    return var - size * u - lr * weight_decay * var, m, v
+
+
+def apply_adam_w(
+    var: ArrayLike,
+    m: ArrayLike,
+    v: ArrayLike,
+    grad: ArrayLike,
+    *,
+    lr: float,
+    beta1_power: float,
+    beta2_power: float,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.01,
+    maximize: bool = False,
+) -> _State:
+    m, v = _moments(m, v, -_f64(grad) if maximize else _f64(grad), beta1, beta2)
+    m_hat, v_hat = m / (1 - beta1_power * beta1), v / (1 - beta2_power * beta2)
+    return _f64(var) * (1 - lr * weight_decay) - lr * m_hat / (np.sqrt(v_hat) + epsilon), m, v
+
+
+def embedding_renorm(
+    weight: ArrayLike, indices: ArrayLike, max_norm: float, norm_type: float = 2.0
+) -> np.ndarray:
+    table = _f64(weight)
+    for row in np.unique(np.arange(len(table))[np.asarray(indices, np.int64)]):
+        with np.errstate(divide="ignore"):
+            norm = np.linalg.norm(table[row], norm_type)
+        if norm > max_norm and not np.isnan(table[row]).any():
+            table[row] *= max_norm / (norm + 1e-7)
+    return table
+
+
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> np.ndarray:
+    return _f64(x) @ _f64(weight).T + (0 if bias is None else _f64(bias))
+
+
+def mhc_post(
+    x: ArrayLike, h_res: ArrayLike | None, h_out: ArrayLike, h_post: ArrayLike
+) -> np.ndarray:
+    kept = _f64(x) if h_res is None else np.einsum("...ij,...id->...jd", _f64(h_res), _f64(x))
+    return kept + np.einsum("...j,...d->...jd", _f64(h_post), _f64(h_out))
