@@ -148,31 +148,36 @@ def indices(value: Any, rows: int) -> Array:
     if isinstance(value, jax.Ref):
         raise TypeError("indices must be an array, got a jax.Ref; read it with indices[...]")
     if not _is_array(value):
-        value = _indices_from_python(value)
-    if value.dtype != object and not _is_integer(value):
+        value = _indices_from_python(value, rows)
+    if not _is_integer(value):
         raise TypeError(f"indices must have an integer dtype, got {value.dtype}")
     if is_traced(value):
         return value
     host = np.asarray(value)
-    index_dtype = jax.dtypes.canonicalize_dtype(int)
-    limit = rows if is_static(rows) else np.iinfo(index_dtype).max
-    for index in (int(host.min()), int(host.max())) if host.size else ():
+    if host.size:
+        _in_range(rows, int(host.min()), int(host.max()))
+    return value if isinstance(value, jax.Array) else host.astype(index_dtype(), copy=False)
+
+
+def index_dtype() -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(int)
+
+
+def _in_range(rows: int, *indices: int) -> None:
+    limit = rows if is_static(rows) else np.iinfo(index_dtype()).max
+    for index in indices:
         if not -limit <= index < limit:
             raise IndexError(f"indices holds {index}, out of range for a table of {rows} rows")
-    return value if isinstance(value, jax.Array) else host.astype(index_dtype, copy=False)
 
 
-def _indices_from_python(value: Any) -> Array:
+def _indices_from_python(value: Any, rows: int) -> Array:
     leaves = jax.tree.leaves(value, is_leaf=lambda leaf: leaf is None)
-    convert = jnp.asarray if any(map(is_traced, leaves)) else np.asarray
-    # As objects, Python integers of any size reach the range check as they are.
-    exact = all(type(leaf) is int for leaf in leaves)
+    # NumPy would turn an integer beyond 64 bits into a float or an object.
+    _in_range(rows, *(leaf for leaf in leaves if type(leaf) is int))
     try:
-        array = convert(value)
+        array = jnp.asarray(value) if any(map(is_traced, leaves)) else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"indices must be a rectangular list of integers: {error}") from None
-    if exact and isinstance(value, int | list | tuple) and not _is_integer(array):
-        return np.asarray(value, dtype=object)
     if array.dtype == object:
         raise TypeError(f"indices must be an array or a list of integers, got {_describe(value)}")
-    return array
+    return array if array.size else array.astype(index_dtype())

@@ -98,6 +98,7 @@ def bert_adam(
     beta1, beta2, epsilon = _beta("b1", b1), _beta("b2", b2), number("eps", eps)
     decay = number("weight_decay", weight_decay)
     corrected = _checks.flag("correct_bias", correct_bias)
+    axes = tuple(axis_name) if isinstance(axis_name, list) else axis_name
     limit = None if max_grad_norm is None else number("max_grad_norm", max_grad_norm)
     if limit is not None and not _checks.is_traced(limit) and not float(limit) > 0:
         raise ValueError(f"max_grad_norm must be positive, or None for no clipping, got {limit}")
@@ -106,7 +107,7 @@ def bert_adam(
         size = debias(lr, _share(beta1, t), _share(beta2, t))[0] if corrected else lr
         gain = None
         if limit is not None:
-            gain = clip_gain(norm_over_limit(grads, limit, axis_name), enabled=limit > 0)
+            gain = clip_gain(norm_over_limit(grads, limit, axes), enabled=limit > 0)
         return Rule.of(size, beta1, beta2, epsilon, decay=lr * decay, gain=gain)
 
     return _transform(make_rule, learning_rate, moment_dtype, mask=mask)

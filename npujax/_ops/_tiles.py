@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -32,24 +33,24 @@ def map_token_tiles(
     size = max(1, _TILE_VALUES // max(1, per_token))
     if tokens <= size:
         return f(*arrays)
-    count = -(-tokens // size)
-
-    def join(tiles: jax.Array) -> jax.Array:
-        # The last tile ends at the last token, so it may overlap the one before.
-        parts = [lax.collapse(tiles[:-1], 0, 2), tiles[-1, count * size - tokens :]]
-        return jnp.concatenate(parts).reshape(*lead, *tiles.shape[2:])
 
     @jax.custom_jvp
     def tiled(*arrays: jax.Array) -> _Result:
         flat = [lax.collapse(a, 0, token_axes) for a in arrays]
 
-        def one(start: jax.Array) -> _Result:
+        def one(i: jax.Array, results: _Result) -> _Result:
             # Without this barrier XLA hoists the widening of bfloat16 out of the loop.
-            start, whole = lax.optimization_barrier((start, flat))
+            i, whole = lax.optimization_barrier((i, flat))
+            # The last tile ends at the last token, so it may overlap the one before.
+            start = jnp.minimum(i * size, tokens - size)
             tile = [lax.dynamic_slice_in_dim(a, start, size).astype(wide) for a in whole]
-            return f(*lax.optimization_barrier(tile))
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(put, results, f(*lax.optimization_barrier(tile)))
 
-        return jax.tree.map(join, lax.map(one, jnp.arange(count) * size))
+        # Only the types of this call are used. Unlike bare shapes they carry `shard_map`'s axes.
+        empty = jax.tree.map(jnp.zeros_like, f(*flat))
+        results = lax.fori_loop(0, -(-tokens // size), one, empty)
+        return jax.tree.map(lambda r: r.reshape(*lead, *r.shape[1:]), results)
 
     # The loop's own transpose would write a whole array for each tile.
     @tiled.defjvp

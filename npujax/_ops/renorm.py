@@ -88,8 +88,7 @@ _core = jax.jit(_renorm, static_argnums=3)
 
 def _row_numbers(ids: jax.Array, rows: int) -> jax.Array:
     """Each index as a row from 0, or as `rows` if it is out of range."""
-    index_dtype = jax.dtypes.canonicalize_dtype(int)
-    signed = ids.astype(index_dtype)
+    signed = ids.astype(_checks.index_dtype())
     # An unsigned index that turned negative here was too large, and must stay out of range.
     if jnp.issubdtype(ids.dtype, jnp.signedinteger):
         signed = jnp.where(signed < 0, signed + rows, signed)

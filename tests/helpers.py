@@ -1,0 +1,68 @@
+"""Inputs, and the one place where tolerances come from."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def normal(seed, shape, dtype=np.float32, scale=1.0):
+    return np.asarray(scale * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def f64(value):
+    return np.asarray(value).astype(np.float64)
+
+
+def bits(value):
+    return np.asarray(value).view(f"uint{8 * value.dtype.itemsize}")
+
+
+def assert_rounded_once(got, exact, terms=None, extra=0.0):
+    """Every element is `exact` rounded once to its dtype, after arithmetic in at least float32.
+
+    That allows half a unit in the last place, and four units of the wide dtype on `terms`, the
+    summed magnitudes that went into the element (by default the element's own).
+    """
+    info = jnp.finfo(got.dtype)
+    wide = np.finfo(np.float64 if info.bits == 64 else np.float32)
+    assert got.shape == np.shape(exact)
+    size = np.maximum(np.abs(exact), float(info.tiny))
+    half_unit = 2.0 ** np.floor(np.log2(size)) * float(info.eps) / 2
+    allowed = half_unit + 4 * float(wide.eps) * (size if terms is None else terms) + extra
+    error = np.abs(f64(got) - exact)
+    assert np.all(error <= allowed), f"off by {np.max(error / allowed):.3g} times the tolerance"
+
+
+def assert_same(got, expected):
+    """Two float32 routes to one result, which may order or fuse their arithmetic differently."""
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert a.dtype == b.dtype
+        if a.dtype == np.int32:
+            np.testing.assert_array_equal(a, b)
+        else:
+            assert_rounded_once(a, f64(b), np.abs(f64(b)).max(initial=0))
+
+
+def temporaries(f, *args, **options):
+    """The compiled function's temporary memory, as a share of its arguments."""
+    memory = jax.jit(f, **options).lower(*args).compile().memory_analysis()
+    return memory.temp_size_in_bytes / memory.argument_size_in_bytes
+
+
+def run_python(*args, cwd=ROOT, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        capture_output=True,
+        text=True,
+        check=False,
+    )

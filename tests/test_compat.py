@@ -1,0 +1,230 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from npujax import compat, reference
+from tests.helpers import assert_rounded_once, bits, f64, normal
+from tests.test_linear import exact_gradients
+from tests.test_mhc_post import exact_both_ways, inputs
+
+# Every number differs, so that two swapped arguments show.
+SHARED = {"lr": 0.2, "beta1": 0.8, "beta2": 0.9, "epsilon": 0.05}
+POWERS = {**SHARED, "beta1_power": 0.5, "beta2_power": 0.7}
+BERT = {**SHARED, "max_grad_norm": 0.5, "global_grad_norm": 3, "weight_decay": 0.1}
+CALLS = {
+    "adam": (
+        lambda g, out: compat.npu_apply_adam(0.5, 0.7, 0.2, 0.8, 0.9, 0.05, g, True, None, out=out),
+        partial(reference.apply_adam, **POWERS),
+    ),
+    "nesterov": (
+        lambda g, out: compat.npu_apply_adam(0.5, 0.7, 0.2, 0.8, 0.9, 0.05, g, None, 1, out=out),
+        partial(reference.apply_adam, **POWERS, use_nesterov=True),
+    ),
+    "adam_w": (
+        lambda g, out: compat.npu_apply_adam_w(
+            0.5, 0.7, 0.2, 0.1, 0.8, 0.9, 0.05, g, None, None, True, out=out
+        ),
+        partial(reference.apply_adam_w, **POWERS, weight_decay=0.1, maximize=True),
+    ),
+    "bert": (
+        lambda g, out: compat.npu_bert_apply_adam(0.2, 0.8, 0.9, 0.05, g, 0.5, 3, 0.1, out=out),
+        partial(reference.bert_apply_adam, **BERT),
+    ),
+    "any-nonzero-mode": (
+        lambda g, out: compat.npu_bert_apply_adam(
+            0.2, 0.8, 0.9, 0.05, g, 0.5, 3, 0.1, 0.4, -2, out=out
+        ),
+        partial(reference.bert_apply_adam, **BERT, step_size=0.4, adam_mode=1),
+    ),
+}
+GRAD = normal(3, (4, 6))
+
+
+def state():
+    return [normal(0, (4, 6)), normal(1, (4, 6)), normal(2, (4, 6)) ** 2]
+
+
+def ref(array):
+    return jax.new_ref(jnp.array(array))
+
+
+def strided(array):
+    view = np.zeros(tuple(2 * n for n in array.shape[::-1]), array.dtype).T[::2, ::-2]
+    view[...] = array
+    return view
+
+
+HOLDERS = {"array": jnp.array, "ref": ref, "numpy": np.array, "view": strided}
+
+
+@pytest.fixture(params=CALLS)
+def call(request):
+    return CALLS[request.param]
+
+
+@pytest.fixture(params=HOLDERS)
+def hold(request):
+    return HOLDERS[request.param]
+
+
+def assert_step(results, formula):
+    for got, exact in zip(results, formula(*state(), GRAD), strict=True):
+        assert_rounded_once(got[...], exact, 1 + np.abs(exact))
+
+
+def assert_unwritten(out):
+    for now, before in zip(out, state(), strict=True):
+        assert_array_equal(now[...], before)
+
+
+def test_out(call, hold):
+    out = [hold(a) for a in state()]
+    results = call[0](GRAD, out)
+    assert type(results) is tuple
+    assert_step(results, call[1])
+    if hold is jnp.array:
+        assert_unwritten(out)
+    else:
+        assert all(got is given for got, given in zip(results, out, strict=True))
+
+
+def test_mixed_out_and_a_ref_gradient(call):
+    var, m, v = state()
+    results = call[0](ref(GRAD), (ref(var), m, jnp.array(v)))
+    assert results[1] is m
+    assert_step(results, call[1])
+
+
+@pytest.mark.parametrize("passed", [True, False], ids=["argument", "closure"])
+def test_refs_are_written_inside_jit(call, passed):
+    out = [ref(a) for a in state()]
+
+    @jax.jit
+    def step(grad, given):
+        call[0](grad, given or out)
+
+    step(GRAD, out if passed else None)
+    assert_step(out, call[1])
+
+
+def test_interleaved_views_of_one_buffer(call):
+    buffer = np.stack(state(), axis=-1)
+    call[0](GRAD, [buffer[..., i] for i in range(3)])
+    assert_step(np.moveaxis(buffer, -1, 0), call[1])
+
+
+def test_one_immutable_array_may_serve_both_moments(call):
+    var, _, v = map(jnp.asarray, state())
+    assert_rounded_once(call[0](GRAD, (var, v, v))[2], call[1](var, v, v, GRAD)[2])
+
+
+def test_amsgrad_divides_by_the_maximum_and_leaves_it(hold):
+    var, m, v = state()
+    maximum = hold(np.ones_like(v))
+    got = compat.npu_apply_adam_w(
+        0.5, 0.5, 0.2, 0, 0.8, 0.9, 0.05, GRAD, maximum, True, False, out=state()
+    )
+    _, new_m, new_v = reference.apply_adam_w(var, m, v, GRAD, **POWERS)
+    assert (new_v < 1).any() and (new_v > 1).any()
+    exact = var - 0.2 * new_m / 0.6 / (np.sqrt(np.maximum(1, new_v) / 0.55) + 0.05)
+    assert_rounded_once(got[0], exact, 1 + np.abs(exact))
+    assert_rounded_once(got[2], new_v)
+    assert_array_equal(maximum[...], 1)
+
+
+@pytest.mark.parametrize("hold", [ref, np.array])
+def test_a_refused_call_writes_nothing(call, hold):
+    out = [hold(a) for a in state()]
+    frozen = state()[2]
+    frozen.flags.writeable = False
+    repeated = np.lib.stride_tricks.as_strided(np.zeros(6, np.float32), (4, 6), (0, 4))
+    for grad, given, error, message in [
+        (GRAD[1:], out, ValueError, "grad must have shape"),
+        (GRAD.astype(int), out, TypeError, "grad must have dtype"),
+        (GRAD, [*out[:2], frozen], ValueError, r"out\[2\] \(v\) .* read-only"),
+        (GRAD, [*out[:2], repeated], ValueError, r"out\[2\] \(v\) .* elements share memory"),
+        (GRAD, [*out[:2], out[1]], ValueError, r"out\[1\] \(m\) and out\[2\] \(v\) .* share"),
+        (GRAD, [*out[:2], frozen.tolist()], TypeError, "v must be a JAX or NumPy array, got list"),
+        (GRAD, out[:2], ValueError, r"out must hold the three arrays \(var, m, v\), got 2"),
+        (GRAD, None, TypeError, r"out must be a tuple or list \(var, m, v\), got NoneType"),
+    ]:
+        with pytest.raises(error, match=message):
+            call[0](grad, given)
+        assert_unwritten(out)
+
+
+def test_overlapping_views_are_refused(call):
+    buffer = np.ones((7, 6), np.float32)
+    with pytest.raises(ValueError, match="share memory"):
+        call[0](GRAD, (buffer[:4], np.ones_like(GRAD), buffer[3:]))
+    assert_array_equal(buffer, 1)
+
+
+def test_numpy_beside_traced_inputs_is_refused(call):
+    var, m, v = state()
+    out = ref(var), m, v
+    with pytest.raises(TypeError, match=r"out\[1\] \(m\) is a NumPy array.* jax\.Ref"):
+        jax.jit(lambda grad: call[0](grad, out) and None)(GRAD)
+    with pytest.raises(TypeError, match="input is a NumPy array"):
+        jax.jit(lambda ids: compat.embedding_renorm_(m, ids, 0.1, 2))(np.arange(2))
+    with pytest.raises(TypeError, match="input is a NumPy array"):
+        jax.jit(lambda limit: compat.embedding_renorm_(m, [0], limit, 2))(0.1)
+    assert_unwritten(out)
+
+
+@pytest.mark.parametrize("ids", [[[0, -4], [2, 2]], []])
+def test_renorm_in_place(hold, ids, dtype):
+    start = normal(0, (4, 6), dtype)
+    table = hold(start)
+    got = compat.embedding_renorm_(table, ids, 0.5, 1)
+    assert_rounded_once(got[...], reference.embedding_renorm(start, ids, 0.5, 1))
+    if hold is jnp.array:
+        assert_array_equal(bits(table), bits(start))
+    else:
+        assert got is table
+
+
+def test_renorm_of_a_ref_inside_jit():
+    table = ref(GRAD)
+    jax.jit(lambda ids: compat.embedding_renorm_(table, ids, 0.5, 2)[...])(np.array([1, 9]))
+    assert_rounded_once(table[...], reference.embedding_renorm(GRAD, [1], 0.5))
+
+
+def test_renorm_leaves_other_float64_rows_unrounded_without_x64():
+    start = np.array([[0.1, 0.1], [0.3, np.nan], [3, 4], [0.7, 9]])
+    table = compat.embedding_renorm_(start.copy(), [0, 1, 2], 2.5, 2)
+    assert_array_equal(table[[0, 1, 3]], start[[0, 1, 3]])
+    assert_array_equal(table[2], [1.5, 2])
+
+
+def test_renorm_with_a_bad_index_writes_nothing(hold):
+    table = hold(GRAD)
+    with pytest.raises(IndexError, match="indices holds 4"):
+        compat.embedding_renorm_(table, [0, 4], 0.1, 2)
+    assert_array_equal(table[...], GRAD)
+
+
+def test_linear_both_ways(hold):
+    x, weight, bias, grad = (normal(i, s) for i, s in enumerate([(5, 3), (4, 3), 4, (5, 4)]))
+    y = compat.npu_linear(x, hold(weight), bias)
+    assert_rounded_once(y, reference.linear(x, weight, bias), 5)
+    got = compat.npu_linear_backward(grad, x, hold(weight))
+    for gradient, exact in zip(got, exact_gradients(f64(grad), x, weight)[:2], strict=True):
+        assert_rounded_once(gradient, exact, 5)
+
+
+@pytest.mark.parametrize("mixes", [True, False])
+def test_mhc_post_both_ways(mixes, dtype):
+    x, h_res, h_out, h_post = inputs((3,), 4, 8, dtype)
+    given = [x, h_res if mixes else None, h_out, h_post]
+    grad = normal(4, x.shape, dtype)
+    got = compat.npu_mhc_post(*given), *compat.npu_mhc_post_backward(grad, *given)
+    assert [a.dtype for a in got] == [dtype, dtype, jnp.float32, dtype, jnp.float32]
+    h_res = h_res if mixes else np.eye(4)
+    exact = exact_both_ways(*map(f64, (grad, x, h_res, h_out, h_post)))
+    for result, expected in zip(got, exact, strict=True):
+        assert_rounded_once(result, expected, 10)

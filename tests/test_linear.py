@@ -1,0 +1,82 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+
+from npujax import linear, reference
+from tests.helpers import assert_rounded_once, f64, normal
+
+pytestmark = pytest.mark.usefixtures("formulation")
+
+
+def exact_gradients(grad, x, weight):
+    lead = list(range(x.ndim - 1))
+    return grad @ weight, np.tensordot(grad, x, (lead, lead)), grad.sum(tuple(lead))
+
+
+def check(lead, inner, outer, dtype, with_bias=True, f=linear):
+    x, weight = normal(0, (*lead, inner), dtype), normal(1, (outer, inner), dtype)
+    arrays = [x, weight, normal(2, outer, dtype)][: 2 + with_bias]
+    grad = normal(3, (*lead, outer), dtype)
+    y, pull = jax.vjp(f, *arrays)
+    exact = reference.linear(*arrays), *exact_gradients(f64(grad), f64(x), f64(weight))
+    sizes = [np.abs(f64(a)) for a in (grad, *arrays)]
+    terms = reference.linear(*sizes[1:]), *exact_gradients(*sizes[:3])
+    for got, *expected in zip((y, *pull(grad)), exact, terms, strict=False):
+        assert got.dtype == dtype
+        assert_rounded_once(got, *expected)
+
+
+@pytest.mark.parametrize("with_bias", [True, False])
+def test_every_element_and_gradient(with_bias, dtype):
+    check((3, 41), 456, 79, dtype, with_bias)
+
+
+@given(
+    lead=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5),
+    inner=st.integers(0, 40),
+    outer=st.integers(0, 9),
+    kind=st.sampled_from([jnp.float32, jnp.float16, jnp.bfloat16]),
+)
+def test_any_shape(lead, inner, outer, kind):
+    check(lead, inner, outer, kind)
+
+
+def test_gradients_over_thousands_of_rows(dtype):
+    check((5000,), 8, 4, dtype)
+
+
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+def test_bias_gradient_is_the_float64_sum_rounded_once(kind):
+    grad = (1 + normal(0, (50, 100, 6), scale=0.1)).astype(kind)
+    x, weight, bias = jnp.ones((50, 100, 2), kind), jnp.ones((6, 2), kind), jnp.ones(6, kind)
+    _, dweight, dbias = jax.vjp(linear, x, weight, bias)[1](grad)
+    expected = f64(grad).sum((0, 1)).astype(kind)
+    np.testing.assert_array_equal(dbias, expected)
+    np.testing.assert_array_equal(dweight[:, 0], expected)
+
+
+def test_bias_is_added_before_rounding():
+    x, weight, bias = (jnp.array(a, jnp.bfloat16) for a in ([256, 1], [[1, 1]], [-256]))
+    assert linear(x, weight, bias)[0] == 1
+
+
+def precisions(**options):
+    x = jnp.ones((2, 2))
+    both_ways = jax.value_and_grad(lambda x, w: linear(x, w, **options).sum(), (0, 1))
+    text = jax.jit(both_ways).lower(x, x).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) == 3
+    return {line.partition("precision = [")[2].partition(",")[0] for line in products}
+
+
+def test_precision_is_true_float32_unless_the_user_chooses():
+    assert precisions() == {"HIGHEST"}
+    assert precisions(precision="default") == {"DEFAULT"}
+    assert precisions(precision=["high", "high"]) == {"HIGH"}
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert precisions() == {"HIGH"}
+        assert precisions(precision=jax.lax.Precision.HIGHEST) == {"HIGHEST"}

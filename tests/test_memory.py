@@ -1,0 +1,82 @@
+"""The tuned paths are the ones compiled: shown by their temporaries, with nothing run or timed."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import ShapeDtypeStruct as Spec
+
+import npujax
+from tests.helpers import temporaries
+
+POWERS = {"beta1_power": 0.5, "beta2_power": 0.5}
+
+
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "step",
+    [
+        partial(npujax.apply_adam, use_nesterov=True, **POWERS),
+        partial(npujax.apply_adam_w, **POWERS),
+        partial(npujax.bert_apply_adam, max_grad_norm=1, global_grad_norm=2),
+    ],
+)
+def test_adam(step, kind):
+    arrays = [Spec((2**25,), kind)] * 4
+    assert temporaries(partial(step, lr=0.1), *arrays, donate_argnums=(0, 1, 2)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "leaves"),
+    [
+        (npujax.optim.adam(0.1), 0),
+        (npujax.optim.adamw(0.1), 0),
+        (npujax.optim.bert_adam(0.1, max_grad_norm=None), 0),
+        # Clipping reserves room for one leaf, which it touches only if the squares overflow.
+        (npujax.optim.bert_adam(0.1), 1),
+    ],
+)
+def test_transforms(optimizer, leaves):
+    params = [Spec((3072, 768), jnp.float32)] * 3
+
+    def step(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = jax.eval_shape(optimizer.init, params)
+    assert temporaries(step, params, state, params, donate_argnums=(0, 1)) < leaves / 12 + 0.001
+
+
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_renorm_does_not_copy_the_table(kind):
+    table, ids = Spec((250_000, 768), kind), Spec((16384,), jnp.int32)
+    assert temporaries(npujax.embedding_renorm, table, ids, 1.0, donate_argnums=0) < 0.2
+
+
+def streams(tokens, n, width, kind):
+    shapes = [(tokens, n, width), (tokens, n, n), (tokens, width), (tokens, n)]
+    return [Spec(shape, (kind, jnp.float32)[i % 2]) for i, shape in enumerate(shapes)]
+
+
+def both_ways(grad, *arrays):
+    y, pull = jax.vjp(npujax.mhc_post, *arrays)
+    return y, pull(grad)
+
+
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("size", [(2048, 4, 2560), (20_480, 4, 2560), (26_879, 6, 130)])
+def test_mhc_post(size, kind):
+    arrays = streams(*size, kind)
+    assert temporaries(npujax.mhc_post, *arrays) < 0.05
+    assert temporaries(both_ways, arrays[0], *arrays) < 0.05
+
+
+def test_the_program_does_not_grow_with_tokens_or_many_streams():
+    def lines(tokens, n):
+        arrays = streams(tokens, n, 512, jnp.bfloat16)
+        return jax.jit(both_ways).lower(arrays[0], *arrays).as_text().count("\n")
+
+    assert lines(100_003, 4) == lines(1009, 4)
+    assert lines(64, 200) < lines(64, 16)
