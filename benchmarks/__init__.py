@@ -1,0 +1,1 @@
+"""Times npujax beside plain JAX and PyTorch. Run it with `make bench`."""
