@@ -93,10 +93,17 @@ def _mix(weights: jax.Array, streams: jax.Array) -> jax.Array:
     n, wide = streams.shape[-2], weights.dtype
     if not _unrolls(n):
         return jnp.einsum("...ij,...id->...jd", weights, streams.astype(wide), precision="highest")
-    # Unrolled, this is one elementwise pass with no wide copy of the streams, and several times
-    # faster than the `einsum`.
-    terms = [weights[..., i, :, None] * streams[..., i, None, :].astype(wide) for i in range(n)]
-    return sum(terms[1:], terms[0])
+
+    # Either form is one elementwise pass with no wide copy of the streams, and several times faster
+    # than the `einsum`. The CPU's sum is slow, and a GPU would copy the unrolled form's slices.
+    def summed() -> jax.Array:
+        return jnp.sum(weights[..., None] * streams[..., None, :].astype(wide), axis=-3)
+
+    def unrolled() -> jax.Array:
+        terms = [weights[..., i, :, None] * streams[..., i, None, :].astype(wide) for i in range(n)]
+        return sum(terms[1:], terms[0])
+
+    return lax.platform_dependent(cpu=unrolled, default=summed)
 
 
 def _coefficient_gradients(
@@ -110,13 +117,14 @@ def _coefficient_gradients(
     def inner(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum("...id,...jd->...ij", a.astype(wide), b.astype(wide), precision="highest")
 
-    # A GPU fuses these sums with `dx` into one pass over the streams.
+    # A GPU fuses these sums with `dx` into one pass over the streams. It would copy slices of `x`,
+    # so the products are sliced instead.
     def by_sums(grad: jax.Array, x: jax.Array, h_out: jax.Array) -> _Pair:
-        *dh_res, dh_post = (
-            jnp.sum(stream[..., None, :].astype(wide) * grad.astype(wide), axis=-1)
-            for stream in (*jnp.unstack(x, axis=-2), h_out)
-        )
-        return jnp.stack(dh_res, axis=-2), dh_post
+        products = x[..., None, :].astype(wide) * grad[..., None, :, :].astype(wide)
+        dh_res = [part.sum(-1) for part in jnp.unstack(products, axis=-3)]
+        dh_post = (h_out[..., None, :].astype(wide) * grad.astype(wide)).sum(-1)
+        # Without the barrier one sum joins the stack instead, and reads the streams again.
+        return jnp.stack(lax.optimization_barrier(dh_res), axis=-2), dh_post
 
     # The CPU's dot needs widened operands. Widening a tile at a time keeps them in the cache,
     # which halves the time and takes the temporaries from twice the inputs to a fiftieth.
