@@ -55,6 +55,16 @@ def test_renorm_does_not_copy_the_table(kind):
     assert temporaries(npujax.embedding_renorm, table, ids, 1.0, donate_argnums=0) < 0.2
 
 
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16])
+def test_a_lookup_after_renorm_does_not_copy_the_table(kind):
+    def embed(table, ids):
+        table = npujax.embedding_renorm(table, ids, 1.0)
+        return table, table[ids]
+
+    table, ids = Spec((250_000, 768), kind), Spec((16384,), jnp.int32)
+    assert temporaries(embed, table, ids, donate_argnums=0) < 0.2
+
+
 def streams(tokens, n, width, kind):
     shapes = [(tokens, n, width), (tokens, n, n), (tokens, width), (tokens, n)]
     return [Spec(shape, (kind, jnp.float32)[i % 2]) for i, shape in enumerate(shapes)]

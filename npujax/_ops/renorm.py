@@ -60,8 +60,8 @@ def _renorm(weight: jax.Array, indices: jax.Array, max_norm: jax.Array, p: float
         return weight.at[changed].set(_scaled(named, factors), mode="drop")
 
     # On the CPU a scatter of rows runs on one core and, in bfloat16, may convert the whole table.
-    # This select over the whole table is in place, and compiles to a loop that skips the rows it
-    # keeps: it is the fastest form even when one row in a thousand is named.
+    # This select over the whole table is in place, and compiles to a loop that does not rewrite
+    # the rows it keeps. It is 1.5 times faster in float32, and 5 times in bfloat16 on JAX 0.10.
     def by_select() -> jax.Array:
         if _checks.is_static(rows, ids.size) and ids.size >= rows:
             is_named = jnp.zeros((rows, 1), bool).at[ids].set(True, mode="drop")
@@ -69,10 +69,9 @@ def _renorm(weight: jax.Array, indices: jax.Array, max_norm: jax.Array, p: float
         else:
             factors = _factors(weight.at[ids].get(mode="clip"), max_norm, p)
             factors = jnp.zeros((rows, 2), factors.dtype).at[ids].set(factors, mode="drop")
-        # Selecting among integers keeps the payload of a NaN, and subnormal values.
-        bits = np.dtype(f"uint{8 * weight.dtype.itemsize}")
-        new, old = _scaled(weight, factors).view(bits), weight.view(bits)
-        return jnp.where(factors[:, :1] > 0, new, old).view(weight.dtype)
+        # The `cond` also keeps XLA from fusing the select into the lookup that usually follows,
+        # which would then need a copy of the old table.
+        return lax.cond(jnp.any(factors[:, 0] > 0), _select, lambda w, _: w, weight, factors)
 
     return lax.platform_dependent(cpu=by_select, default=by_scatter)
 
@@ -93,6 +92,13 @@ def _row_numbers(ids: jax.Array, rows: int) -> jax.Array:
     if jnp.issubdtype(ids.dtype, jnp.signedinteger):
         signed = jnp.where(signed < 0, signed + rows, signed)
     return jnp.where((signed >= 0) & (signed < rows), signed, rows)
+
+
+def _select(weight: jax.Array, factors: jax.Array) -> jax.Array:
+    # Selecting among integers keeps the payload of a NaN, and subnormal values.
+    bits = np.dtype(f"uint{8 * weight.dtype.itemsize}")
+    new, old = _scaled(weight, factors).view(bits), weight.view(bits)
+    return jnp.where(factors[:, :1] > 0, new, old).view(weight.dtype)
 
 
 def _scaled(rows: jax.Array, factors: jax.Array) -> jax.Array:
