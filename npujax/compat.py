@@ -6,6 +6,7 @@ array argument may be a `jax.Ref` too, and is only read.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -54,8 +55,8 @@ def npu_apply_adam(
     """
     targets = _targets(out)
     _flag("use_locking", use_locking)
-    results = _adam.apply_adam(
-        *_out.read(*out, grad),
+    step = partial(
+        _adam.apply_adam,
         lr=lr,
         beta1_power=beta1_power,
         beta2_power=beta2_power,
@@ -64,7 +65,7 @@ def npu_apply_adam(
         epsilon=epsilon,
         use_nesterov=_flag("use_nesterov", use_nesterov),
     )
-    return _out.write(targets, results)
+    return _out.update(targets, step, grad)
 
 
 def npu_apply_adam_w(
@@ -91,15 +92,18 @@ def npu_apply_adam_w(
     uses_maximum = _flag("amsgrad", amsgrad)
     if uses_maximum and max_grad_norm is None:
         raise ValueError("amsgrad needs max_grad_norm, the running maximum of v, got None")
-    var, m, v, grad, v_max = _out.read(*out, grad, max_grad_norm if uses_maximum else None)
-    _checks.alike(var=var, m=m, v=v, grad=grad)
-    if uses_maximum:
-        _checks.alike(var=var, max_grad_norm=v_max)
     maximize = _flag("maximize", maximize)
     rule = _adam.adam_w_rule(
         lr, beta1_power, beta2_power, beta1, beta2, epsilon, weight_decay, maximize
     )
-    return _out.write(targets, _adam_step.step(var, m, v, grad, rule, v_max=v_max))
+
+    def step(var: Any, m: Any, v: Any, grad: Any, v_max: Any = None) -> _adam_step.State:
+        _checks.alike(var=var, m=m, v=v, grad=grad)
+        if uses_maximum:
+            _checks.alike(var=var, max_grad_norm=v_max)
+        return _adam_step.step(var, m, v, grad, rule, v_max=v_max)
+
+    return _out.update(targets, step, grad, *[max_grad_norm] * uses_maximum)
 
 
 def npu_bert_apply_adam(
@@ -118,8 +122,8 @@ def npu_bert_apply_adam(
 ) -> tuple[Tensor, ...]:
     """`npujax.bert_apply_adam` on `out`. Any nonzero `adam_mode` is mode 1."""
     targets = _targets(out)
-    results = _adam.bert_apply_adam(
-        *_out.read(*out, grad),
+    step = partial(
+        _adam.bert_apply_adam,
         lr=lr,
         beta1=beta1,
         beta2=beta2,
@@ -130,7 +134,7 @@ def npu_bert_apply_adam(
         step_size=step_size,
         adam_mode=int(adam_mode is not None and _checks.static_number("adam_mode", adam_mode) != 0),
     )
-    return _out.write(targets, results)
+    return _out.update(targets, step, grad)
 
 
 def embedding_renorm_(
@@ -146,7 +150,9 @@ def embedding_renorm_(
         return _out.write({"input": input}, [result])[0]
     # Only the named rows go to JAX and only the changed ones come back. That saves two copies of
     # the table, and with x64 off it leaves the other rows of a float64 table unrounded.
-    named = np.asarray(ids).ravel()
+    # They are repeated up to a power of two, so that few batches need a compilation of their own.
+    named = np.unique(np.asarray(ids))
+    named = np.resize(named, named.size and 1 << (named.size - 1).bit_length())
     before = input[named].astype(_checks.dtype_of(input), copy=False)
     result = _renorm.embedding_renorm(before, np.arange(named.size), max_norm, norm_type)
     after = _out.to_host("input", result)

@@ -228,3 +228,32 @@ def test_mhc_post_both_ways(mixes, dtype):
     exact = exact_both_ways(*map(f64, (grad, x, h_res, h_out, h_post)))
     for result, expected in zip(got, exact, strict=True):
         assert_rounded_once(result, expected, 10)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_large_numpy_arrays_are_written_whole(name):
+    call, formula = CALLS[name]
+    out = [np.resize(a, (1009, 523)) for a in state()]
+    grad = normal(3, (1009, 523))
+    expected = formula(*out, grad)
+    assert all(a is b for a, b in zip(call(grad, out), out, strict=True))
+    for got, exact in zip(out, expected, strict=True):
+        assert_rounded_once(got, exact, np.abs(exact).max())
+
+
+def test_a_gradient_that_overlaps_out_is_read_before_any_write():
+    call, formula = CALLS["bert"]
+    memory = normal(0, 600_001)
+    out = [memory[1:], normal(1, 600_000), normal(2, 600_000) ** 2]
+    expected = formula(*out, memory[:-1])
+    for got, exact in zip(call(memory[:-1], out), expected, strict=True):
+        assert_rounded_once(got, exact, np.abs(exact).max())
+
+
+def test_batches_of_many_sizes_share_a_renorm_compilation(caplog):
+    with jax.log_compiles():
+        for count in range(33, 65):
+            table = np.full((70, 13), 2, np.float32)
+            compat.embedding_renorm_(table, np.arange(count), 1, np.inf)
+            np.testing.assert_allclose(table[:, 0], [1] * count + [2] * (70 - count), rtol=1e-6)
+    assert len([m for m in caplog.messages if m.startswith("Compiling")]) == 1
