@@ -1,0 +1,322 @@
+"""Ascend's operators on `npu` tensors. Run with `pytest -p npujax.torch tests/stand_in/...`."""
+
+import inspect
+import re
+
+import jax
+import numpy as np
+import pytest
+import torch
+import torch_npu
+
+from npujax import compat, reference
+
+HALF, BF16 = torch.float16, torch.bfloat16
+
+
+def npu(*shape, dtype=torch.float32, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, generator=generator).to("npu", dtype)
+
+
+def f64(tensor):
+    return tensor.detach().cpu().double()
+
+
+def assert_close(got, exact):
+    """To `torch.testing`'s tolerance for the dtype."""
+    assert got.is_npu
+    torch.testing.assert_close(got.detach().cpu(), torch.as_tensor(exact).to(got.dtype))
+
+
+def state(dtype=torch.float32):
+    var, m, v = (npu(4, 6, dtype=dtype, seed=seed) for seed in range(3))
+    return var, m, v.abs()
+
+
+def streams(dtype=HALF, lead=(3,)):
+    x, h_out = npu(*lead, 4, 16, dtype=dtype), npu(*lead, 16, dtype=dtype)
+    return {"x": x, "h_res": npu(*lead, 4, 4), "h_out": h_out, "h_post": npu(*lead, 4)}
+
+
+def torch_post(x, h_res, h_out, h_post):
+    return (x if h_res is None else h_res.mT @ x) + h_post[..., None] * h_out[..., None, :]
+
+
+def bert(grad, **out):
+    return torch_npu.npu_bert_apply_adam(0.2, 0.8, 0.9, 0.05, grad, 0.5, 3, 0.1, **out)
+
+
+SHARED = {"lr": 0.2, "beta1": 0.8, "beta2": 0.9, "epsilon": 0.05}
+POWERS = {**SHARED, "beta1_power": 0.5, "beta2_power": 0.7}
+BERT = {**SHARED, "max_grad_norm": 0.5, "global_grad_norm": 3, "weight_decay": 0.1}
+ADAMS = {
+    "apply_adam": ({**POWERS, "use_nesterov": True}, {"use_locking": None}),
+    "apply_adam_w": (
+        {**POWERS, "weight_decay": 0.1, "maximize": True},
+        {"max_grad_norm": None, "amsgrad": False},
+    ),
+    "bert_apply_adam": (BERT, {}),
+}
+NAMES = [name for name in compat.__all__ if name.startswith("npu_")]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_operator_has_compats_signature(name):
+    assert getattr(torch_npu, name) is getattr(torch.ops.npu, name)
+    parameters = inspect.signature(getattr(compat, name)).parameters
+    overload = getattr(getattr(torch_npu, name), "out_list" if "out" in parameters else "default")
+    assert [
+        (
+            a.name,
+            a.kwarg_only,
+            a.default_value if a.has_default_value() else inspect.Parameter.empty,
+        )
+        for a in overload._schema.arguments
+    ] == [(p.name, p.kind == p.KEYWORD_ONLY, p.default) for p in parameters.values()]
+
+
+@pytest.mark.parametrize("name", ADAMS)
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("keywords", [False, True])
+def test_adam_writes_out(name, dtype, keywords):
+    numbers, rest = ADAMS[name]
+    out, grad = state(dtype), npu(4, 6, dtype=dtype, seed=3)
+    expected = getattr(reference, name)(*(f64(t).numpy() for t in (*out, grad)), **numbers)
+    versions = [t._version for t in out]
+    given = dict(zip(("var", "m", "v"), out, strict=True)) if keywords else {"out": out}
+    results = getattr(torch_npu, f"npu_{name}")(grad=grad, **numbers, **rest, **given)
+    for result, target, exact, version in zip(results, out, expected, versions, strict=True):
+        assert result is target and target._version > version
+        assert_close(target, exact)
+
+
+def test_float64_is_not_narrowed():
+    out = [torch.full((2,), x, dtype=torch.float64).npu() for x in (1 + 1e-12, 0, 0)]
+    torch_npu.npu_apply_adam(0.9, 0.9, 0, 0.9, 0.9, 1e-8, out[0].clone(), False, False, out=out)
+    assert out[0][0].item() == 1 + 1e-12 and not jax.config.jax_enable_x64
+
+
+def test_out_may_be_strided_views_and_parameter_data():
+    p, moments, grad = torch.nn.Parameter(npu(6, 4)), npu(4, 6, 3).abs(), npu(6, 4, seed=1).T
+    out = p.data.T, moments[..., 0], moments[..., 2]
+    expected = reference.bert_apply_adam(*(f64(t).numpy() for t in (*out, grad)), **BERT)
+    between = moments[..., 1].clone()
+    bert(grad, out=out)
+    for got, exact in zip((p.T, moments[..., 0], moments[..., 2]), expected, strict=True):
+        assert_close(got, exact)
+    assert torch.equal(moments[..., 1], between)
+
+
+def test_numbers_may_be_tensors_or_numpy_scalars():
+    plain, spelled, grad = state(), state(), npu(4, 6, seed=3)
+    bert(grad, out=plain)
+    norm = torch.tensor(3.0).npu()
+    torch_npu.npu_bert_apply_adam(
+        np.float64(0.2), 0.8, 0.9, 0.05, grad, np.float32(0.5), norm, 0.1, out=list(spelled)
+    )
+    assert all(map(torch.equal, plain, spelled))
+
+
+def test_autograd_notices_a_write():
+    p, m, v = state()
+    loss = (p.requires_grad_() ** 2).sum()
+    with pytest.raises(RuntimeError, match="no_grad"):
+        bert(npu(4, 6), out=(p, m, v))
+    with torch.no_grad():
+        bert(npu(4, 6), out=(p, m, v))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def assert_differentiates_as(ours, formula, inputs):
+    inputs = [t if t is None else t.requires_grad_() for t in inputs]
+    twins = [t if t is None else f64(t).requires_grad_() for t in inputs]
+    results, exact = ours(*inputs), formula(*twins)
+    assert_close(results, exact.detach())
+    grad = npu(*results.shape, dtype=results.dtype, seed=5)
+    results.backward(grad)
+    exact.backward(f64(grad))
+    for tensor, twin in zip(inputs, twins, strict=True):
+        if tensor is not None:
+            assert_close(tensor.grad, twin.grad)
+    return grad, [t if t is None else t.grad for t in twins]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear(dtype, biased):
+    x, weight = npu(7, 5, dtype=dtype).T, npu(3, 7, dtype=dtype)
+    inputs = x, weight, npu(3, dtype=dtype) if biased else None
+    grad, exact = assert_differentiates_as(torch_npu.npu_linear, torch.nn.functional.linear, inputs)
+    for got, expected in zip(
+        torch_npu.npu_linear_backward(grad, x, weight), exact[:2], strict=True
+    ):
+        assert_close(got, expected)
+
+
+@pytest.mark.parametrize("dtype", [HALF, BF16])
+@pytest.mark.parametrize("lead", [(3,), (2, 3)])
+@pytest.mark.parametrize("mixes", [False, True])
+def test_mhc_post(dtype, lead, mixes):
+    inputs = streams(dtype, lead) | ({} if mixes else {"h_res": None})
+    grad, exact = assert_differentiates_as(torch_npu.npu_mhc_post, torch_post, inputs.values())
+    results = torch_npu.npu_mhc_post_backward(grad, **inputs)
+    for got, expected in zip(results, exact, strict=True):
+        if expected is not None:
+            assert_close(got, expected)
+    assert results[0].data_ptr() != grad.data_ptr()
+
+
+def test_gradients_of_gradients():
+    def penalty(linear, x, weight):
+        (dx,) = torch.autograd.grad(linear(x, weight).tanh().sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), weight)[0]
+
+    inputs = npu(2, 3).requires_grad_(), npu(4, 3).requires_grad_()
+    exact = penalty(torch.nn.functional.linear, *(f64(t).requires_grad_() for t in inputs))
+    assert_close(penalty(torch_npu.npu_linear, *inputs), exact)
+
+
+def test_a_result_is_an_ordinary_tensor():
+    x, weight = npu(2, 3).to("npu:1"), npu(4, 3).to("npu:1")
+    with torch.inference_mode():
+        assert_close(torch_npu.npu_linear(x, weight), f64(x) @ f64(weight).T)
+    y = torch_npu.npu_linear(x, weight).zero_().add_(1).resize_(100)
+    assert y.device == x.device and y[:8].tolist() == [1] * 8
+    assert torch_npu.npu_mhc_post(**streams(lead=(0,))).shape == (0, 4, 16)
+
+
+def test_contiguous_tensors_cross_without_a_copy(monkeypatch):
+    seen, real = [], compat.npu_mhc_post
+
+    def spy(**arrays):
+        seen.extend(jax.device_put(a).unsafe_buffer_pointer() for a in arrays.values())
+        result = real(**arrays)
+        seen.append(result.unsafe_buffer_pointer())
+        return result
+
+    monkeypatch.setattr(compat, "npu_mhc_post", spy)
+    for dtype in (HALF, BF16):
+        inputs = streams(dtype)
+        result = torch_npu.npu_mhc_post(**inputs)
+        assert seen[-5:] == [t.data_ptr() for t in (*inputs.values(), result)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF, BF16])
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_renorm(dtype, index_dtype):
+    table, ids = npu(5, 9, dtype=dtype).T, torch.tensor([[0, 3], [-9, 8]], dtype=index_dtype)
+    exact = reference.embedding_renorm(f64(table).numpy(), ids.numpy(), 0.5, 1)
+    assert torch.embedding_renorm_(table, ids.npu(), 0.5, 1) is table
+    assert_close(table, exact)
+
+
+def test_an_embedding_with_max_norm_trains_as_on_the_cpu():
+    ids, results = torch.tensor([[1, 3, 1]]), []
+    for device in ("npu", "cpu"):
+        torch.manual_seed(0)
+        layer = torch.nn.Embedding(5, 8, max_norm=1).to(device)
+        layer(ids.to(device)).exp().sum().backward()
+        results.append((layer.weight, layer.weight.grad))
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected.detach())
+
+
+def adam_call(name):
+    numbers, rest = ADAMS[name]
+    return lambda: getattr(torch_npu, f"npu_{name}")(grad=npu(4, 6), **numbers, **rest, out=state())
+
+
+IDS = torch.tensor([0]).npu()
+REACHING = [
+    *((f"npu_{name}", adam_call(name)) for name in ADAMS),
+    ("npu_linear", lambda: torch_npu.npu_linear(npu(2, 3), npu(4, 3))),
+    ("npu_linear_backward", lambda: torch_npu.npu_linear_backward(*[npu(2, 2)] * 3)),
+    ("npu_mhc_post", lambda: torch_npu.npu_mhc_post(**streams())),
+    ("npu_mhc_post_backward", lambda: torch_npu.npu_mhc_post_backward(streams()["x"], **streams())),
+    ("embedding_renorm_", lambda: torch.embedding_renorm_(npu(2, 3), IDS, 1, 2)),
+    ("embedding_renorm_", lambda: torch.nn.Embedding(2, 3, max_norm=1).npu()(IDS)),
+]
+
+
+@pytest.mark.parametrize(("name", "call"), REACHING)
+def test_it_is_npujax_that_computes(name, call, monkeypatch):
+    assert {name for name, _ in REACHING} == set(compat.__all__)
+    call()
+    monkeypatch.setattr(compat, name, lambda **arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        call()
+
+
+def post(**changes):
+    return lambda: torch_npu.npu_mhc_post(**streams() | changes)
+
+
+def post_backward(**changes):
+    return lambda: torch_npu.npu_mhc_post_backward(
+        **{"grad_y": streams()["x"], **streams()} | changes
+    )
+
+
+TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices,"
+REFUSALS = [
+    *(
+        (f"npu_{name} is not implemented for Tensor", lambda f=f, k=k: f(grad=npu(2), **k))
+        for name, (numbers, rest) in ADAMS.items()
+        for f, k in [(getattr(torch_npu, f"npu_{name}"), numbers | rest)]
+    ),
+    ("var dtype must be FLOAT16 or FLOAT32", lambda: bert(npu(4, 6, dtype=BF16), out=state(BF16))),
+    ("grad dtype must be FLOAT32", lambda: bert(npu(4, 6, dtype=HALF), out=state())),
+    ("grad must have shape (4, 6)", lambda: bert(npu(6), out=state())),
+    ("three tensors", lambda: bert(npu(4, 6), out=state()[:2])),
+    ("share memory", lambda: bert(npu(4, 6), out=[npu(4, 6)] * 3)),
+    (f"{TWO_DEVICES} npu:0 and cpu!", lambda: bert(torch.ones(4, 6), out=state())),
+    ("input dim must be 2", lambda: torch_npu.npu_linear(npu(1, 2, 3), npu(4, 3))),
+    ("input dtype must be", lambda: torch_npu.npu_linear(*[npu(2, 2, dtype=BF16)] * 2)),
+    ("input dtype must be", lambda: torch_npu.npu_linear(*[npu(2, 2).int()] * 2)),
+    ("weight must have the dtype", lambda: torch_npu.npu_linear(npu(2, 2), npu(2, 2).half())),
+    ("needs npu tensors", lambda: torch_npu.npu_linear(torch.ones(2, 2), torch.ones(2, 2))),
+    (f"{TWO_DEVICES} npu:0 and npu:1!", lambda: torch_npu.npu_linear(npu(2, 2), npu(2, 2).npu(1))),
+    ("input dim must be 2", lambda: torch.embedding_renorm_(npu(3), IDS, 1, 2)),
+    ("indices dtype must be INT32", lambda: torch.embedding_renorm_(npu(2, 3), IDS.short(), 1, 2)),
+    (TWO_DEVICES, lambda: torch.embedding_renorm_(npu(2, 3), IDS.cpu(), 1, 2)),
+    *(
+        (message, make(**changes))
+        for make in (post, post_backward)
+        for message, changes in [
+            ("x dtype must be FLOAT16 or BFLOAT16", streams(torch.float32)),
+            ("x dim must be 3 or 4", streams(lead=())),
+            ("x dim must be 3 or 4", streams(lead=(1, 1, 1))),
+            ("h_post dtype must be FLOAT32", {"h_post": npu(3, 4, dtype=HALF)}),
+            ("h_res dtype must be FLOAT32", {"h_res": npu(3, 4, 4, dtype=HALF)}),
+            ("h_res shape must be [3, 4, 4]", {"h_res": npu(3, 4, 5)}),
+        ]
+    ),
+    ("grad_y shape must be the same as x shape", post_backward(grad_y=npu(3, 4, 8, dtype=HALF))),
+    ("x must not be empty", post_backward(**streams(lead=(0,)))),
+]
+
+
+@pytest.mark.parametrize(("message", "call"), REFUSALS)
+def test_what_the_card_refuses(message, call):
+    with pytest.raises(RuntimeError, match=re.escape(message)):
+        call()
+
+
+def test_an_index_out_of_range_writes_nothing():
+    table = npu(2, 3)
+    with pytest.raises(IndexError, match=str(2**32)):
+        torch.embedding_renorm_(table, torch.tensor([0, 2**32]).npu(), 1e-3, 2)
+    assert torch.equal(table, npu(2, 3))
+
+
+def test_a_missing_operator_is_named_beside_those_we_have():
+    from torch_npu import npu_rms_norm
+
+    with pytest.raises(NotImplementedError, match=r"no npu_rms_norm\b.*npu_linear"):
+        npu_rms_norm(npu(2))
+    with pytest.raises(AttributeError, match=r"no npu_rms_norm\b.*npu_linear"):
+        torch.ops.npu.npu_rms_norm(npu(2))
+    with pytest.raises(AttributeError, match=r"no fast_gelu\b.*npu_linear"):
+        torch_npu.fast_gelu(npu(2))
