@@ -130,6 +130,15 @@ def static_number(name: str, value: Any) -> float:
     return float(result)
 
 
+def count(name: str, value: Any, most: float = math.inf) -> int:
+    """A static whole number, from 1."""
+    result = static_number(name, value)
+    if not (result.is_integer() and 1 <= result <= most):
+        limits = "of at least 1" if math.isinf(most) else f"from 1 to {most}"
+        raise ValueError(f"{name} must be a whole number {limits}, got {value}")
+    return int(result)
+
+
 def flag(name: str, value: Any) -> bool:
     _require_static(name, value)
     if not (isinstance(value, int) or (_is_array(value) and value.size == 1)):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from npujax import _checks, _out
@@ -18,7 +19,9 @@ from npujax._ops import _adam_step
 from npujax._ops import adam as _adam
 from npujax._ops import linear as _linear
 from npujax._ops import mhc_post as _mhc_post
+from npujax._ops import mhc_pre as _mhc_pre
 from npujax._ops import renorm as _renorm
+from npujax._ops import sinkhorn as _sinkhorn
 from npujax._out import Tensor
 
 __all__ = [
@@ -30,6 +33,9 @@ __all__ = [
     "npu_linear_backward",
     "npu_mhc_post",
     "npu_mhc_post_backward",
+    "npu_mhc_pre",
+    "npu_mhc_pre_backward",
+    "npu_mhc_sinkhorn",
 ]
 
 
@@ -196,6 +202,77 @@ def npu_mhc_post_backward(
     _checks.alike(x=x, grad_y=grad_y)
     _checks.same_dtype("grad_y", grad_y, "x", x)
     return _mhc_post.mhc_post_backward(grad_y, x, *rest)
+
+
+def npu_mhc_sinkhorn(
+    x: Tensor, *, eps: Number = 1e-6, num_iters: int = 20, out_flag: int = 0
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """`(y, norm_out, sum_out)`, where `y` is `npujax.mhc_sinkhorn`'s result.
+
+    The other two are `None` unless `out_flag` is 1. Then they are flat, and hold each step's
+    matrices and divisors with the last axis padded to 8: Ascend's sizes, but not its layout.
+    """
+    (x,) = _out.read(x)
+    y = _sinkhorn.mhc_sinkhorn(x, eps=eps, num_iters=num_iters)
+    if not _flag("out_flag", out_flag):
+        return y, None, None
+    if x.shape[-1] > 8:
+        raise ValueError(f"x must have n of at most 8 with out_flag=1, got shape {x.shape}")
+    norm_out, sum_out = (
+        jnp.pad(steps, [(0, 0)] * (steps.ndim - 1) + [(0, 8 - x.shape[-1])]).ravel()
+        for steps in _sinkhorn.mhc_sinkhorn_steps(x, eps, num_iters)
+    )
+    return y, norm_out, sum_out
+
+
+def npu_mhc_pre(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    *,
+    gamma: Tensor | None = None,
+    norm_eps: Number = 1e-6,
+    hc_eps: Number = 1e-6,
+    out_flag: int = 0,
+    inner_precise: int = 0,
+) -> tuple[Any, ...]:
+    """`(h_in, h_post, h_res, inv_rms, h_mix, h_pre)`: `npujax.mhc_pre` and what its backward needs.
+
+    The last three are `None` unless `out_flag` is 1. With a two-element `alpha`, `h_res` is one
+    float32 zero. `inner_precise` has no effect.
+    """
+    keeps = _flag("out_flag", out_flag)
+    _flag("inner_precise", inner_precise)
+    results = _mhc_pre.mhc_pre_in_full(*_out.read(x, phi, alpha, bias, gamma), norm_eps, hc_eps)
+    if results.h_res is None:
+        results = results._replace(h_res=jnp.zeros_like(results.inv_rms, jnp.float32, (1,)))
+    return tuple(results) if keeps else (*results[:3], None, None, None)
+
+
+def npu_mhc_pre_backward(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    grad_h_in: Tensor,
+    grad_h_post: Tensor,
+    grad_h_res: Tensor | None,
+    inv_rms: Tensor,
+    h_mix: Tensor,
+    h_pre: Tensor,
+    h_post: Tensor,
+    gamma: Tensor | None = None,
+    hc_eps: Number = 1e-6,
+    grad_x_post: Tensor | None = None,
+) -> tuple[jax.Array, ...]:
+    """`(dx, dphi, dalpha, dbias, dgamma)`, from what `npu_mhc_pre` gave with `out_flag=1`.
+
+    `grad_x_post` is added to `dx`. Without `gamma`, `dgamma` is zeros. With a two-element `alpha`,
+    `grad_h_res` is ignored.
+    """
+    grads, saved = (grad_h_in, grad_h_post, grad_h_res), (inv_rms, h_mix, h_pre, h_post)
+    arrays = _out.read(x, phi, alpha, *grads, *saved, gamma, grad_x_post)
+    return _mhc_pre.mhc_pre_backward(*arrays, hc_eps)
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -12,7 +12,10 @@ __all__ = [
     "bert_apply_adam",
     "embedding_renorm",
     "linear",
+    "mhc_head",
     "mhc_post",
+    "mhc_pre",
+    "mhc_sinkhorn",
 ]
 
 _State = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -115,3 +118,45 @@ def mhc_post(
 ) -> np.ndarray:
     kept = _f64(x) if h_res is None else np.einsum("...ij,...id->...jd", _f64(h_res), _f64(x))
     return kept + np.einsum("...j,...d->...jd", _f64(h_post), _f64(h_out))
+
+
+def mhc_sinkhorn(x: ArrayLike, *, eps: float = 1e-6, num_iters: int = 20) -> np.ndarray:
+    m = np.exp(_f64(x) - _f64(x).max(-1, keepdims=True, initial=-np.inf))
+    m = m / m.sum(-1, keepdims=True) + eps
+    for axis in [-2] + [-1, -2] * (num_iters - 1):
+        m /= m.sum(axis, keepdims=True) + eps
+    return m
+
+
+def mhc_pre(
+    x: ArrayLike,
+    phi: ArrayLike,
+    alpha: ArrayLike,
+    bias: ArrayLike,
+    *,
+    gamma: ArrayLike | None = None,
+    norm_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    x, alpha = _f64(x), _f64(alpha)
+    *lead, n, width = x.shape
+    rms = np.sqrt((x * x).sum((-2, -1), keepdims=True) / max(1, n * width) + norm_eps)
+    normed = (x / rms * (1 if gamma is None else _f64(gamma))).reshape(*lead, n * width)
+    z = np.repeat(alpha, [n, n, n * n][: len(alpha)]) * (normed @ _f64(phi).T) + _f64(bias)
+    sigmoid = np.exp(-np.logaddexp(0, -z))
+    h_in = np.einsum("...i,...id->...d", sigmoid[..., :n] + hc_eps, x)
+    h_res = z[..., 2 * n :].reshape(*lead, n, n) if len(alpha) == 3 else None
+    return h_in, 2 * sigmoid[..., n : 2 * n], h_res
+
+
+def mhc_head(
+    x: ArrayLike,
+    phi: ArrayLike,
+    alpha: ArrayLike,
+    bias: ArrayLike,
+    *,
+    gamma: ArrayLike | None = None,
+    norm_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+) -> np.ndarray:
+    return mhc_pre(x, phi, alpha, bias, gamma=gamma, norm_eps=norm_eps, hc_eps=hc_eps)[0]

@@ -51,6 +51,26 @@ def assert_same(got, expected):
             assert_rounded_once(a, f64(b), np.abs(f64(b)).max(initial=0))
 
 
+def differences(f, x, grad, token_axes):
+    """The float64 gradient of `sum(grad * f(x))` by central differences, and a bound on its error.
+
+    `f` keeps the first `token_axes` axes apart, so every token is moved at once.
+    """
+    x, step, lead = f64(x), 1e-3, x.shape[:token_axes]
+
+    def total(index, steps):
+        moved = x.copy()
+        moved[(..., *index)] += steps * step
+        pairs = zip(jax.tree.leaves(grad), jax.tree.leaves(f(moved)), strict=True)
+        return sum((f64(g) * f64(y)).sum(tuple(range(len(lead), g.ndim))) for g, y in pairs)
+
+    gradient = np.zeros_like(x)
+    for index in np.ndindex(x.shape[token_axes:]):
+        near, far = (total(index, k) - total(index, -k) for k in (1, 2))
+        gradient[(..., *index)] = (8 * near - far) / (12 * step)
+    return gradient, 1e-9 * np.abs(gradient).max(initial=1)
+
+
 def temporaries(f, *args, **options):
     """The compiled function's temporary memory, as a share of its arguments."""
     memory = jax.jit(f, **options).lower(*args).compile().memory_analysis()

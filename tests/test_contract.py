@@ -1,5 +1,6 @@
 """What holds for every operator, from one table."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export, lax
+from jax.test_util import check_grads
 
 import npujax
 from npujax import reference
@@ -35,6 +37,12 @@ def renorm(weight, **numbers):
     return npujax.embedding_renorm(weight, [0, -1, 0] if weight.shape[0] != 0 else [], **numbers)
 
 
+def with_gamma(f):
+    # A small `phi` keeps the sigmoids from saturating.
+    return lambda x, phi, alpha, bias, gamma, **k: f(x, phi / 8, alpha, bias, gamma=gamma, **k)
+
+
+EPS = {"norm_eps": 1, "hc_eps": 0}
 ADAM = {"lr": 2, "beta1": 0, "beta2": 0, "epsilon": 1}
 POWERS = {**ADAM, "beta1_power": 0, "beta2_power": 0}
 BERT = {**ADAM, "weight_decay": 1, "max_grad_norm": 1, "global_grad_norm": 3, "step_size": 1}
@@ -45,6 +53,9 @@ OPERATORS = {
     "embedding_renorm": Operator(renorm, ["t,5"], {"max_norm": 1}),
     "linear": Operator(npujax.linear, ["t,5", "4,5", "4"]),
     "mhc_post": Operator(npujax.mhc_post, ["t,2,5", "t,2,2", "t,5", "t,2"]),
+    "mhc_sinkhorn": Operator(npujax.mhc_sinkhorn, ["t,3,3"], {"eps": 0}),
+    "mhc_pre": Operator(with_gamma(npujax.mhc_pre), ["t,2,5", "8,10", "3", "8", "2,5"], EPS),
+    "mhc_head": Operator(with_gamma(npujax.mhc_head), ["t,2,5", "2,10", "1", "2", "2,5"], EPS),
 }
 WITH_NUMBERS = [name for name, op in OPERATORS.items() if op.numbers]
 
@@ -150,7 +161,8 @@ def test_empty_arrays(op, f, dtype):
     got = jax.tree.leaves(f(*op.arrays(dtype=dtype, tokens=0)))
     full = jax.tree.leaves(jax.eval_shape(f, *op.arrays(dtype=dtype, tokens=7)))
     assert [a.shape for a in got] == [tuple(0 if n == 7 else n for n in a.shape) for a in full]
-    assert all(a.dtype == dtype and not f64(a).any() for a in got)
+    assert [a.dtype for a in got] == [a.dtype for a in full]
+    assert not any(f64(a).any() for a in got)
 
 
 SPELLINGS = [
@@ -177,8 +189,8 @@ def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
             assert_same(op.f(*arrays, **{k: spell(x) for k, x in op.numbers.items()}), expected)
         for key, value in op.numbers.items():
             op.f(*arrays, **{**op.numbers, key: value + 0.5})
-    compiled = [m for m in caplog.messages if m.startswith("Compiling") and "[11,5]" in m]
-    assert len([m for m in compiled if "_step" in m or "_renorm" in m]) == 1
+    compiled = [m for m in caplog.messages if m.startswith("Compiling") and "[11," in m]
+    assert len([m for m in compiled if re.search("_step|_renorm|_results|_sinkhorn", m)]) == 1
 
 
 @pytest.mark.parametrize("name", WITH_NUMBERS)
@@ -195,7 +207,7 @@ def test_traced_numbers(name):
             assert_same(one(value), op.f(*arrays, **numbers))
 
 
-@pytest.mark.parametrize("name", WITH_NUMBERS)
+@pytest.mark.parametrize("name", [name for name in OPERATORS if re.search("adam|renorm", name)])
 def test_donated_memory_is_reused(name, dtype):
     op = OPERATORS[name]
     arrays = op.arrays(dtype=dtype)
@@ -225,3 +237,11 @@ def test_second_derivatives_and_forward_mode(name):
         y, pull = jax.vjp(op, *arrays)
         (forward,) = jax.vjp(pull, y)[1](tangents)
         np.testing.assert_allclose(forward, (along(1) - along(-1)) / 2, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["mhc_sinkhorn", "mhc_pre", "mhc_head"])
+def test_derivatives_to_second_order_in_arrays_and_numbers(name):
+    op = OPERATORS[name]
+    with jax.enable_x64():
+        numbers = dict.fromkeys(op.numbers, jnp.float64(0.1))
+        check_grads(lambda a, n: op.f(*a, **n), (op.arrays(dtype=np.float64), numbers), 2, ["rev"])

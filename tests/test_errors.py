@@ -33,6 +33,19 @@ post_backward = calling(compat.npu_mhc_post_backward, grad_y=ones(2, 4, 5), **ST
 linear_backward = calling(
     compat.npu_linear_backward, grad=ones(2, 4), input=ones(2, 3), weight=ones(4, 3)
 )
+sinkhorn = calling(npujax.mhc_sinkhorn, x=ones(2, 4, 4))
+GATES = {"x": ones(3, 2, 5), "phi": ones(8, 10), "alpha": ones(3)}
+pre = calling(npujax.mhc_pre, **GATES, bias=ones(8))
+head = calling(npujax.mhc_head, x=ones(3, 2, 5), phi=ones(2, 10), alpha=ones(1), bias=ones(2))
+pre_backward = calling(
+    compat.npu_mhc_pre_backward,
+    **GATES,
+    **dict.fromkeys(["grad_h_post", "h_pre", "h_post"], ones(3, 2)),
+    grad_h_in=ones(3, 5),
+    grad_h_res=ones(3, 2, 2),
+    inv_rms=ones(3),
+    h_mix=ones(3, 8),
+)
 HALF = np.float16
 PARAMS = {"a": ones(3)}
 
@@ -71,6 +84,23 @@ WRONG_VALUES = [
     (post(h_out=ones(1, 5)), "h_out must have shape (2, 5) ([..., D], for x of shape (2, 4, 5))"),
     (post(h_post=ones(2, 4, 1)), "h_post must have shape (2, 4) ([..., n], for x of shape"),
     (post_backward(grad_y=ones(2, 5)), "grad_y must have shape (2, 4, 5) (that of x), got (2, 5)"),
+    (sinkhorn(x=ones(4)), "x must have shape [..., n, n], got (4,)"),
+    (sinkhorn(x=ones(2, 4, 3)), "x must have shape (2, 4, 4) ([..., n, n]), got (2, 4, 3)"),
+    (sinkhorn(num_iters=0), "num_iters must be a whole number from 1 to 100000, got 0"),
+    (sinkhorn(num_iters=2.5), "num_iters must be a whole number from 1 to 100000, got 2.5"),
+    (sinkhorn(num_iters=10**9), "num_iters must be a whole number from 1 to 100000"),
+    (partial(compat.npu_mhc_sinkhorn, ones(9, 9), out_flag=1), "x must have n of at most 8"),
+    (partial(compat.npu_mhc_sinkhorn, ones(4, 4), out_flag=2), "out_flag must be True or False"),
+    (pre(x=ones(10)), "x must have shape [..., n, D], got (10,)"),
+    (pre(alpha=ones(1)), "alpha must have shape (3,) or (2,), got (1,)"),
+    (pre(alpha=ones(2)), "phi must have shape (4, 10) ([2n, n*D], for x of shape (3, 2, 5) and"),
+    (pre(phi=ones(10, 8)), "phi must have shape (8, 10) ([2n + n*n, n*D]"),
+    (pre(bias=ones(1)), "bias must have shape (8,) (one for each row of phi), got (1,)"),
+    (pre(gamma=ones(10)), "gamma must have shape (2, 5) ([n, D], for x of shape (3, 2, 5))"),
+    (head(alpha=ones()), "alpha must have shape (1,), got ()"),
+    (head(phi=ones(8, 10)), "phi must have shape (2, 10) ([n, n*D]"),
+    (pre_backward(inv_rms=ones(3, 1)), "inv_rms must have shape (3,) (for x of shape (3, 2, 5))"),
+    (pre_backward(grad_x_post=ones(2, 5)), "grad_x_post must have shape (3, 2, 5)"),
     (linear_backward(grad=ones(4)), "grad must have shape (2, 4) (that of the result), got (4,)"),
     (linear_backward(input=ones()), "input must have shape [..., in], got ()"),
     (amsgrad(None), "amsgrad needs max_grad_norm, the running maximum of v, got None"),
@@ -117,6 +147,13 @@ WRONG_TYPES = [
     (post(h_out=ones(2, 5, dtype=HALF)), "h_out must have the dtype of x, float32, got float16"),
     (post(h_res=ones(2, 4, 4, dtype=bool)), "h_res must have dtype float32"),
     (post_backward(grad_y=ones(2, 4, 5, dtype=HALF)), "grad_y must have the dtype of x"),
+    (sinkhorn(x=[[1.0]]), "x must be a JAX or NumPy array, got list"),
+    (traced(sinkhorn, "num_iters", 3), "num_iters must be static"),
+    (pre(alpha=[1.0] * 3), "alpha must be a JAX or NumPy array, got list"),
+    (pre(gamma=ones(2, 5, dtype=int)), "gamma must have dtype float32"),
+    (head(hc_eps=None), "hc_eps must be a real number, got NoneType"),
+    (pre_backward(h_mix=None), "h_mix must be a JAX or NumPy array, got NoneType"),
+    (pre_backward(grad_h_in=ones(3, 5, dtype=HALF)), "grad_h_in must have the dtype of x"),
     (linear_backward(grad=ones(2, 4, dtype=HALF)), "grad must have the dtype of input"),
     (partial(compat.npu_apply_adam, *[0.5] * 6, ones(3), False, False), "argument: 'out'"),
     (partial(optim.adam, None), "learning_rate must be a real number, got NoneType"),

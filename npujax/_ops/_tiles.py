@@ -1,7 +1,7 @@
 """A loop over cache-sized tiles of tokens, for the CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,23 +19,30 @@ _TILE_VALUES = 2**18
 
 
 def map_token_tiles(
-    f: Callable[..., _Result], token_axes: int, wide: np.dtype, *arrays: jax.Array
+    f: Callable[..., _Result],
+    token_axes: int,
+    wide: np.dtype,
+    arrays: Sequence[jax.Array],
+    *shared: jax.Array,
+    least: int = 1,
+    summed: bool = False,
 ) -> _Result:
-    """`f(*arrays)`, with one tile of tokens at a time widened to `wide`, where that is possible.
+    """`f(*arrays, *shared)`, widening one tile of `least` tokens or more at a time, if that helps.
 
-    The first `token_axes` axes of every array and result count tokens, which `f` keeps apart.
+    The first `token_axes` axes of `arrays` count tokens, which `f` keeps apart. So do those of its
+    results, unless they are `summed` over the tokens, and then `f` is linear in its last array.
     """
-    if not all(map(_can_loop_over, arrays)):
-        return f(*arrays)
+    if arrays[0].dtype == wide or not all(map(_can_loop_over, arrays)):
+        return f(*arrays, *shared)
     lead = arrays[0].shape[:token_axes]
     tokens = math.prod(lead)
     per_token = max(math.prod(a.shape[token_axes:]) for a in arrays)
-    size = max(1, _TILE_VALUES // max(1, per_token))
+    size = max(least, _TILE_VALUES // max(1, per_token))
     if tokens <= size:
-        return f(*arrays)
+        return f(*arrays, *shared)
 
     @jax.custom_jvp
-    def tiled(*arrays: jax.Array) -> _Result:
+    def tiled(arrays: Sequence[jax.Array], shared: Sequence[jax.Array]) -> _Result:
         flat = [lax.collapse(a, 0, token_axes) for a in arrays]
 
         def one(i: jax.Array, results: _Result) -> _Result:
@@ -45,19 +52,25 @@ def map_token_tiles(
             start = jnp.minimum(i * size, tokens - size)
             tile = [lax.dynamic_slice_in_dim(a, start, size).astype(wide) for a in whole]
             put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-            return jax.tree.map(put, results, f(*lax.optimization_barrier(tile)))
+            if summed:
+                token = start + lax.broadcasted_iota(start.dtype, tile[-1].shape, 0)
+                tile[-1] = jnp.where(token >= i * size, tile[-1], 0)
+            part = f(*lax.optimization_barrier(tile), *shared)
+            return jax.tree.map(jnp.add if summed else put, results, part)
 
         # Only the types of this call are used. Unlike bare shapes they carry `shard_map`'s axes.
-        empty = jax.tree.map(jnp.zeros_like, f(*flat))
+        empty = jax.tree.map(jnp.zeros_like, f(*flat, *shared))
         results = lax.fori_loop(0, -(-tokens // size), one, empty)
+        if summed:
+            return results
         return jax.tree.map(lambda r: r.reshape(*lead, *r.shape[1:]), results)
 
     # The loop's own transpose would write a whole array for each tile.
     @tiled.defjvp
     def untiled(primals: Any, tangents: Any) -> Any:
-        return jax.jvp(f, primals, tangents)
+        return jax.jvp(lambda arrays, shared: f(*arrays, *shared), primals, tangents)
 
-    return tiled(*arrays)
+    return tiled(arrays, shared)
 
 
 def _can_loop_over(array: jax.Array) -> bool:

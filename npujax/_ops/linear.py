@@ -1,6 +1,5 @@
 """`linear`: a matrix product and a bias, rounded once."""
 
-import math
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 from npujax import _checks
 from npujax._checks import Array
 from npujax._ops._gradients import gradient_of
+from npujax._ops._products import product
 
 _Inputs = tuple[jax.Array, jax.Array, jax.Array | None]
 
@@ -59,7 +59,7 @@ def _resolve(precision: Any) -> lax.PrecisionLike:
 def _forward(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
 ) -> jax.Array:
-    y = _product(x, weight, ((x.ndim - 1,), (1,)), precision)
+    y = product(x, weight, ((x.ndim - 1,), (1,)), precision)
     if bias is not None:
         y += jnp.expand_dims(bias.astype(y.dtype), range(y.ndim - 1))
     return y.astype(x.dtype)
@@ -69,8 +69,8 @@ def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) ->
     # Autodiff would widen `grad` first, which takes a 16-bit product off a GPU's fast units.
     x, weight, bias = inputs
     lead = tuple(range(x.ndim - 1))
-    dx = _product(grad, weight, ((x.ndim - 1,), (0,)), precision, like=x)
-    dweight = _product(grad, x, (lead, lead), precision, like=weight)
+    dx = product(grad, weight, ((x.ndim - 1,), (0,)), precision, like=x)
+    dweight = product(grad, x, (lead, lead), precision, like=weight)
     dbias = None if bias is None else gradient_of(bias, grad.astype(dx.dtype))
     return gradient_of(x, dx), gradient_of(weight, dweight), dbias
 
@@ -79,31 +79,3 @@ _linear = jax.custom_vjp(_forward, nondiff_argnums=(3,))
 _linear.defvjp(lambda *args: (_forward(*args), args[:3]), _backward)
 _core = jax.jit(_linear, static_argnums=3)
 _core_backward = jax.jit(_backward, static_argnums=0)
-
-
-def _product(
-    a: jax.Array,
-    b: jax.Array,
-    summed: tuple[tuple[int, ...], tuple[int, ...]],
-    precision: lax.PrecisionLike,
-    like: jax.Array | None = None,
-) -> jax.Array:
-    """The product over the `summed` axes in at least float32, sharded `like` an array if given."""
-    wide = _checks.wide_dtype(a)
-    # A sum over an explicit mesh axis must state its result's sharding.
-    sharding = None if like is None else jax.typeof(like).sharding
-    stated = sharding if sharding is not None and sharding.mesh.explicit_axes else None
-
-    def direct(a: jax.Array, b: jax.Array) -> jax.Array:
-        return lax.dot_general(a, b, (summed, ((), ())), precision, wide, out_sharding=stated)
-
-    # The CPU's float32 product is 15% to 30% faster than its bfloat16 one, which pays for
-    # widening unless an operand is little more than a vector.
-    def widened(a: jax.Array, b: jax.Array) -> jax.Array:
-        return direct(a.astype(wide), b.astype(wide))
-
-    if a.dtype != jnp.bfloat16 or not _checks.is_static(a.size, b.size):
-        return direct(a, b)
-    if min(a.size, b.size) < 64 * math.prod(a.shape[axis] for axis in summed[0]):
-        return direct(a, b)
-    return lax.platform_dependent(a, b, cpu=widened, default=direct)

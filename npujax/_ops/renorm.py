@@ -50,7 +50,7 @@ def _renorm(weight: jax.Array, indices: jax.Array, max_norm: jax.Array, p: float
     if weight.size == 0 or indices.size == 0:
         return weight
     rows = weight.shape[0]
-    ids = _row_numbers(indices.ravel(), rows)
+    ids = row_numbers(indices.ravel(), rows)
 
     def by_scatter() -> jax.Array:
         # A repeated index writes the same bits twice, so their order does not matter.
@@ -85,7 +85,7 @@ def _pass_through(p: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax
 _core = jax.jit(_renorm, static_argnums=3)
 
 
-def _row_numbers(ids: jax.Array, rows: int) -> jax.Array:
+def row_numbers(ids: jax.Array, rows: int) -> jax.Array:
     """Each index as a row from 0, or as `rows` if it is out of range."""
     signed = ids.astype(_checks.index_dtype())
     # An unsigned index that turned negative here was too large, and must stay out of range.

@@ -79,3 +79,29 @@ def mhc_post_backward(grad_y: Tensor, x: Tensor, **rest: Any) -> None:
     _not_empty(x)
     _dtypes(x.dtype, grad_y=grad_y)
     _require(grad_y.shape == x.shape, "grad_y shape must be the same as x shape", grad_y.shape)
+
+
+def _stream_count(n: int) -> None:
+    _require(n in (4, 6, 8), "n must be 4, 6 or 8", n)
+
+
+def mhc_sinkhorn(x: Tensor, num_iters: int, **_: Any) -> None:
+    _ranks(3, 4, x=x)
+    _dtypes(torch.float32, x=x)
+    _not_empty(x)
+    _stream_count(x.shape[-1])
+    _require(1 <= num_iters <= 100, "num_iters must be from 1 to 100", num_iters)
+
+
+def mhc_pre(x: Tensor, **rest: Any) -> None:
+    _streams(x, **{name: a for name, a in rest.items() if isinstance(a, Tensor)})
+    _not_empty(x)
+    n, width = x.shape[-2:]
+    _stream_count(n)
+    _require(width % 16 == 0 and width <= 16384, "D must be a multiple of 16, at most 16384", width)
+
+
+def mhc_pre_backward(x: Tensor, grad_h_in: Tensor, grad_x_post: Tensor | None, **rest: Any) -> None:
+    _streams(x, **{name: a for name, a in rest.items() if isinstance(a, Tensor)})
+    _not_empty(x)
+    _dtypes(x.dtype, grad_h_in=grad_h_in, grad_x_post=grad_x_post)

@@ -28,6 +28,15 @@ _TABLE: dict[str, _Rule] = {
     "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor": _card.mhc_post,
     "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post)"
     " -> (Tensor, Tensor, Tensor, Tensor)": _card.mhc_post_backward,
+    "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, int num_iters=20, int out_flag=0)"
+    " -> (Tensor, Tensor?, Tensor?)": _card.mhc_sinkhorn,
+    "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None,"
+    " float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int inner_precise=0)"
+    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)": _card.mhc_pre,
+    "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor grad_h_post,"
+    " Tensor? grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor h_post,"
+    " Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)": _card.mhc_pre_backward,
 }
 NAMES = sorted(schema.partition("(")[0] for schema in _TABLE)
 

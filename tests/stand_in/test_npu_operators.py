@@ -39,6 +39,21 @@ def streams(dtype=HALF, lead=(3,)):
     return {"x": x, "h_res": npu(*lead, 4, 4), "h_out": h_out, "h_post": npu(*lead, 4)}
 
 
+def gates(n=4, width=16, dtype=HALF, lead=(3,), groups=3):
+    rows = sum([n, n, n * n][:groups])
+    x, phi = npu(*lead, n, width, dtype=dtype), npu(rows, n * width) / 8
+    return {"x": x, "phi": phi, "alpha": npu(groups), "bias": npu(rows)}
+
+
+def pre_backward(**changes):
+    inputs = gates()
+    h_in, h_post, h_res, inv_rms, h_mix, h_pre = torch_npu.npu_mhc_pre(**inputs, out_flag=1)
+    del inputs["bias"]
+    inputs |= {"grad_h_in": h_in, "grad_h_post": h_post, "grad_h_res": h_res}
+    inputs |= {"inv_rms": inv_rms, "h_mix": h_mix, "h_pre": h_pre, "h_post": h_post}
+    return lambda: torch_npu.npu_mhc_pre_backward(**inputs | changes)
+
+
 def torch_post(x, h_res, h_out, h_post):
     return (x if h_res is None else h_res.mT @ x) + h_post[..., None] * h_out[..., None, :]
 
@@ -168,6 +183,46 @@ def test_mhc_post(dtype, lead, mixes):
     assert results[0].data_ptr() != grad.data_ptr()
 
 
+@pytest.mark.parametrize("out_flag", [0, 1])
+def test_mhc_sinkhorn(out_flag):
+    def formula(x):
+        matrix = x.softmax(-1) + 0.01
+        for axis in (-2, -1, -2):
+            matrix = matrix / (matrix.sum(axis, keepdim=True) + 0.01)
+        return matrix
+
+    def ours(x):
+        y, *rest = torch_npu.npu_mhc_sinkhorn(x, eps=0.01, num_iters=2, out_flag=out_flag)
+        assert [t if t is None else len(t) for t in rest] == ([576, 96] if out_flag else [None] * 2)
+        return y
+
+    assert_differentiates_as(ours, formula, [npu(3, 6, 6)])
+
+
+@pytest.mark.parametrize("dtype", [HALF, BF16])
+@pytest.mark.parametrize("groups", [2, 3])
+def test_mhc_pre(dtype, groups):
+    inputs = [*gates(dtype=dtype, lead=(2, 3), groups=groups).values(), npu(4, 16)]
+    x, phi, alpha, bias, gamma = (t.requires_grad_() for t in inputs)
+    *results, inv_rms, h_mix, h_pre = torch_npu.npu_mhc_pre(*inputs[:4], gamma=gamma, out_flag=1)
+    assert torch_npu.npu_mhc_pre(x, phi, alpha, bias)[3:] == (None, None, None)
+
+    twins = [f64(t).requires_grad_() for t in inputs]
+    normed = torch.nn.functional.rms_norm(twins[0], (4, 16), twins[4], 1e-6).flatten(-2)
+    z = twins[2].repeat_interleave(torch.tensor([4, 4, 16][:groups])) * (normed @ twins[1].T)
+    z = z + twins[3]
+    h_in = ((z[..., :4, None].sigmoid() + 1e-6) * twins[0]).sum(-2)
+    exact = [h_in, 2 * z[..., 4:8].sigmoid(), z[..., 8:].unflatten(-1, (-1, 4))][:groups]
+    grads = [npu(*t.shape, dtype=t.dtype, seed=5) for t in results]
+    exact += torch.autograd.grad(exact, twins, [f64(g) for g in grads[:groups]])
+    by_autograd = torch.autograd.grad(results, inputs, grads)
+    saved = inv_rms, h_mix, h_pre, results[1], gamma
+    by_operator = torch_npu.npu_mhc_pre_backward(x, phi, alpha, *grads, *saved)
+    for gradients in (by_autograd, by_operator):
+        for got, expected in zip((*results[:groups], *gradients), exact, strict=True):
+            assert_close(got, expected.detach())
+
+
 def test_gradients_of_gradients():
     def penalty(linear, x, weight):
         (dx,) = torch.autograd.grad(linear(x, weight).tanh().sum(), x, create_graph=True)
@@ -235,6 +290,9 @@ REACHING = [
     ("npu_linear_backward", lambda: torch_npu.npu_linear_backward(*[npu(2, 2)] * 3)),
     ("npu_mhc_post", lambda: torch_npu.npu_mhc_post(**streams())),
     ("npu_mhc_post_backward", lambda: torch_npu.npu_mhc_post_backward(streams()["x"], **streams())),
+    ("npu_mhc_sinkhorn", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 4, 4))),
+    ("npu_mhc_pre", lambda: torch_npu.npu_mhc_pre(**gates())),
+    ("npu_mhc_pre_backward", pre_backward()),
     ("embedding_renorm_", lambda: torch.embedding_renorm_(npu(2, 3), IDS, 1, 2)),
     ("embedding_renorm_", lambda: torch.nn.Embedding(2, 3, max_norm=1).npu()(IDS)),
 ]
@@ -295,6 +353,25 @@ REFUSALS = [
     ),
     ("grad_y shape must be the same as x shape", post_backward(grad_y=npu(3, 4, 8, dtype=HALF))),
     ("x must not be empty", post_backward(**streams(lead=(0,)))),
+    *(
+        (message, lambda inputs=inputs: torch_npu.npu_mhc_pre(**inputs))
+        for message, inputs in [
+            ("x dtype must be FLOAT16 or BFLOAT16", gates(dtype=torch.float32)),
+            ("x dim must be 3 or 4", gates(lead=())),
+            ("x must not be empty", gates(lead=(0,))),
+            ("n must be 4, 6 or 8", gates(n=2)),
+            ("D must be a multiple of 16", gates(width=24)),
+            ("at most 16384", gates(width=16400)),
+            ("gamma dtype must be FLOAT32", gates() | {"gamma": npu(4, 16, dtype=HALF)}),
+            ("bias must have shape (24,)", gates() | {"bias": npu(8)}),
+        ]
+    ),
+    ("h_mix dtype must be FLOAT32", pre_backward(h_mix=npu(3, 24, dtype=HALF))),
+    ("grad_x_post dtype must be FLOAT16", pre_backward(grad_x_post=npu(3, 4, 16))),
+    ("x dtype must be FLOAT32", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 4, 4, dtype=HALF))),
+    ("x dim must be 3 or 4", lambda: torch_npu.npu_mhc_sinkhorn(npu(4, 4))),
+    ("n must be 4, 6 or 8", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 5, 5))),
+    ("from 1 to 100", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 4, 4), num_iters=101)),
 ]
 
 

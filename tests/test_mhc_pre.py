@@ -1,0 +1,162 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+
+import npujax
+from npujax import compat, reference
+from tests.helpers import assert_rounded_once, assert_same, differences, f64, normal
+
+pytestmark = pytest.mark.usefixtures("formulation")
+
+# Large and unequal, so that a misplaced one shows.
+EPS = {"norm_eps": 0.3, "hc_eps": 0.05}
+
+
+def inputs(lead, n, width, dtype, groups=3, gamma=True, parameters=np.float32):
+    rows = sum([n, n, n * n][:groups])
+    return [
+        normal(0, (*lead, n, width), dtype),
+        normal(1, (rows, n * width), parameters, scale=max(1, n * width) ** -0.5),
+        np.array([0.5, -0.8, 1.3][:groups]).astype(parameters),
+        normal(2, rows, parameters),
+        normal(3, (n, width), parameters) if gamma else None,
+    ]
+
+
+def call(module, x, phi, alpha, bias, gamma, **options):
+    f = module.mhc_head if alpha.shape[-1] == 1 else module.mhc_pre
+    return f(x, phi, alpha, bias, gamma=gamma, **{**EPS, **options})
+
+
+def like(results):
+    return jax.tree.map(lambda r: normal(4, r.shape, r.dtype), results)
+
+
+def assert_close(got, exact, extra=0.0):
+    """An element sums terms about as large as the largest element, or as 1, in two stages."""
+    assert_rounded_once(got, exact, 2 * np.abs(exact).max(initial=1), extra)
+
+
+def check(arrays):
+    results, pull = jax.vjp(partial(call, npujax), *arrays)
+    jax.tree.map(assert_close, results, call(reference, *arrays))
+    h_in, *coefficients = jax.tree.leaves(results)
+    wide = np.float64 if arrays[0].dtype == np.float64 else np.float32
+    assert h_in.dtype == arrays[0].dtype and all(c.dtype == wide for c in coefficients)
+    grad = like(results)
+    for i, (got, array) in enumerate(zip(pull(grad), arrays, strict=True)):
+        if array is not None:
+            assert got.dtype == array.dtype
+
+            def moved(value, i=i):
+                return call(reference, *arrays[:i], value, *arrays[i + 1 :])
+
+            assert_close(got, *differences(moved, array, grad, 0 if i else array.ndim - 2))
+
+
+@pytest.mark.parametrize(("n", "groups"), [(1, 3), (4, 3), (3, 2), (4, 1), (17, 1)])
+def test_every_element_and_gradient(n, groups, dtype):
+    parameters = np.float64 if dtype == np.float64 else np.float32
+    check(inputs((2, 3), n, 5, dtype, groups, parameters=parameters))
+
+
+@given(
+    lead=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3),
+    n=st.integers(1, 3),
+    width=st.integers(0, 6),
+    kinds=st.tuples(*[st.sampled_from([jnp.float32, jnp.float16, jnp.bfloat16])] * 2),
+    groups=st.integers(1, 3),
+    gamma=st.booleans(),
+)
+def test_any_shape_and_mix_of_dtypes(lead, n, width, kinds, groups, gamma):
+    check(inputs(lead, n, width, kinds[0], groups, gamma, kinds[1]))
+
+
+@pytest.mark.parametrize("norm_eps", [1e-6, 1e-30])
+def test_a_padding_token_and_huge_logits_stay_finite(norm_eps, dtype):
+    x, phi, alpha, bias, _ = inputs((3,), 4, 16, dtype)
+    x[1] = 0
+    bias = np.sign(bias) * np.float32(1e4)
+
+    def layer(module, x, *parameters):
+        h_in, h_post, logits = module.mhc_pre(x, *parameters, norm_eps=norm_eps)
+        return module.mhc_post(x, module.mhc_sinkhorn(logits), h_in, h_post)
+
+    y, pull = jax.vjp(partial(layer, npujax), x, phi, alpha, bias)
+    assert not f64(y[1]).any()
+    assert all(np.isfinite(f64(a)).all() for a in (y, *pull(like(y))))
+
+
+def test_float16_streams_whose_squares_overflow():
+    x, *rest = inputs((3,), 4, 16, np.float16)
+    x = x * np.float16(1e3)
+    jax.tree.map(assert_close, call(npujax, x, *rest), call(reference, x, *rest))
+
+
+# At n = 4 and D = 512 a tile of the CPU's loops holds 128 tokens.
+@pytest.mark.parametrize("lead", [(129,), (256,), (3, 101)])
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_tiles_give_what_float64_gives_untiled(lead, kind, wrap):
+    arrays = inputs(lead, 4, 512, kind)
+    results, pull = jax.vjp(wrap(partial(call, npujax)), *arrays)
+    jax.tree.map(assert_close, results, call(reference, *arrays))
+    grad = like(results)
+    tokens = jax.tree.map(lambda a: f64(a).reshape(-1, *a.shape[len(lead) :]), (arrays[0], grad))
+
+    def one_token(x, grad):
+        return jax.vjp(partial(call, npujax), x, *map(f64, arrays[1:]))[1](grad)
+
+    with jax.enable_x64():
+        exact_dx, *terms = map(np.asarray, jax.vmap(one_token)(*tokens))
+    dx, *sums = pull(grad)
+    assert_close(dx, exact_dx.reshape(dx.shape))
+    for got, by_token in zip(sums, terms, strict=True):
+        assert_rounded_once(got, by_token.sum(0), np.abs(by_token).sum(0).max())
+
+
+def test_tiles_under_vmap_and_a_second_derivative():
+    x, phi, *rest = inputs((2, 130), 4, 512, jnp.bfloat16)
+
+    def penalty(phi, x):
+        return jnp.sum(jax.grad(lambda p: call(npujax, x, p, *rest)[1].sum())(phi) ** 2)
+
+    got = jax.vmap(jax.grad(penalty), (None, 0))(phi, x)
+    exact = np.stack([jax.grad(penalty)(phi, half.astype(np.float32)) for half in x])
+    # An accelerator takes second derivatives through bfloat16.
+    np.testing.assert_allclose(got, exact, atol=float(jnp.finfo(x.dtype).eps) * np.abs(exact).max())
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("with_gamma", [False, True])
+def test_compat(groups, with_gamma):
+    x, phi, alpha, bias, gamma = arrays = inputs((2, 3), 4, 5, np.float32, groups, with_gamma)
+    forward = partial(compat.npu_mhc_pre, x, phi, alpha, bias, gamma=gamma, **EPS)
+    expected, pull = jax.vjp(partial(call, npujax), *arrays)
+    h_in, h_post, h_res, inv_rms, h_mix, h_pre = forward(out_flag=1, inner_precise=1)
+    assert_same(forward(), (h_in, h_post, h_res, None, None, None))
+    assert_same((h_in, h_post), expected[:2])
+    assert_same(h_res, expected[2] if groups == 3 else np.zeros(1, np.float32))
+    assert_close(inv_rms, ((f64(x) ** 2).mean((-2, -1)) + EPS["norm_eps"]) ** -0.5)
+    assert_close(h_mix, (f64(x) * (f64(gamma) if with_gamma else 1)).reshape(2, 3, 20) @ f64(phi).T)
+    assert_close(h_in, np.einsum("...i,...id->...d", f64(h_pre), f64(x)))
+
+    saved = *like((h_in, h_post, h_res)), inv_rms, h_mix, h_pre, h_post, gamma, EPS["hc_eps"]
+    dx, *rest, dgamma = pull(like(expected))
+    rest.append(dgamma if with_gamma else np.zeros((4, 5), np.float32))
+    assert_same(compat.npu_mhc_pre_backward(x, phi, alpha, *saved), (dx, *rest))
+    assert_same(compat.npu_mhc_pre_backward(x, phi, alpha, *saved, x), (dx + x, *rest))
+
+
+def test_the_saved_results_are_differentiable_too():
+    x, *rest = inputs((3,), 2, 5, np.float64)
+    with jax.enable_x64():
+        saved = jax.jit(lambda x: compat.npu_mhc_pre(x, *rest[:3], out_flag=1)[3:])
+        results, pull = jax.vjp(saved, x)
+        assert_close(*pull(like(results)), *differences(saved, x, like(results), 1))
