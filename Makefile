@@ -19,7 +19,7 @@ bench: .venv/dev.installed
 
 # Runs the notebooks and stores their outputs.
 notebooks: .venv/dev.installed
-	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+	$(BIN)/jupyter-execute --inplace --timeout 600 notebooks/*.ipynb
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("npujax needs Python 3.11 or later: try make PYTHON=python3.11")'

@@ -1,63 +1,125 @@
-"""A small byte-level language model made of npujax's operators.
+"""A small byte-level transformer, with a plain residual or with hyper-connections."""
 
-The residual is four streams. Each layer reads a blend of them, looks back over a few positions
-with an MLP, and writes to the streams through `mhc_post`, with coefficients chosen for each byte.
-"""
-
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 import npujax
+from npujax.nnx import Embed, HyperConnection, HyperHead, Linear, expand_streams
 
-BYTES, WIDTH, HIDDEN, STREAMS, TAPS = 256, 64, 256, 4, 4
-STRIDES = (1, 2, 4)  # One for each layer: the distance between the positions it looks at.
-
-Params = dict[str, Any]
+BYTES, STREAMS, HEAD_WIDTH = 256, 4, 32
 
 
-def init(key: jax.Array) -> Params:
-    keys = iter(jax.random.split(key, 2 + 3 * len(STRIDES)))
-
-    def dense(inputs: int, outputs: int, gain: float = 1.0) -> Params:
-        weight = jax.random.normal(next(keys), (outputs, inputs)) * gain / inputs**0.5
-        return {"weight": weight, "bias": jnp.zeros(outputs)}
-
-    def layer() -> Params:
-        return {
-            "read": jnp.zeros(STREAMS),
-            "up": dense(TAPS * WIDTH, HIDDEN),
-            "down": dense(HIDDEN, WIDTH, gain=0.2),
-            "route": dense(WIDTH, (STREAMS + 1) * STREAMS, gain=0.1),
-        }
-
-    return {
-        "embedding": jax.random.normal(next(keys), (BYTES, WIDTH)) / 2,
-        "layers": [layer() for _ in STRIDES],
-        "head": dense(WIDTH, BYTES, gain=0.1),
-    }
+@dataclass(frozen=True)
+class Config:
+    residual: str = "mhc"
+    dtype: str = "float32"  # Of the activations.
+    depth: int = 2  # Blocks, each of an attention and an MLP sublayer.
+    width: int = 64
 
 
-def logits(params: Params, text: jax.Array) -> jax.Array:
-    """`[batch, time]` bytes to `[batch, time, 256]` scores for the byte that follows each."""
-    x = jnp.repeat(params["embedding"][text][:, :, None], STREAMS, axis=2)
-    for layer, stride in zip(params["layers"], STRIDES, strict=True):
-        h = _normalize((jax.nn.softmax(layer["read"])[:, None] * x).sum(axis=2))
-        past = jnp.concatenate([_delay(h, tap * stride) for tap in range(TAPS)], axis=-1)
-        h_out = npujax.linear(jax.nn.relu(npujax.linear(past, **layer["up"])), **layer["down"])
-
-        route = npujax.linear(h, **layer["route"]).reshape(*text.shape, STREAMS + 1, STREAMS)
-        # Each new stream is a weighted mean of the old ones, and starts as mostly itself.
-        h_res = jax.nn.softmax(route[:, :, :-1] + 3 * jnp.eye(STREAMS), axis=-2)
-        h_post = 2 * jax.nn.sigmoid(route[:, :, -1])
-        x = npujax.mhc_post(x, h_res, h_out, h_post)
-    return npujax.linear(_normalize(x.mean(axis=2)), **params["head"])
+def normalize(h: jax.Array) -> jax.Array:
+    wide = h.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)).astype(h.dtype)
 
 
-def _normalize(h: jax.Array) -> jax.Array:
-    return h * jax.lax.rsqrt(jnp.mean(h * h, axis=-1, keepdims=True) + 1e-6)
+class Attention(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.inputs = Linear(config.width, 3 * config.width, dtype=config.dtype, rngs=rngs)
+        self.output = Linear(config.width, config.width, dtype=config.dtype, rngs=rngs)
+
+    def __call__(self, h: jax.Array) -> jax.Array:
+        batch, time, _ = h.shape
+        heads = self.inputs(normalize(h)).reshape(batch, time, 3, -1, HEAD_WIDTH)
+        q, k, v = heads.astype(jnp.float32).transpose(2, 0, 3, 1, 4)
+        # Each head's scores fall with distance at its own rate, which is all it knows of position.
+        distance = jnp.arange(time)[:, None] - jnp.arange(time)
+        rates = jnp.geomspace(1, 1 / 8, q.shape[1])[:, None, None]
+        scores = q @ k.mT / HEAD_WIDTH**0.5 + jnp.where(distance < 0, -1e9, -rates * distance)
+        return self.output((jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(h.shape))
 
 
-def _delay(h: jax.Array, steps: int) -> jax.Array:
-    return jnp.pad(h, ((0, 0), (steps, 0), (0, 0)))[:, : h.shape[1]]
+class Mlp(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.up = Linear(config.width, 4 * config.width, dtype=config.dtype, rngs=rngs)
+        self.down = Linear(4 * config.width, config.width, dtype=config.dtype, rngs=rngs)
+
+    def __call__(self, h: jax.Array) -> jax.Array:
+        return self.down(jax.nn.relu(self.up(normalize(h))))
+
+
+class Plain(nnx.Module):
+    def __init__(self, sublayer: Any, features: int, rngs: nnx.Rngs) -> None:
+        self.sublayer = sublayer
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x + self.sublayer(x)
+
+    def h_res(self, x: jax.Array) -> jax.Array:
+        return jnp.ones((*x.shape[:-1], 1, 1))
+
+
+class Constrained(HyperConnection):
+    def h_res(self, x: jax.Array) -> jax.Array:
+        logits: Any = npujax.mhc_pre(x, self.phi[...], self.alpha[...], self.bias[...])[2]
+        return npujax.mhc_sinkhorn(logits, num_iters=self.num_iters)
+
+
+class Unconstrained(HyperConnection):
+    """Mixes the streams by the logits themselves, which start as the identity."""
+
+    def __init__(self, sublayer: Any, features: int, rngs: nnx.Rngs) -> None:
+        super().__init__(sublayer, features, num_streams=STREAMS, rngs=rngs)
+        self.bias[...] = self.bias[...].at[2 * STREAMS :].set(jnp.eye(STREAMS).ravel())
+
+    def __call__(self, x: Any, /) -> jax.Array:
+        h_in, h_post, h_res = npujax.mhc_pre(x, self.phi[...], self.alpha[...], self.bias[...])
+        return npujax.mhc_post(x, h_res, self.sublayer(h_in), h_post)
+
+    def h_res(self, x: jax.Array) -> Any:
+        return npujax.mhc_pre(x, self.phi[...], self.alpha[...], self.bias[...])[2]
+
+
+RESIDUALS: dict[str, Any] = {"plain": Plain, "hc": Unconstrained, "mhc": Constrained}
+
+
+class Model(nnx.Module):
+    def __init__(self, config: Config, key: jax.Array) -> None:
+        # Routing draws from a stream of its own, so that one seed gives every residual the same
+        # sublayers.
+        rngs, routing = map(nnx.Rngs, jax.random.split(key))
+
+        @nnx.vmap
+        def block(rngs: nnx.Rngs, routing: nnx.Rngs) -> nnx.List:
+            connect = RESIDUALS[config.residual]
+            sublayers = Attention(config, rngs), Mlp(config, rngs)
+            return nnx.List([connect(f, config.width, rngs=routing) for f in sublayers])
+
+        self.embed = Embed(BYTES, config.width, max_norm=4, dtype=config.dtype, rngs=rngs)
+        # Stacked along a first axis and scanned, so that compile time does not grow with depth.
+        self.blocks = block(rngs.fork(split=config.depth), routing.fork(split=config.depth))
+        plain = config.residual == "plain"
+        self.collapse = nnx.data(None if plain else HyperHead(config.width, rngs=routing))
+        self.output = Linear(config.width, BYTES, dtype=config.dtype, rngs=rngs)
+
+    def __call__(self, text: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For `[batch, time]` bytes, scores for the byte after each, and each sublayer's `h_res`.
+
+        Under `jit` the second costs nothing unless it is used.
+        """
+
+        @nnx.scan
+        def through(x: jax.Array, block: nnx.List) -> tuple[jax.Array, jax.Array]:
+            maps = []
+            for connection in block:
+                maps.append(connection.h_res(x))
+                x = connection(x)
+            return x, jnp.stack(maps)
+
+        x = self.embed(text) * self.embed.features**0.5
+        x, maps = through(x if self.collapse is None else expand_streams(x, STREAMS), self.blocks)
+        x = x if self.collapse is None else self.collapse(x)
+        return self.output(normalize(x)).astype(jnp.float32), jax.lax.collapse(maps, 0, 2)

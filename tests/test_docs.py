@@ -3,11 +3,13 @@
 import inspect
 import re
 
+import jax.numpy as jnp
 import nbclient
 import nbformat
 import pytest
 
 import npujax
+import npujax.nnx
 from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,12 +28,18 @@ def test_code(page, tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "page"),
-    [(npujax, "api.md"), (npujax.optim, "optimizers.md"), (npujax.compat, "porting.md")],
+    [
+        (npujax, "api.md"),
+        (npujax.optim, "optimizers.md"),
+        (npujax.compat, "porting.md"),
+        (npujax.nnx, "layers.md"),
+    ],
 )
 def test_signatures(module, page):
     def spelled(name):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
-        return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+        signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        return name + str(signature).replace(str(jnp.float32), "float32")
 
     actual = {spelled(name) for name in module.__all__ if callable(getattr(module, name))}
     assert set(re.findall(r"^### `(.*)`$", (ROOT / "docs" / page).read_text(), re.M)) == actual
@@ -49,11 +57,11 @@ def test_links(page):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
-def test_notebook(path, tmp_path):
+def test_notebook(path):
     def plots(notebook):
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
         return sum("image/png" in output.get("data", {}) for output in outputs)
 
     notebook = nbformat.read(path, as_version=4)
     stored = plots(notebook)
-    assert plots(nbclient.execute(notebook, cwd=tmp_path)) == stored > 0
+    assert plots(nbclient.execute(notebook, cwd=path.parent)) == stored > 0

@@ -1,13 +1,18 @@
 import re
 from pydoc_data.topics import topics
 
+import jax
 import matplotlib.image
 import numpy as np
 import pytest
+from byte_model import RESIDUALS, Config, Model
+from flax import nnx
+from gain import gain
 
 from tests.helpers import ROOT, run_python
 
 TEXT = topics["formatstrings"]
+QUICK = "--steps", 2, "--residual", "plain"
 
 
 def train(folder, *args):
@@ -19,9 +24,16 @@ def reported(done):
     return [float(x) for x in re.findall(r": +([\d.]+) bits per byte", done.stdout)]
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "adamw", "bert_adam"])
-def test_training_beats_the_unigram_baseline(optimizer, tmp_path):
-    done = train(tmp_path, "--optimizer", optimizer, "--steps", 60)
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--optimizer adam --residual plain --dtype float16",
+        "--optimizer bert_adam --residual hc --dtype bfloat16",
+    ],
+)
+def test_training_beats_the_unigram_baseline(options, tmp_path):
+    done = train(tmp_path, *options.split(), "--steps", 60)
     loss, unigram = reported(done)
     assert loss < unigram - 0.5
     assert "60/60" in done.stderr
@@ -33,13 +45,13 @@ def test_a_file_as_windows_saves_it_gives_the_same_result(tmp_path):
     # The second name would be a broken formula in a plot's title, if it were not kept as text.
     (tmp_path / "plain.txt").write_text(TEXT, "utf-8")
     (tmp_path / r"$\oops{$.txt").write_text(TEXT, "utf-8-sig", newline="\r\n")
-    plain, windows = (train(tmp_path, n, "--steps", 2) for n in ("plain.txt", r"$\oops{$.txt"))
+    plain, windows = (train(tmp_path, n, *QUICK) for n in ("plain.txt", r"$\oops{$.txt"))
     assert reported(plain) and windows.stdout == plain.stdout
 
 
 def test_the_baseline_of_equally_common_bytes(tmp_path):
     (tmp_path / "four.txt").write_text("abcd" * 1000)
-    _, unigram = reported(train(tmp_path, "four.txt", "--steps", 1))
+    _, unigram = reported(train(tmp_path, "four.txt", *QUICK))
     assert unigram == pytest.approx(-np.log2(901 / (3600 + 256)), abs=1e-3)
 
 
@@ -55,6 +67,31 @@ def test_a_bad_file_gets_one_line(content, message, tmp_path):
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and line.startswith("error: text.txt") and message in line
     assert not (tmp_path / "runs").exists()
+
+
+def test_the_residuals_start_alike_and_see_no_later_byte(standard_promotion):
+    text = np.array([[5, 6, 7, 8], [5, 6, 7, 200]])
+    scores = nnx.jit(lambda config: Model(config, jax.random.key(0))(text)[0], static_argnums=0)
+    plain, *others = (np.asarray(scores(Config(name))) for name in RESIDUALS)
+    for result in (plain, *others):
+        np.testing.assert_allclose(result[0, :3], result[1, :3], atol=1e-5)
+        assert np.abs(result[0, 3] - result[1, 3]).max() > 1
+        assert np.linalg.norm(result - plain) < 0.02 * np.linalg.norm(plain)
+
+
+def test_gain_takes_the_product_in_the_order_of_the_layers():
+    first, second = [[1, 2], [0, 1]], [[1, 0], [0, -3]]  # Their product is [[1, -6], [0, -3]].
+    np.testing.assert_array_equal(gain(np.array([first, second])), [3, 9])
+
+
+def test_the_gain_experiment(tmp_path):
+    options = "--depth", 1, "--steps", 20, "--seeds", 1
+    done = run_python(ROOT / "examples" / "gain.py", *options, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    gains = {name: float(g) for name, g in re.findall(r"^(\w+) +0 +([\d.]+)", done.stdout, re.M)}
+    assert gains["plain"] == 1 == pytest.approx(gains["mhc"], abs=0.02)
+    assert gains["hc"] != pytest.approx(1, abs=0.02)
+    assert matplotlib.image.imread(tmp_path / "runs/gain/gain.png").std() > 0
 
 
 def test_the_ported_optimizer_learns():

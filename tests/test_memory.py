@@ -90,3 +90,12 @@ def test_the_program_does_not_grow_with_tokens_or_many_streams():
 
     assert lines(100_003, 4) == lines(1009, 4)
     assert lines(64, 200) < lines(64, 16)
+
+
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_mhc_pre_keeps_no_wide_copy_of_the_streams(kind):
+    x = Spec((4096, 4, 2560), kind)
+    arrays = [x, *(Spec(shape, jnp.float32) for shape in [(24, 4 * 2560), (3,), (24,)])]
+    assert temporaries(npujax.mhc_pre, *arrays) < 0.1
+    saved = jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(npujax.mhc_pre, *a)[1], *arrays))
+    assert sum(a.size * a.dtype.itemsize for a in saved) < 1.05 * x.size * x.dtype.itemsize
