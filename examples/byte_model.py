@@ -100,7 +100,7 @@ class Model(nnx.Module):
 
         self.embed = Embed(BYTES, config.width, max_norm=4, dtype=config.dtype, rngs=rngs)
         # Stacked along a first axis and scanned, so that compile time does not grow with depth.
-        self.blocks = block(rngs.fork(split=config.depth), routing.fork(split=config.depth))
+        self.blocks = block(rngs.split(config.depth), routing.split(config.depth))
         plain = config.residual == "plain"
         self.collapse = nnx.data(None if plain else HyperHead(config.width, rngs=routing))
         self.output = Linear(config.width, BYTES, dtype=config.dtype, rngs=rngs)

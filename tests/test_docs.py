@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import partial
 
 import jax.numpy as jnp
 import nbclient
@@ -37,7 +38,9 @@ def test_code(page, tmp_path):
 )
 def test_signatures(module, page):
     def spelled(name):
-        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        f = getattr(module, name)
+        f = partial(f.__init__, None) if inspect.isclass(f) else f
+        parameters = inspect.signature(f).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         return name + str(signature).replace(str(jnp.float32), "float32")
 

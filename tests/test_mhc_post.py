@@ -44,9 +44,13 @@ def check(arrays, f=mhc_post):
             assert_rounded_once(got, *expected)
 
 
-@pytest.mark.parametrize("n", [1, 4, 6, 17])
+@pytest.mark.parametrize("n", [1, 4, 6, 9, 17])
 def test_every_element_and_gradient(n, dtype):
     check(inputs((2, 5), n, 130, dtype))
+
+
+def test_long_streams_of_one_sign(dtype):
+    check([np.abs(a) for a in inputs((3,), 4, 16384, dtype)])
 
 
 def test_without_h_res(dtype):
@@ -71,11 +75,11 @@ def test_the_sum_runs_over_the_first_index():
     np.testing.assert_array_equal(y, [[100], [1], [10]])
 
 
-# At n = 4 and D = 2048 a tile of the CPU's backward pass holds 32 tokens.
+# Past 8 streams the CPU's backward pass loops over tiles, which hold 32 tokens at this size.
 @pytest.mark.parametrize("lead", [(32,), (33,), (64,), (101,), (3, 23)])
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
 def test_token_counts_around_the_tile_size(lead, kind):
-    check(inputs(lead, 4, 2048, kind))
+    check(inputs(lead, 9, 900, kind))
 
 
 @pytest.mark.parametrize(
@@ -84,11 +88,12 @@ def test_token_counts_around_the_tile_size(lead, kind):
     ids=["vmap", "checkpoint", "scan"],
 )
 def test_tiles_under_transformations(wrap):
-    check(inputs((2, 40), 4, 2048, jnp.bfloat16), wrap(mhc_post))
+    check(inputs((2, 40), 9, 900, jnp.bfloat16), wrap(mhc_post))
 
 
-def test_second_derivative_through_tiles():
-    x, h_res, h_out, h_post = inputs((40,), 4, 2048, jnp.bfloat16)
+@pytest.mark.parametrize("n", [4, 9])
+def test_second_derivative_in_bfloat16(n):
+    x, h_res, h_out, h_post = inputs((40,), n, 900, jnp.bfloat16)
     grad, probe = normal(4, x.shape, x.dtype), normal(5, h_res.shape)
 
     def probed(x):

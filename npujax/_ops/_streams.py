@@ -1,5 +1,9 @@
 """The two passes over residual streams that the mHC operators share: mixing, and inner products."""
 
+import operator
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +11,9 @@ from jax import lax
 
 from npujax import _checks
 from npujax._ops._tiles import map_token_tiles
+
+# Sums in one pass of the CPU's `inner_products`. Its processors have 16 or 32 vector registers.
+_SUMS_AT_ONCE = 24
 
 
 def unrolls(n: int) -> bool:
@@ -34,28 +41,66 @@ def mix(weights: jax.Array, streams: jax.Array) -> jax.Array:
 
 def inner_products(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
     """For `[..., j, D]` streams and each other `[..., i, D]`, the `[..., i, j]` sums over D."""
+    n, arrays = streams.shape[-2], [streams, *others]
+    if not unrolls(n):
+        return _by_dots(wide, *arrays)
 
-    def by_dots(streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
-        b = streams.astype(wide)
-        return [
-            jnp.einsum("...id,...jd->...ij", a.astype(wide), b, precision="highest") for a in others
-        ]
+    def on_cpu() -> list[jax.Array]:
+        if n <= 8:  # Beyond that, dots are the faster to run and far the faster to compile.
+            return _by_one_reduction(wide, *arrays)
+        return map_token_tiles(partial(_by_dots, wide), streams.ndim - 2, wide, arrays)
 
-    # A GPU fuses these sums with a `mix` into one pass over the streams. It would copy slices of
-    # an input, so the products are sliced instead.
-    def by_sums(streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
-        products = [
-            a[..., None, :].astype(wide) * streams[..., None, :, :].astype(wide) for a in others
-        ]
-        rows = [[part.sum(-1) for part in jnp.unstack(p, axis=-3)] for p in products]
-        # Without the barrier one sum joins the stack instead, and reads the streams again.
-        return [jnp.stack(parts, axis=-2) for parts in lax.optimization_barrier(rows)]
+    return lax.platform_dependent(cpu=on_cpu, default=partial(_by_sums, wide, *arrays))
 
-    # The CPU's dot needs widened operands. Widening a tile at a time keeps them in the cache,
-    # which halves the time and takes the temporaries from twice the inputs to a fiftieth.
-    def by_tiles(*arrays: jax.Array) -> list[jax.Array]:
-        return map_token_tiles(by_dots, streams.ndim - 2, wide, arrays)
 
-    if not unrolls(streams.shape[-2]):
-        return by_dots(streams, *others)
-    return lax.platform_dependent(streams, *others, cpu=by_tiles, default=by_sums)
+def _by_dots(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
+    b = streams.astype(wide)
+    return [
+        jnp.einsum("...id,...jd->...ij", a.astype(wide), b, precision="highest") for a in others
+    ]
+
+
+def _by_sums(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
+    """A GPU fuses these with a `mix` into one pass. It would copy slices of an input."""
+    b = streams[..., None, :, :].astype(wide)
+    products = [jnp.unstack(a[..., None, :].astype(wide) * b, axis=-3) for a in others]
+    rows = [[part.sum(-1) for part in parts] for parts in products]
+    # Without the barrier one sum joins the stack instead, and reads the streams again.
+    return [jnp.stack(parts, axis=-2) for parts in lax.optimization_barrier(rows)]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_one_reduction(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
+    """A reduction of many operands is the CPU's only loop with several results.
+
+    It reads each stream once and needs no wide copy, which makes it 2 to 3 times as fast as dots.
+    """
+    n = streams.shape[-2]
+    rows = [(k, i) for k, other in enumerate(others) for i in range(other.shape[-2])]
+    step, sums, arrays = max(1, _SUMS_AT_ONCE // n), [], [streams, *others]
+
+    def take(k: int, i: int) -> jax.Array:
+        # XLA would merge the slices' conversions into a copy of the array, but for the barrier.
+        arrays[k] = lax.optimization_barrier(arrays[k])
+        return _stream(arrays[k], i).astype(wide)
+
+    for start in range(0, len(rows), step):
+        right = [take(0, j) for j in range(n)]
+        left = [take(k + 1, i) for k, i in rows[start : start + step]]
+        terms = [a * b for a in left for b in right]
+        zeros = [wide.type(0)] * len(terms)
+        sums += lax.reduce(terms, zeros, lambda a, b: [*map(operator.add, a, b)], [terms[0].ndim - 1])
+    by_row = iter(jnp.stack(sums[i : i + n], axis=-1) for i in range(0, len(sums), n))
+    return [jnp.stack([next(by_row) for _ in range(a.shape[-2])], axis=-2) for a in others]
+
+
+@_by_one_reduction.defjvp
+def _as_dots(wide: np.dtype, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(partial(_by_dots, wide), primals, tangents)
+
+
+def _stream(streams: jax.Array, i: int) -> jax.Array:
+    if streams.dtype != jnp.bfloat16:
+        return streams[..., i, :]
+    # JAX 0.10 slices bfloat16 by widening it and rounding it again, which doubles the time.
+    return (streams.view(jnp.uint16)[..., i, :].astype(jnp.uint32) << 16).view(jnp.float32)
