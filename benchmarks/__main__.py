@@ -1,17 +1,24 @@
-"""Times npujax beside plain JAX, PyTorch and a copy, prints a table and writes JSON."""
+"""Times npujax beside plain JAX, PyTorch and a copy. Prints a table, writes JSON and a chart."""
 
 import argparse
 import json
 import multiprocessing
 import os
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
+from benchmarks import report
 from benchmarks.cases import CASES
-from benchmarks.measure import describe_machine, measure
+from benchmarks.measure import describe_machine, measure, measure_alone
+from benchmarks.studies import STUDIES
 
 FORMAT = 1
+# A growth run makes no larger inputs. It needs about four times as much memory.
+MOST_INPUT_BYTES = 4e9
 
 # Without the first three, page faults on fresh outputs take most of everyone's time on the CPU.
 # The last leaves PyTorch room on a GPU.
@@ -22,49 +29,66 @@ ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 
-HEADER = (
-    f"{'':34}{'time in ms':^38}{'speed-up over':^20}\n"
-    f"{'case':34}{'npujax':>9}{'JAX':>9}{'PyTorch':>9}{'copy':>9}{'JAX':>9}{'PyTorch':>9}"
-    f"{'temporaries':>14}"
-)
+
+def apart(f: Callable[..., Any], *arguments: Any) -> Any:
+    """`f(*arguments)` in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(f, *arguments).result()
 
 
-def row(result: dict[str, Any]) -> str:
-    times = "".join(f"{seconds * 1e3:9.3f}" for seconds in result["seconds"].values())
-    speedups = "".join(f"{result['speedup'][peer]:9.2f}" for peer in ("jax", "pytorch"))
-    share = result["temporary_bytes"] / result["input_bytes"]
-    return f"{result['name']:34}{times}{speedups}{share:14.1%}"
-
-
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help="run only cases whose names hold one of these")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every case's size")
     parser.add_argument("--rounds", type=int, default=15, help="timings of each contender")
+    parser.add_argument("--growth", action="store_true", help="time npujax alone at three sizes")
     parser.add_argument("--json", type=Path, default=Path("runs/bench.json"), help="file to write")
     args = parser.parse_args()
+    names = [*CASES] if args.growth else [*CASES, *STUDIES]
     for part in args.cases:
-        if not any(part in name for name in CASES):
-            parser.error(f"no case matches {part!r}; the cases are {', '.join(CASES)}")
-    if not (args.scale > 0 and args.rounds > 0):
+        if not any(part in name for name in names):
+            parser.error(f"no case matches {part!r}; the cases are {', '.join(names)}")
+    args.cases = [name for name in names if any(part in name for part in args.cases or [""])]
+    if not (0 < args.scale < float("inf") and args.rounds > 0):
         parser.error("--scale and --rounds must be positive")
-    if args.json.is_dir():
-        parser.error(f"--json must name a file, and {args.json} is a folder")
+    if args.json.is_dir() or args.json.suffix == ".png":
+        parser.error(f"--json must name a file for the JSON, got {args.json}")
     args.json.parent.mkdir(parents=True, exist_ok=True)
+    return args
 
+
+def main() -> None:
+    args = parse()
     os.environ.update(ENVIRONMENT)
-    print(HEADER, flush=True)
-    results = []
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        for name in CASES:
-            if not args.cases or any(part in name for part in args.cases):
-                results.append(pool.submit(measure, name, args.scale, args.rounds).result())
-                print(row(results[-1]), flush=True)
-    report = {"format": FORMAT, "machine": describe_machine(), "cases": results}
-    args.json.write_text(json.dumps(report, indent=2) + "\n")
-    print(f"{report['machine']}\nWrote {args.json}")
+    results: dict[str, Any] = {"format": FORMAT, "machine": apart(describe_machine)}
+    results |= {"cases": [], "studies": [], "growth": []}
+    print(results["machine"])
+    if args.cases[0] in CASES:
+        print(report.GROWTH_HEADER if args.growth else report.CASE_HEADER, flush=True)
+
+    def record(kind: str, line: Callable[[Any], str], result: dict[str, Any]) -> None:
+        results[kind].append(result)
+        tqdm.write(line(result))
+        args.json.write_text(json.dumps(results, indent=2) + "\n")
+
+    for name in (bar := tqdm(args.cases, unit="case", leave=False)):
+        bar.set_description(name)
+        if name in STUDIES:
+            for row in apart(STUDIES[name], args.scale, args.rounds):
+                record("studies", report.study_line, row)
+        elif args.growth:
+            for factor in (0.1, 1, 10):
+                if factor > 1:
+                    fits = MOST_INPUT_BYTES // results["growth"][-1]["input_bytes"]
+                    factor = max(1, min(factor, fits))
+                result = apart(measure_alone, name, factor * args.scale, args.rounds)
+                record("growth", report.growth_line, result)
+        else:
+            record("cases", report.case_line, apart(measure, name, args.scale, args.rounds))
+    print(f"Wrote {args.json}")
+    if results["cases"]:
+        report.chart(results).savefig(args.json.with_suffix(".png"), dpi=110)
+        print(f"Wrote {args.json.with_suffix('.png')}")
 
 
 if __name__ == "__main__":

@@ -12,33 +12,62 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from benchmarks.cases import CASES, Jitted, Run
+from benchmarks.case import Jitted, Run
+from benchmarks.cases import CASES
 
 
 def measure(name: str, scale: float, rounds: int) -> dict[str, Any]:
     case = CASES[name](scale)
-    runs: dict[str, Run] = {"npujax": case.ours, "jax": case.plain, "pytorch": case.pytorch}
+    plain = case.plain()
+    runs: dict[str, Run] = {"npujax": case.ours, "jax": plain, "pytorch": case.pytorch()}
     check_agreement(runs, 1e-3 if name.endswith("float32") else 2e-2)
     # In place, which is the fastest way to read and write that many bytes.
     runs["copy"] = Jitted(lambda a: [-a[0]], [jnp.ones(case.least_bytes // 8)], donate=True)
-
-    seconds: dict[str, list[float]] = {contender: [] for contender in runs}
-    for _ in range(rounds):
-        for contender, run in runs.items():
-            seconds[contender].append(_time(run))
-    memory: Any = case.ours.f.memory_analysis()
+    seconds = take_turns(runs, rounds)
     return {
         "name": name,
         "size": case.size,
         "seconds": {contender: statistics.median(times) for contender, times in seconds.items()},
         "speedup": {
-            peer: statistics.median(t / o for t, o in zip(times, seconds["npujax"], strict=True))
+            peer: median_ratio(times, seconds["npujax"])
             for peer, times in seconds.items()
             if peer != "npujax"
         },
+        "compile_seconds": {"npujax": case.ours.compile_seconds, "jax": plain.compile_seconds},
+        **_memory(case.ours),
+    }
+
+
+def measure_alone(name: str, scale: float, rounds: int) -> dict[str, Any]:
+    ours = CASES[name](scale).ours
+    return {
+        "name": name,
+        "scale": scale,
+        "seconds": statistics.median(take_turns({name: ours}, rounds)[name]),
+        "compile_seconds": ours.compile_seconds,
+        **_memory(ours),
+    }
+
+
+def _memory(run: Jitted) -> dict[str, int]:
+    memory: Any = run.f.memory_analysis()
+    return {
         "input_bytes": memory.argument_size_in_bytes,
         "temporary_bytes": memory.temp_size_in_bytes,
     }
+
+
+def take_turns(runs: dict[str, Run], rounds: int, calls: int = 1) -> dict[str, list[float]]:
+    """Each contender's seconds for one call, in each round."""
+    seconds: dict[str, list[float]] = {contender: [] for contender in runs}
+    for _ in range(rounds):
+        for contender, run in runs.items():
+            seconds[contender].append(_time(run, calls))
+    return seconds
+
+
+def median_ratio(times: list[float], others: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(times, others, strict=True))
 
 
 def check_agreement(runs: dict[str, Run], tolerance: float) -> None:
@@ -60,11 +89,11 @@ def _finish(result: Any) -> Any:
     return jax.block_until_ready(result)
 
 
-def _time(run: Run) -> float:
+def _time(run: Run, calls: int) -> float:
     # The untimed call lets the previous contender's threads stop spinning. On a GPU a batch of
     # calls hides the launch, as a training loop does.
     _finish(run())
-    calls = 1 if jax.default_backend() == "cpu" else 20
+    calls = calls if jax.default_backend() == "cpu" else max(calls, 20)
     start = time.perf_counter()
     for _ in range(calls):
         result = run()

@@ -1,7 +1,11 @@
-"""Checks of arrays, numbers, flags and indices, and their messages."""
+"""Checks of arrays, numbers, flags and indices, and their messages.
+
+Most run at every call, where a microsecond is a tenth of a small operator's time.
+"""
 
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +20,8 @@ Indices = Array | np.integer | int | Sequence[Any]
 Scalar = float | jax.Array
 
 FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+_ARRAYS = jax.Array, np.ndarray, np.generic
 FLOAT_NAMES = "float32, float16, bfloat16 or float64"
 
 
@@ -35,23 +41,30 @@ def dtype_of(value: Array) -> np.dtype:
 
 def wide_dtype(*arrays: Array | None) -> np.dtype:
     """The dtype to compute in: float64 if any array has it, else float32."""
-    double = any(a is not None and dtype_of(a) == np.float64 for a in arrays)
-    return np.dtype(np.float64 if double else np.float32)
+    for a in arrays:
+        if a is not None and a.dtype == _DOUBLE:
+            return dtype_of(a)
+    return _SINGLE
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(value, jax.Ref)
+    # Only a traced `Ref` passes for an array, and asking whether anything is one is slow.
+    return isinstance(value, _ARRAYS) and not (is_traced(value) and isinstance(value, jax.Ref))
 
 
 def _describe(value: Any) -> str:
     return str(value.dtype) if _is_array(value) else type(value).__name__
 
 
+def _refuse_ref(name: str, value: object) -> None:
+    if isinstance(value, jax.Ref):
+        raise TypeError(f"{name} must be an array, got a jax.Ref; read it with {name}[...]")
+
+
 def floats(**arrays: Any) -> None:
     for name, value in arrays.items():
-        if isinstance(value, jax.Ref):
-            raise TypeError(f"{name} must be an array, got a jax.Ref; read it with {name}[...]")
         if not _is_array(value):
+            _refuse_ref(name, value)
             raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
         if value.dtype not in FLOATS:
             raise TypeError(f"{name} must have dtype {FLOAT_NAMES}, got {value.dtype}")
@@ -66,8 +79,11 @@ def float_dtype(name: str, value: Any) -> np.dtype:
     raise TypeError(f"{name} must be {FLOAT_NAMES}, got {value!r}")
 
 
-def shape(name: str, value: Array, expected: tuple[int, ...], why: str) -> None:
+def shape(name: str, value: Array, expected: tuple[int, ...], why: str, **given: Array) -> None:
+    """`given` holds the arrays from which `expected` follows."""
     if value.shape != expected:
+        shapes = " and ".join(f"{other} of shape {array.shape}" for other, array in given.items())
+        why = ", ".join(filter(None, [why, shapes and f"for {shapes}"]))
         raise ValueError(f"{name} must have shape {expected} ({why}), got {value.shape}")
 
 
@@ -76,7 +92,8 @@ def alike(**arrays: Any) -> None:
     floats(**arrays)
     first = next(iter(arrays))
     for name, value in arrays.items():
-        shape(name, value, arrays[first].shape, f"that of {first}")
+        if value.shape != arrays[first].shape:
+            shape(name, value, arrays[first].shape, f"that of {first}")
 
 
 def rank(name: str, value: Array, *axes: str) -> None:
@@ -87,7 +104,7 @@ def rank(name: str, value: Array, *axes: str) -> None:
 
 
 def same_dtype(name: str, value: Array, other_name: str, other: Array) -> None:
-    if dtype_of(value) != dtype_of(other):
+    if value.dtype != other.dtype and dtype_of(value) != dtype_of(other):
         raise TypeError(
             f"{name} must have the dtype of {other_name}, {dtype_of(other)}, got {dtype_of(value)}"
         )
@@ -95,8 +112,10 @@ def same_dtype(name: str, value: Array, other_name: str, other: Array) -> None:
 
 def number(name: str, value: Any) -> Scalar:
     """Any spelling of one real number, as wide as it can be, so that `1 - beta` loses nothing."""
-    if type(value) is float:
-        return value
+    if type(value) in (float, int) and abs(value) < 1e308:
+        return float(value)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is too large for a float")
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value)
     if not _is_array(value) or not (value.dtype in FLOATS or _is_integer(value)):
@@ -114,6 +133,14 @@ def narrow(value: Scalar, dtype: np.dtype) -> Any:
     return value.astype(dtype) if isinstance(value, jax.Array) else dtype.type(value)
 
 
+def pack(values: Sequence[Scalar], dtype: np.dtype) -> Array:
+    """Checked numbers as one argument. Passing each would cost half as much as a small call."""
+    for value in values:
+        if not isinstance(value, float):
+            return jnp.stack([narrow(value, dtype) for value in values])
+    return np.array(values, dtype)
+
+
 def _require_static(name: str, value: object) -> None:
     if is_traced(value):
         raise TypeError(
@@ -123,6 +150,8 @@ def _require_static(name: str, value: object) -> None:
 
 
 def static_number(name: str, value: Any) -> float:
+    if type(value) in (float, int) and abs(value) < 1e308:
+        return float(value)
     _require_static(name, value)
     result = number(name, np.asarray(value) if isinstance(value, jax.Array) else value)
     if math.isnan(result):
@@ -132,6 +161,8 @@ def static_number(name: str, value: Any) -> float:
 
 def count(name: str, value: Any, most: float = math.inf) -> int:
     """A static whole number, from 1."""
+    if type(value) is int and 1 <= value <= most:
+        return value
     result = static_number(name, value)
     if not (result.is_integer() and 1 <= result <= most):
         limits = "of at least 1" if math.isinf(most) else f"from 1 to {most}"
@@ -140,6 +171,8 @@ def count(name: str, value: Any, most: float = math.inf) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     _require_static(name, value)
     if not (isinstance(value, int) or (_is_array(value) and value.size == 1)):
         raise TypeError(f"{name} must be True or False, got {_describe(value)}")
@@ -149,14 +182,13 @@ def flag(name: str, value: Any) -> bool:
 
 
 def _is_integer(value: Array) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.integer)
+    return jax.dtypes.issubdtype(value.dtype, np.integer)
 
 
 def indices(value: Any, rows: int) -> Array:
     """Row numbers as an array. Concrete ones are checked against `rows` before they narrow."""
-    if isinstance(value, jax.Ref):
-        raise TypeError("indices must be an array, got a jax.Ref; read it with indices[...]")
     if not _is_array(value):
+        _refuse_ref("indices", value)
         value = _indices_from_python(value, rows)
     if not _is_integer(value):
         raise TypeError(f"indices must have an integer dtype, got {value.dtype}")

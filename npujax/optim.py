@@ -5,6 +5,7 @@ at least float32 unless `moment_dtype` says otherwise, and its updates have the 
 """
 
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 import jax
@@ -14,8 +15,8 @@ import optax
 from jax.typing import DTypeLike
 
 from npujax import _checks
-from npujax._checks import Number, Scalar, number
-from npujax._ops._adam_step import Rule, clip_gain, debias, step
+from npujax._checks import Number, Scalar, number, wide_dtype
+from npujax._ops._adam_step import Rule, clip_gain, debias, step_as_update
 from npujax._ops._global_norm import norm_over_limit
 
 __all__ = ["adam", "adamw", "bert_adam"]
@@ -142,7 +143,7 @@ def _transform(
 
     def zeros(path: Any, param: Any) -> jax.Array:
         param = _leaf("params", path, param)
-        dtype = _checks.wide_dtype(param) if moment_dtype is None else moment_dtype
+        dtype = wide_dtype(param) if moment_dtype is None else moment_dtype
         return jnp.zeros_like(param, dtype)
 
     def init(params: Any) -> optax.ScaleByAdamState:
@@ -163,7 +164,7 @@ def _transform(
         lr = learning_rate(state.count) if callable(learning_rate) else learning_rate
         present = [g for g in grads if g is not None]
         rule = make_rule(number("learning_rate", lr), count, present)
-        decaying = [None] * len(grads)
+        packed, decaying = cache(rule.packed), [None] * len(grads)
         if rule.decay is not None and present:
             decaying = _decaying(tree, params, mask)
 
@@ -175,10 +176,8 @@ def _transform(
             if param is not None:
                 param = arrays[f"params{where}"] = _leaf("params", path, param)
             _checks.alike(**arrays, **{f"updates{where}": grad})
-            own = rule._replace(decay=None) if param is None else rule
-            grads[i], mu[i], nu[i] = step(
-                param, mu[i], nu[i], grad, own, nesterov=nesterov, as_update=True
-            )
+            leaf = param, mu[i], nu[i], grad
+            grads[i], mu[i], nu[i] = step_as_update(*leaf, packed(wide_dtype(*leaf)), nesterov)
         updates, mu, nu = (jax.tree.unflatten(tree, leaves) for leaves in (grads, mu, nu))
         return updates, optax.ScaleByAdamState(count, mu, nu)
 

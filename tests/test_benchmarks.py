@@ -3,11 +3,14 @@
 import json
 
 import jax.numpy as jnp
+import matplotlib.image
 import pytest
 import torch
 
 from benchmarks.cases import CASES
 from benchmarks.measure import check_agreement
+from benchmarks.report import study_line
+from benchmarks.studies import STUDIES
 from tests.helpers import run_python
 
 
@@ -20,7 +23,9 @@ def test_the_table_and_the_json(tmp_path):
     assert report["format"] == 1
     assert report["machine"]["versions"]["torch"] == torch.__version__
     (case,) = report["cases"]
-    assert set(case) == {"name", "size", "seconds", "speedup", "input_bytes", "temporary_bytes"}
+    assert set(case) >= {"name", "size", "seconds", "speedup", "input_bytes", "temporary_bytes"}
+    assert set(case["compile_seconds"]) == {"npujax", "jax"}
+    assert matplotlib.image.imread(file.with_suffix(".png")).std() > 0
     seconds = case["seconds"]
     ratios = {peer: seconds[peer] / seconds["npujax"] for peer in ("jax", "pytorch", "copy")}
     assert case["speedup"] == pytest.approx(ratios)
@@ -30,7 +35,7 @@ def test_the_table_and_the_json(tmp_path):
 def test_the_contenders_compute_the_same(name, standard_promotion):
     with torch.compiler.set_stance("force_eager"):
         case = CASES[name](1e-4)
-        runs = {"npujax": case.ours, "jax": case.plain, "pytorch": case.pytorch}
+        runs = {"npujax": case.ours, "jax": case.plain(), "pytorch": case.pytorch()}
         check_agreement(runs, 1e-3 if name.endswith("float32") else 2e-2)
 
 
@@ -39,6 +44,20 @@ def test_a_disagreement_stops_the_benchmark(wrong):
     runs = {"npujax": lambda: jnp.ones(3), "pytorch": lambda: torch.full((3,), wrong)}
     with pytest.raises(AssertionError, match="npujax and pytorch disagree"):
         check_agreement(runs, 1e-3)
+
+
+def test_growth(tmp_path):
+    options = "--growth", "--scale=0.01", "--rounds=1", "--json", tmp_path / "growth.json"
+    done = run_python("-m", "benchmarks", "mhc_post/f", *options)
+    assert done.returncode == 0, done.stderr
+    sizes = [row["input_bytes"] for row in json.loads(options[-1].read_text())["growth"]]
+    assert sizes == pytest.approx([sizes[0], 10 * sizes[0], 100 * sizes[0]], rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["small_calls", "compile_leaves"])
+def test_a_study_compares_two_times(name, standard_promotion):
+    rows = STUDIES[name](0.005, 1)
+    assert rows and all(len(row["seconds"]) == 2 and row["name"] in study_line(row) for row in rows)
 
 
 def test_an_unknown_case_is_refused():

@@ -49,8 +49,8 @@ def test_every_element_and_gradient(n, dtype):
     check(inputs((2, 5), n, 130, dtype))
 
 
-def test_long_streams_of_one_sign(dtype):
-    check([np.abs(a) for a in inputs((3,), 4, 16384, dtype)])
+def test_long_streams(dtype):
+    check(inputs((3,), 4, 16384, dtype))
 
 
 def test_without_h_res(dtype):

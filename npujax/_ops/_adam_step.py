@@ -60,6 +60,13 @@ class Rule(NamedTuple):
         size, root = debias(lr, share1, share2)
         return cls.of(size, beta1, beta2, epsilon * root, decay=lr * weight_decay)
 
+    def packed(self, wide: np.dtype) -> "Packed":
+        return _checks.pack([c for c in self if c is not None], wide), self.decay is not None
+
+
+# The coefficients that are not None, and whether `decay` is among them.
+Packed = tuple[Array, bool]
+
 
 def debias(lr: Scalar, share1: Scalar, share2: Scalar) -> tuple[Scalar, Scalar]:
     """The bias-corrected step size, and `sqrt(share2)`. Each share is `1 - beta ** t`."""
@@ -71,13 +78,13 @@ def debias(lr: Scalar, share1: Scalar, share2: Scalar) -> tuple[Scalar, Scalar]:
 def clip_gain(ratio: Scalar, enabled: bool | jax.Array) -> Scalar:
     """What scales a gradient down to its limit, when its norm is `ratio` times that limit."""
     clip = enabled & (ratio > 1) & (ratio < np.inf)
-    if isinstance(clip, jax.Array):
-        return 1 / jnp.where(clip, ratio, 1.0)
-    return 1 / ratio if clip else 1.0
+    if isinstance(clip, bool):
+        return 1 / ratio if clip else 1.0
+    return 1 / jnp.where(clip, ratio, 1.0)
 
 
 def step(
-    var: Array | None,
+    var: Array,
     m: Array,
     v: Array,
     grad: Array,
@@ -85,29 +92,35 @@ def step(
     *,
     v_max: Array | None = None,
     nesterov: bool = False,
-    as_update: bool = False,
 ) -> State:
-    """`(var', m', v')` from checked arrays or, with `as_update`, `(update, m', v')`.
-
-    An update has `grad`'s dtype, and needs `var` only for decay. `v_max` is AMSGrad's maximum.
-    """
-    wide = _checks.wide_dtype(var, m, v, grad, v_max)
-    rule = Rule._make(None if c is None else _checks.narrow(c, wide) for c in rule)
-    return _step(var, m, v, grad, v_max, rule, nesterov, as_update)
+    """`(var', m', v')` from checked arrays. `v_max` is AMSGrad's maximum."""
+    packed = rule.packed(_checks.wide_dtype(var, m, v, grad, v_max))
+    return _step(var, m, v, grad, v_max, *packed, nesterov, False)
 
 
-@partial(jax.jit, static_argnames=("nesterov", "as_update"))
+def step_as_update(
+    var: Array | None, m: Array, v: Array, grad: Array, packed: Packed, nesterov: bool
+) -> State:
+    """`(update, m', v')`. The update has `grad`'s dtype, and no decay without `var`."""
+    return _step(var, m, v, grad, None, *packed, nesterov, True)
+
+
+@partial(jax.jit, static_argnums=(6, 7, 8))
 def _step(
     var: jax.Array,
     m: jax.Array,
     v: jax.Array,
     grad: jax.Array,
     v_max: jax.Array | None,
-    rule: Rule,
+    coefficients: jax.Array,
+    has_decay: bool,
     nesterov: bool,
     as_update: bool,
 ) -> State:
-    wide = _checks.wide_dtype(var, m, v, grad, v_max)
+    wide, given = coefficients.dtype, iter(jnp.unstack(coefficients))
+    rule = Rule._make(
+        None if f == "decay" and not has_decay else next(given, None) for f in Rule._fields
+    )
 
     def scaled(grad: jax.Array) -> jax.Array:
         return grad.astype(wide) if rule.gain is None else rule.gain * grad.astype(wide)
@@ -129,7 +142,7 @@ def _step(
         if v_max is not None:
             square = jnp.maximum(v_max.astype(wide), square)
         update = -rule.size * top / (jnp.sqrt(square) + rule.epsilon)
-        if rule.decay is not None:
+        if rule.decay is not None and var is not None:
             update -= rule.decay * var.astype(wide)
         if as_update:
             return update.astype(grad.dtype)

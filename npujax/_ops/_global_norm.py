@@ -1,7 +1,7 @@
 """The norm of a whole tree of gradients, for clipping."""
 
-from collections.abc import Hashable
-from functools import partial
+from collections.abc import Hashable, Iterable
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import lax
 
 from npujax import _checks
 from npujax._checks import Scalar
+from npujax._ops._sharding import is_local
 
 
 @partial(jax.jit, static_argnames="axis_name")
@@ -18,19 +19,30 @@ def norm_over_limit(grads: list[jax.Array], limit: Scalar, axis_name: Hashable |
     wide = _checks.wide_dtype(*grads)
     info = np.finfo(wide)
 
-    def squares(scale: float) -> jax.Array:
-        parts = (jnp.sum(jnp.square(g.astype(wide) * scale)) for g in grads)
+    def squares(scale: float, groups: Iterable[list[jax.Array]]) -> jax.Array:
+        parts = (
+            jnp.sum(reduce(jnp.add, (jnp.square(g.astype(wide) * scale) for g in group)))
+            for group in groups
+        )
         total = sum(parts, jnp.zeros((), wide))
         return total if axis_name is None else lax.psum(total, axis_name)
 
     # Squares overflow long before the norm does (at 2e19 in float32). Then the sum is taken again
     # of values shrunk by a power of two. Always taking both would be 2 to 5 times slower.
     shrink = 2.0 ** (-5 * info.maxexp // 8)
-    total = squares(1.0)
+    total = squares(1.0, ([g] for g in grads))
     overflowed = jnp.isinf(total)
-    total = lax.cond(overflowed, lambda: squares(shrink), lambda: total)
+    total = lax.cond(overflowed, lambda: squares(shrink, _by_shape(grads)), lambda: total)
     # At exactly 0 the root has no derivative, and nothing is clipped.
     root = jnp.sqrt(jnp.maximum(total, info.tiny)).astype(float)
     ratio = root / jnp.where(overflowed, limit * shrink, limit)
     # Finite gradients get a finite ratio, with a reciprocal that is not flushed to zero.
     return jnp.where(jnp.isinf(root), ratio, jnp.minimum(ratio, 1 / float(info.tiny)))
+
+
+def _by_shape(grads: list[jax.Array]) -> Iterable[list[jax.Array]]:
+    """One reduction for each shape compiles in a fraction of the time of one for each leaf."""
+    groups: dict[Hashable, list[jax.Array]] = {}
+    for i, g in enumerate(grads):
+        groups.setdefault(g.shape if is_local(g) else i, []).append(g)
+    return groups.values()

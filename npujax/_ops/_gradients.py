@@ -1,7 +1,8 @@
 """The last step of every hand-written backward rule."""
 
 import jax
-import jax.numpy as jnp
+
+from npujax._ops._sharding import aligned
 
 
 def gradient_of(primal: jax.Array, wide: jax.Array) -> jax.Array:
@@ -12,6 +13,6 @@ def gradient_of(primal: jax.Array, wide: jax.Array) -> jax.Array:
     """
 
     def spread(p: jax.Array) -> jax.Array:
-        return wide + jnp.expand_dims(p.astype(wide.dtype), range(wide.ndim - p.ndim))
+        return wide + aligned(p.astype(wide.dtype), wide)
 
     return jax.vjp(spread, primal)[1](wide)[0]

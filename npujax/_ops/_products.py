@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from npujax import _checks
+from npujax._ops._sharding import stated
 
 Axes = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -16,16 +17,14 @@ def product(
     b: jax.Array,
     summed: Axes,
     precision: lax.PrecisionLike = lax.Precision.HIGHEST,
-    like: jax.Array | None = None,
+    *,
+    spec: tuple,
 ) -> jax.Array:
-    """The product of arrays of one dtype over the `summed` axes, sharded `like` one if given."""
-    wide = _checks.wide_dtype(a)
-    # A sum over an explicit mesh axis must state its result's sharding.
-    sharding = None if like is None else jax.typeof(like).sharding
-    stated = sharding if sharding is not None and sharding.mesh.explicit_axes else None
+    """The product of arrays of one dtype over the `summed` axes, sharded as `spec` says."""
+    wide, sharding = _checks.wide_dtype(a), stated(spec, a, b)
 
     def direct(a: jax.Array, b: jax.Array) -> jax.Array:
-        return lax.dot_general(a, b, (summed, ((), ())), precision, wide, out_sharding=stated)
+        return lax.dot_general(a, b, (summed, ((), ())), precision, wide, out_sharding=sharding)
 
     # The CPU's float32 product is 15% to 30% faster than its bfloat16 one, which pays for
     # widening unless an operand is little more than a vector.

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from npujax import _checks
+from npujax._ops._sharding import spec_of, stated
 from npujax._ops._tiles import map_token_tiles
 
 # Sums in one pass of the CPU's `inner_products`. Its processors have 16 or 32 vector registers.
@@ -54,10 +55,9 @@ def inner_products(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> li
 
 
 def _by_dots(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
-    b = streams.astype(wide)
-    return [
-        jnp.einsum("...id,...jd->...ij", a.astype(wide), b, precision="highest") for a in others
-    ]
+    b, sharding = streams.astype(wide), stated(spec_of(streams)[:-2], streams)
+    inner = partial(jnp.einsum, "...id,...jd->...ij", precision="highest", out_sharding=sharding)
+    return [inner(a.astype(wide), b) for a in others]
 
 
 def _by_sums(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
@@ -89,7 +89,9 @@ def _by_one_reduction(wide: np.dtype, streams: jax.Array, *others: jax.Array) ->
         left = [take(k + 1, i) for k, i in rows[start : start + step]]
         terms = [a * b for a in left for b in right]
         zeros = [wide.type(0)] * len(terms)
-        sums += lax.reduce(terms, zeros, lambda a, b: [*map(operator.add, a, b)], [terms[0].ndim - 1])
+        sums += lax.reduce(
+            terms, zeros, lambda a, b: [*map(operator.add, a, b)], [terms[0].ndim - 1]
+        )
     by_row = iter(jnp.stack(sums[i : i + n], axis=-1) for i in range(0, len(sums), n))
     return [jnp.stack([next(by_row) for _ in range(a.shape[-2])], axis=-2) for a in others]
 
@@ -103,4 +105,5 @@ def _stream(streams: jax.Array, i: int) -> jax.Array:
     if streams.dtype != jnp.bfloat16:
         return streams[..., i, :]
     # JAX 0.10 slices bfloat16 by widening it and rounding it again, which doubles the time.
-    return (streams.view(jnp.uint16)[..., i, :].astype(jnp.uint32) << 16).view(jnp.float32)
+    bits = streams.view(jnp.uint16)[..., i, :].astype(jnp.uint32)
+    return (bits * np.uint32(2**16)).view(jnp.float32)  # A shift would be guarded by a select.

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from npujax import _checks
+from npujax._ops._sharding import is_local
 
 _Result = TypeVar("_Result")
 
@@ -74,7 +75,5 @@ def map_token_tiles(
 
 
 def _can_loop_over(array: jax.Array) -> bool:
-    """A loop over sharded tokens gathers them, and a tracer does not show automatic sharding."""
-    mesh = jax.typeof(array).sharding.mesh
-    local = mesh.are_all_axes_manual or (jax.device_count() == 1 and not mesh.explicit_axes)
-    return local and _checks.is_static(*array.shape)
+    """A loop over sharded tokens would gather them."""
+    return is_local(array) and _checks.is_static(*array.shape)

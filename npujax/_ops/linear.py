@@ -3,13 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from npujax import _checks
 from npujax._checks import Array
 from npujax._ops._gradients import gradient_of
 from npujax._ops._products import product
+from npujax._ops._sharding import aligned, beside, spec_of
 
 _Inputs = tuple[jax.Array, jax.Array, jax.Array | None]
 
@@ -23,6 +23,7 @@ def linear(
     is also the result's. `precision=None` means true float32, not a GPU's TF32, unless
     `jax.default_matmul_precision` is set.
 
+    >>> import jax.numpy as jnp
     >>> linear(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), jnp.array([0.5]))
     Array([11.5], dtype=float32)
     """
@@ -40,8 +41,7 @@ def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None
     _checks.floats(**{name: x}, weight=weight)
     _checks.rank(name, x, "...", "in")
     _checks.rank("weight", weight, "out", "in")
-    why = f"[out, in], for {name} of shape {x.shape}"
-    _checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), why)
+    _checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), "[out, in]", **{name: x})
     _checks.same_dtype("weight", weight, name, x)
     if bias is not None:
         _checks.floats(bias=bias)
@@ -52,16 +52,17 @@ def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None
 def _resolve(precision: Any) -> lax.PrecisionLike:
     """Read at the call, so that a backward pass traced later has the same precision."""
     if precision is None:
-        return jax.default_matmul_precision.value or lax.Precision.HIGHEST
+        return jax.default_matmul_precision.value or "highest"
     return tuple(precision) if isinstance(precision, list) else precision
 
 
 def _forward(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
 ) -> jax.Array:
-    y = product(x, weight, ((x.ndim - 1,), (1,)), precision)
+    spec = beside(spec_of(x)[:-1], spec_of(weight)[0])
+    y = product(x, weight, ((x.ndim - 1,), (1,)), precision, spec=spec)
     if bias is not None:
-        y += jnp.expand_dims(bias.astype(y.dtype), range(y.ndim - 1))
+        y += aligned(bias.astype(y.dtype), y)
     return y.astype(x.dtype)
 
 
@@ -69,8 +70,8 @@ def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) ->
     # Autodiff would widen `grad` first, which takes a 16-bit product off a GPU's fast units.
     x, weight, bias = inputs
     lead = tuple(range(x.ndim - 1))
-    dx = product(grad, weight, ((x.ndim - 1,), (0,)), precision, like=x)
-    dweight = product(grad, x, (lead, lead), precision, like=weight)
+    dx = product(grad, weight, ((x.ndim - 1,), (0,)), precision, spec=spec_of(x))
+    dweight = product(grad, x, (lead, lead), precision, spec=spec_of(weight))
     dbias = None if bias is None else gradient_of(bias, grad.astype(dx.dtype))
     return gradient_of(x, dx), gradient_of(weight, dweight), dbias
 

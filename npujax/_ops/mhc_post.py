@@ -35,12 +35,11 @@ def check_inputs(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> 
     _checks.floats(x=x, h_out=h_out, h_post=h_post)
     _checks.rank("x", x, "...", "n", "D")
     *lead, n, width = x.shape
-    for_x = f"for x of shape {x.shape}"
     if h_res is not None:
         _checks.floats(h_res=h_res)
-        _checks.shape("h_res", h_res, (*lead, n, n), f"[..., n, n], {for_x}")
-    _checks.shape("h_out", h_out, (*lead, width), f"[..., D], {for_x}")
-    _checks.shape("h_post", h_post, (*lead, n), f"[..., n], {for_x}")
+        _checks.shape("h_res", h_res, (*lead, n, n), "[..., n, n]", x=x)
+    _checks.shape("h_out", h_out, (*lead, width), "[..., D]", x=x)
+    _checks.shape("h_post", h_post, (*lead, n), "[..., n]", x=x)
     _checks.same_dtype("h_out", h_out, "x", x)
 
 

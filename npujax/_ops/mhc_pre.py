@@ -12,6 +12,7 @@ from npujax._checks import Array, Number
 from npujax._ops._gradients import gradient_of
 from npujax._ops._products import product
 from npujax._ops._projection import project, weight_gradient
+from npujax._ops._sharding import aligned, spec_of, with_spec
 from npujax._ops._streams import inner_products, mix
 
 
@@ -42,7 +43,7 @@ def mhc_pre(
     >>> print(h_in, h_post, h_res.shape)
     [3.] [1. 1.] (2, 2)
     """
-    return _core(*_checked((3, 2), x, phi, alpha, bias, gamma, norm_eps, hc_eps), 3)
+    return _core(*_checked(x, phi, alpha, bias, gamma, norm_eps, hc_eps), 3)
 
 
 def mhc_head(
@@ -62,7 +63,7 @@ def mhc_head(
     >>> print(mhc_head(jnp.array([[2.0], [4.0]]), jnp.eye(2), jnp.zeros(1), jnp.zeros(2), hc_eps=0))
     [3.]
     """
-    return _core(*_checked((1,), x, phi, alpha, bias, gamma, norm_eps, hc_eps), 1)[0]
+    return _core(*_checked(x, phi, alpha, bias, gamma, norm_eps, hc_eps), 1)[0]
 
 
 class Results(NamedTuple):
@@ -78,7 +79,7 @@ class Results(NamedTuple):
 
 def mhc_pre_in_full(*arguments: Any) -> Results:
     """Takes `mhc_pre`'s seven arguments in order."""
-    return Results(*_core(*_checked((3, 2), *arguments), 6))
+    return Results(*_core(*_checked(*arguments), 6))
 
 
 def mhc_pre_backward(*arguments: Any) -> tuple[jax.Array, ...]:
@@ -99,7 +100,7 @@ def mhc_pre_backward(*arguments: Any) -> tuple[jax.Array, ...]:
     }
     for name, (array, *axes) in expected.items():
         _checks.floats(**{name: array})
-        _checks.shape(name, array, (*lead, *axes), f"for x of shape {x.shape}")
+        _checks.shape(name, array, (*lead, *axes), "", x=x)
     _checks.same_dtype("grad_h_in", dh_in, "x", x)
     wide = _checks.wide_dtype(x, phi, alpha, gamma, h_mix)
     inputs = x, phi, alpha, gamma, _checks.narrow(_checks.number("hc_eps", hc_eps), wide)
@@ -114,19 +115,17 @@ def _check_inputs(
     _checks.floats(x=x, phi=phi, alpha=alpha)
     _checks.rank("x", x, "...", "n", "D")
     n, width = x.shape[-2:]
-    if alpha.shape not in [(length,) for length in forms]:
+    if alpha.ndim != 1 or alpha.shape[0] not in forms:
         allowed = " or ".join(f"({length},)" for length in forms)
         raise ValueError(f"alpha must have shape {allowed}, got {alpha.shape}")
-    rows = ("n", "2n", "2n + n*n")[len(alpha) - 1]
-    why = f"[{rows}, n*D], for x of shape {x.shape} and alpha of shape {alpha.shape}"
-    _checks.shape("phi", phi, (sum(_group_sizes(n, alpha)), n * width), why)
+    form = ("[n, n*D]", "[2n, n*D]", "[2n + n*n, n*D]")[alpha.shape[0] - 1]
+    _checks.shape("phi", phi, (sum(_group_sizes(n, alpha)), n * width), form, x=x, alpha=alpha)
     if gamma is not None:
         _checks.floats(gamma=gamma)
-        _checks.shape("gamma", gamma, (n, width), f"[n, D], for x of shape {x.shape}")
+        _checks.shape("gamma", gamma, (n, width), "[n, D]", x=x)
 
 
 def _checked(
-    forms: tuple[int, ...],
     x: Array,
     phi: Array,
     alpha: Array,
@@ -135,31 +134,34 @@ def _checked(
     norm_eps: Number,
     hc_eps: Number,
 ) -> tuple[Any, ...]:
-    _check_inputs(forms, x, phi, alpha, gamma)
-    _checks.floats(bias=bias)
-    _checks.shape("bias", bias, phi.shape[:1], "one for each row of phi")
+    """The core's arguments. It checks their shapes itself, once for each set of them."""
+    _checks.floats(x=x, phi=phi, alpha=alpha, bias=bias)
+    if gamma is not None:
+        _checks.floats(gamma=gamma)
+    epsilons = _checks.number("norm_eps", norm_eps), _checks.number("hc_eps", hc_eps)
     wide = _checks.wide_dtype(x, phi, alpha, bias, gamma)
-    norm_eps = _checks.narrow(_checks.number("norm_eps", norm_eps), wide)
-    hc_eps = _checks.narrow(_checks.number("hc_eps", hc_eps), wide)
-    return x, phi, alpha, bias, gamma, norm_eps, hc_eps
+    return x, phi, alpha, bias, gamma, _checks.pack(epsilons, wide)
 
 
 def _group_sizes(n: int, alpha: Array) -> tuple[int, ...]:
-    return (n, n, n * n)[: len(alpha)]
+    return (n, n, n * n)[: alpha.shape[0]]
 
 
 def _fold(x: jax.Array, wide: np.dtype, phi: Any, alpha: Any, gamma: Any) -> tuple[Any, Any]:
     """`phi * gamma` as `[k, n, D]`, which spares a pass over the streams, and `alpha` as `[k]`."""
-    weight = phi.astype(wide).reshape(len(phi), *x.shape[-2:])
+    weight = with_spec(phi, ()).astype(wide).reshape(len(phi), *x.shape[-2:])
+    weight = with_spec(weight, (None, *spec_of(x)[-2:]), x)
     sizes = _group_sizes(x.shape[-2], alpha)
     scale = jnp.concatenate([*map(jnp.broadcast_to, jnp.unstack(alpha.astype(wide)), zip(sizes))])
-    return weight if gamma is None else weight * gamma.astype(wide)[None], scale
+    return weight if gamma is None else weight * aligned(gamma.astype(wide), weight), scale
 
 
 def _first_results(*arguments: Any) -> tuple[Any, ...]:
-    x, phi, alpha, bias, gamma, norm_eps, hc_eps, count = arguments
-    weight, scale = _fold(x, norm_eps.dtype, phi, alpha, gamma)
-    return _pre(len(alpha), x, weight, scale, bias, norm_eps, hc_eps)[:count]
+    x, phi, alpha, bias, gamma, epsilons, count = arguments
+    _check_inputs((1,) if count == 1 else (3, 2), x, phi, alpha, gamma)
+    _checks.shape("bias", bias, phi.shape[:1], "one for each row of phi")
+    weight, scale = _fold(x, epsilons.dtype, phi, alpha, gamma)
+    return _pre(len(alpha), x, weight, scale, bias, *jnp.unstack(epsilons))[:count]
 
 
 def _forward(groups: int, *inputs: jax.Array) -> Results:
@@ -167,7 +169,9 @@ def _forward(groups: int, *inputs: jax.Array) -> Results:
     n = x.shape[-2]
     h_mix, squares = project(x, weight)
     inv_rms = lax.rsqrt(squares / _token_size(x) + norm_eps)
-    z = _per_token(scale, h_mix) * (h_mix * inv_rms[..., None]) + _per_token(bias, h_mix)
+    z = aligned(scale, h_mix) * (h_mix * inv_rms[..., None]) + aligned(
+        bias.astype(h_mix.dtype), h_mix
+    )
     h_pre = jax.nn.sigmoid(z[..., :n]) + hc_eps
     h_post = 2 * jax.nn.sigmoid(z[..., n : 2 * n]) if groups > 1 else None
     h_res = z[..., 2 * n :].reshape(*x.shape[:-1], n) if groups > 2 else None
@@ -188,16 +192,16 @@ def _backward(groups: int, saved: Any, grad: Results, dx_added: Any = None) -> t
         parts.append(grad.h_res.reshape(*x.shape[:-2], n * n))
     dz = jnp.concatenate(parts, axis=-1)
 
-    dnormed = dz * _per_token(scale, dz)
+    dnormed = dz * aligned(scale, dz)
     dmix = dnormed * inv_rms[..., None] + grad.h_mix
     # In this order an all-zero token gives 0, however small `norm_eps` is.
     dmean = ((dnormed * h_mix).sum(-1) + grad.inv_rms) * inv_rms * inv_rms * inv_rms / -2
-    dx = product(dmix, weight, ((dmix.ndim - 1,), (0,)), like=x)
+    dx = product(dmix, weight, ((dmix.ndim - 1,), (0,)), spec=spec_of(x))
     dx += h_pre[..., None] * dh_in.astype(wide)
     dx += (2 * dmean / _token_size(x))[..., None, None] * x.astype(wide)
     return (
         gradient_of(x, dx if dx_added is None else dx + dx_added.astype(wide)),
-        gradient_of(weight, weight_gradient(x, dmix, weight)),
+        gradient_of(weight, weight_gradient(x, dmix)),
         gradient_of(scale, dz * (h_mix * inv_rms[..., None])),
         gradient_of(bias, dz),
         gradient_of(norm_eps, dmean),
@@ -212,7 +216,7 @@ def _forward_and_save(groups: int, *inputs: jax.Array) -> tuple[Results, Any]:
 
 _pre = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 _pre.defvjp(_forward_and_save, _backward)
-_core = jax.jit(_first_results, static_argnums=7)
+_core = jax.jit(_first_results, static_argnums=6)
 
 
 @jax.jit
@@ -232,7 +236,3 @@ def _core_backward(inputs: Any, results: Any, grads: Any, dx_added: Any) -> tupl
 def _token_size(x: jax.Array) -> Any:
     """The mean square of an empty token is 0."""
     return 1 if 0 in x.shape[-2:] else x.shape[-2] * x.shape[-1]
-
-
-def _per_token(vector: jax.Array, like: jax.Array) -> jax.Array:
-    return jnp.expand_dims(vector.astype(like.dtype), range(like.ndim - 1))

@@ -43,8 +43,6 @@ def mhc_sinkhorn_steps(x: Array, eps: Number, num_iters: int) -> tuple[jax.Array
 
 def _checked(x: Array, eps: Number, num_iters: int) -> tuple[Array, Any, int]:
     _checks.floats(x=x)
-    _checks.rank("x", x, "...", "n", "n")
-    _checks.shape("x", x, (*x.shape[:-1], x.shape[-2]), "[..., n, n]")
     eps = _checks.narrow(_checks.number("eps", eps), _checks.wide_dtype(x))
     return x, eps, _checks.count("num_iters", num_iters, MOST_ITERATIONS)
 
@@ -58,6 +56,9 @@ class _Iteration(NamedTuple):
 
 
 def _iterate(x: jax.Array, eps: jax.Array, num_iters: int) -> _Iteration:
+    # Checked here, once for each shape.
+    _checks.rank("x", x, "...", "n", "n")
+    _checks.shape("x", x, (*x.shape[:-1], x.shape[-2]), "[..., n, n]")
     logits = jnp.moveaxis(x.astype(eps.dtype), (-2, -1), (0, 1))
     exponentials = jnp.exp(logits - lax.stop_gradient(_max(logits, 1)))
     softmax = exponentials / _sum(exponentials, 1)
