@@ -8,7 +8,7 @@ demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -21,7 +21,7 @@ bench: .venv/dev.installed
 # These two need JAX releases that Python 3.11 does not get, and so environments of their own.
 test-newest: .venv-newest/bin/pip
 	.venv-newest/bin/python -m pip install --quiet --upgrade jax jaxlib optax flax --editable '.[dev]'
-	.venv-newest/bin/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	.venv-newest/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 gpu-check: .venv-gpu/bin/pip
 	.venv-gpu/bin/python -m pip install --quiet --editable '.[gpu-check]'

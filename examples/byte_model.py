@@ -17,8 +17,13 @@ BYTES, STREAMS, HEAD_WIDTH = 256, 4, 32
 class Config:
     residual: str = "mhc"
     dtype: str = "float32"  # Of the activations.
+    param_dtype: str = "float32"  # Of the embedding and the linear layers.
     depth: int = 2  # Blocks, each of an attention and an MLP sublayer.
     width: int = 64
+
+    @property
+    def dtypes(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "param_dtype": self.param_dtype}
 
 
 def normalize(h: jax.Array) -> jax.Array:
@@ -28,24 +33,24 @@ def normalize(h: jax.Array) -> jax.Array:
 
 class Attention(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.inputs = Linear(config.width, 3 * config.width, dtype=config.dtype, rngs=rngs)
-        self.output = Linear(config.width, config.width, dtype=config.dtype, rngs=rngs)
+        self.inputs = Linear(config.width, 3 * config.width, **config.dtypes, rngs=rngs)
+        self.output = Linear(config.width, config.width, **config.dtypes, rngs=rngs)
 
     def __call__(self, h: jax.Array) -> jax.Array:
-        batch, time, _ = h.shape
-        heads = self.inputs(normalize(h)).reshape(batch, time, 3, -1, HEAD_WIDTH)
+        batch, time, width = h.shape
+        heads = self.inputs(normalize(h)).reshape(batch, time, 3, -1, min(width, HEAD_WIDTH))
         q, k, v = heads.astype(jnp.float32).transpose(2, 0, 3, 1, 4)
         # Each head's scores fall with distance at its own rate, which is all it knows of position.
         distance = jnp.arange(time)[:, None] - jnp.arange(time)
         rates = jnp.geomspace(1, 1 / 8, q.shape[1])[:, None, None]
-        scores = q @ k.mT / HEAD_WIDTH**0.5 + jnp.where(distance < 0, -1e9, -rates * distance)
+        scores = q @ k.mT / q.shape[-1] ** 0.5 + jnp.where(distance < 0, -1e9, -rates * distance)
         return self.output((jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(h.shape))
 
 
 class Mlp(nnx.Module):
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.up = Linear(config.width, 4 * config.width, dtype=config.dtype, rngs=rngs)
-        self.down = Linear(4 * config.width, config.width, dtype=config.dtype, rngs=rngs)
+        self.up = Linear(config.width, 4 * config.width, **config.dtypes, rngs=rngs)
+        self.down = Linear(4 * config.width, config.width, **config.dtypes, rngs=rngs)
 
     def __call__(self, h: jax.Array) -> jax.Array:
         return self.down(jax.nn.relu(self.up(normalize(h))))
@@ -98,12 +103,12 @@ class Model(nnx.Module):
             sublayers = Attention(config, rngs), Mlp(config, rngs)
             return nnx.List([connect(f, config.width, rngs=routing) for f in sublayers])
 
-        self.embed = Embed(BYTES, config.width, max_norm=4, dtype=config.dtype, rngs=rngs)
+        self.embed = Embed(BYTES, config.width, max_norm=4, **config.dtypes, rngs=rngs)
         # Stacked along a first axis and scanned, so that compile time does not grow with depth.
         self.blocks = block(rngs.split(config.depth), routing.split(config.depth))
         plain = config.residual == "plain"
         self.collapse = nnx.data(None if plain else HyperHead(config.width, rngs=routing))
-        self.output = Linear(config.width, BYTES, dtype=config.dtype, rngs=rngs)
+        self.output = Linear(config.width, BYTES, **config.dtypes, rngs=rngs)
 
     def __call__(self, text: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For `[batch, time]` bytes, scores for the byte after each, and each sublayer's `h_res`.

@@ -10,7 +10,7 @@ from byte_model import RESIDUALS, Config
 from corpus import hold_out, read_text
 from matplotlib.figure import Figure
 from tqdm import trange
-from training import Run
+from training import Recipe, Run
 
 
 def gain(h_res: np.ndarray) -> np.ndarray:
@@ -30,7 +30,7 @@ def gain(h_res: np.ndarray) -> np.ndarray:
 def compare(depth: int, steps: int, seed: int) -> dict[str, dict[str, Any]]:
     """The residuals take their steps in turns, so that their times can be compared."""
     training, held_out = hold_out(read_text(None))
-    runs = {name: Run(Config(name, depth=depth), steps, seed) for name in RESIDUALS}
+    runs = {name: Run(Recipe(Config(name, depth=depth), steps, seed)) for name in RESIDUALS}
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in trange(steps, desc=f"seed {seed}", unit="step"):
         for name, run in runs.items():
@@ -40,7 +40,7 @@ def compare(depth: int, steps: int, seed: int) -> dict[str, dict[str, Any]]:
     return {
         name: {
             "gain": gain(run.h_res(held_out[:32])),
-            "loss": run.bits_per_byte(held_out),
+            "loss": run.evaluate(held_out),
             "ms": 1e3 * np.median(seconds[name]),
         }
         for name, run in runs.items()

@@ -4,12 +4,15 @@ import argparse
 import sys
 from pathlib import Path
 
+import jax
+import launch
 import numpy as np
 from byte_model import RESIDUALS, Config
+from checkpoints import Checkpoints
 from corpus import CONTEXT, hold_out, read_text, unigram_bits_per_byte
 from matplotlib.figure import Figure
 from tqdm import trange
-from training import BATCH, OPTIMIZERS, Run
+from training import BATCH, OPTIMIZERS, Recipe, Run
 
 DTYPES = "float32", "bfloat16", "float16"
 
@@ -32,51 +35,80 @@ def plot(title: str, losses: list[float], held_out: dict[int, float], unigram: f
     return figure
 
 
-def main() -> None:
+def train(
+    run: Run, text: np.ndarray, held_out: np.ndarray, checkpoints: Checkpoints | None, every: int
+) -> None:
+    steps, done = run.recipe.steps, len(run.losses)
+    bar = trange(done + 1, steps + 1, initial=done, total=steps, disable=jax.process_index() > 0)
+    for step in bar:
+        run.step(text)
+        if step % max(1, steps // 6) == 0 or step == steps:
+            bar.set_postfix_str(f"held out {run.evaluate(held_out):.2f} bits/byte")
+        if checkpoints and (step % every == 0 or step == steps):
+            checkpoints.save()
+
+
+def report(run: Run, text: np.ndarray, held_out: np.ndarray, path: Path | None, out: Path) -> None:
+    unigram = unigram_bits_per_byte(text, held_out)
+    sample = printable(run.generate(held_out[0]))
+    source = path.name.encode(errors="replace").decode() if path else "pydoc_data.topics"
+    title = f"{run.recipe.model.residual} with {run.recipe.optimizer} on {source}"
+    plot(title, run.losses, run.held_out_losses, unigram).savefig(out / "loss.png", dpi=120)
+    (out / "sample.txt").write_text(sample + "\n", encoding="utf-8")
+    print(f"\n{sample}\n")
+    print(f"held-out loss:    {run.held_out_losses[run.recipe.steps]:.3f} bits per byte")
+    print(f"unigram baseline: {unigram:.3f} bits per byte")
+    print(f"wrote {out / 'loss.png'} and {out / 'sample.txt'}")
+
+
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help topics")
-    parser.add_argument("--residual", choices=RESIDUALS, default="mhc")
-    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="of the activations")
-    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
-    parser.add_argument("--steps", type=int, help="default: 900, or fewer for a short text")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("runs/train"), help="folder to write to")
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, help="default: Python's own help topics")
+    add("--residual", choices=RESIDUALS, default="mhc")
+    add("--dtype", choices=DTYPES, default="float32", help="of the activations")
+    add("--param-dtype", choices=DTYPES, default="float32")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw")
+    add("--compensated", action="store_true", help="carry what rounding takes from the updates")
+    add("--steps", type=int, help="default: 900, or fewer for a short text")
+    add("--seed", type=int, default=0)
+    add("--out", type=Path, default=Path("runs/train"), help="folder to write to")
+    add("--checkpoints", type=Path, help="folder to save to, and to resume from")
+    add("--save-every", type=int, default=100, metavar="STEPS")
+    launch.add_arguments(parser)
     args = parser.parse_args()
-    if args.steps is not None and args.steps < 1:
-        parser.error(f"--steps must be at least 1, got {args.steps}")
+    for name in ("steps", "save_every", "devices", "processes"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1, got {value}")
     if not 0 <= args.seed < 2**32:
         parser.error(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
+    return args
+
+
+def main() -> None:
+    args = parse()
     try:
         data = read_text(args.text)
+        text, held_out = hold_out(data)
+        # Past about ten readings the model learns its text by heart, and the held-out loss rises.
+        steps = args.steps or min(900, 20 + 10 * len(text) // (BATCH * CONTEXT))
+        model = Config(args.residual, args.dtype, args.param_dtype)
+        devices = launch.start(args, BATCH)
+        run = Run(Recipe(model, steps, args.seed, args.optimizer, args.compensated), devices)
+        checkpoints = args.checkpoints and Checkpoints(args.checkpoints, run, data)
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}")
     except ValueError as error:
         sys.exit(f"error: {error}")
 
-    training, held_out = hold_out(data)
-    # Past about ten readings of its text the model learns it by heart, and the held-out loss rises.
-    steps = args.steps or min(900, 20 + 10 * len(training) // (BATCH * CONTEXT))
-    run = Run(Config(args.residual, args.dtype), steps, args.seed, args.optimizer)
-    held_out_losses = {}
-    for step in (bar := trange(1, steps + 1, desc=args.optimizer, unit="step")):
-        run.step(training)
-        if step % max(1, steps // 6) == 0 or step == steps:
-            held_out_losses[step] = run.bits_per_byte(held_out)
-            bar.set_postfix_str(f"held out {held_out_losses[step]:.2f} bits/byte")
-
-    unigram = unigram_bits_per_byte(training, held_out)
-    sample = printable(run.generate(held_out[0]))
-    source = args.text.name.encode(errors="replace").decode() if args.text else "pydoc_data.topics"
-    figure = plot(
-        f"{args.residual} with {args.optimizer} on {source}", run.losses, held_out_losses, unigram
-    )
-    figure.savefig(args.out / "loss.png", dpi=120)
-    (args.out / "sample.txt").write_text(sample + "\n", encoding="utf-8")
-    print(f"\n{sample}\n")
-    print(f"held-out loss:    {held_out_losses[steps]:.3f} bits per byte")
-    print(f"unigram baseline: {unigram:.3f} bits per byte")
-    print(f"wrote {args.out / 'loss.png'} and {args.out / 'sample.txt'}")
+    if run.losses:
+        print(f"resuming after step {len(run.losses)}", file=sys.stderr)
+    train(run, text, held_out, checkpoints, args.save_every)
+    if checkpoints:
+        checkpoints.close()
+    if jax.process_index() == 0:
+        report(run, text, held_out, args.text, args.out)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One model in training: its state, and the jitted steps that advance and measure it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ import optax
 from byte_model import Config, Model
 from corpus import CONTEXT, windows
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import npujax
 
@@ -24,44 +27,63 @@ OPTIMIZERS: dict[str, tuple[Callable[..., Any], float]] = {
 }
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """With the text, this decides every step."""
+
+    model: Config
+    steps: int
+    seed: int = 0
+    optimizer: str = "adamw"
+    compensated: bool = False
+    batch: int = BATCH
+
+
 class Run:
-    def __init__(
-        self,
-        config: Config,
-        steps: int,
-        seed: int = 0,
-        optimizer: str = "adamw",
-        batch: int = BATCH,
-    ) -> None:
-        make, peak = OPTIMIZERS[optimizer]
-        self.optimizer = make(optax.warmup_cosine_decay_schedule(0, peak, steps // 20, steps))
-        self.graph, self.params = nnx.split(_new_model(config, jax.random.key(seed)))
-        self.state = jax.jit(self.optimizer.init)(self.params)
-        self.seed, self.batch = seed, batch
+    """Each batch is split over the first `devices` devices, and each has the whole state."""
+
+    def __init__(self, recipe: Recipe, devices: int = 1) -> None:
+        make, peak = OPTIMIZERS[recipe.optimizer]
+        schedule = optax.warmup_cosine_decay_schedule(0, peak, recipe.steps // 20, recipe.steps)
+        optimizer = make(schedule, compensated=recipe.compensated)
+        mesh = Mesh(jax.devices()[:devices], ("data",))
+        whole, self.split = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
+
+        def start() -> Any:
+            graph, params = nnx.split(Model(recipe.model, jax.random.key(recipe.seed)))
+            return graph, params, optimizer.init(params)
+
+        self.graph, self.params, self.state = jax.jit(start, out_shardings=whole)()
+        step = partial(_step, self.graph, optimizer)
+        self._step = jax.jit(step, donate_argnums=(0, 1), out_shardings=whole)
+        self.recipe = recipe
         self.losses: list[float] = []  # One for each step taken.
+        self.held_out_losses: dict[int, float] = {}
 
     def step(self, text: np.ndarray) -> None:
-        rng = np.random.default_rng([self.seed, len(self.losses)])
-        batch = windows(text, rng.integers(len(text) - CONTEXT, size=self.batch))
-        self.params, self.state, loss = _step(
-            self.graph, self.optimizer, self.params, self.state, batch
-        )
+        # The batch follows from the step's number, so a resumed run needs no generator's state.
+        rng = np.random.default_rng([self.recipe.seed, len(self.losses)])
+        batch = windows(text, rng.integers(len(text) - CONTEXT, size=self.recipe.batch))
+        shared_out = jax.make_array_from_callback(batch.shape, self.split, batch.__getitem__)
+        self.params, self.state, loss = self._step(self.params, self.state, shared_out)
         self.losses.append(float(loss))
 
-    def bits_per_byte(self, batch: np.ndarray) -> float:
-        return float(_evaluate(self.graph, self.params, batch))
+    def evaluate(self, held_out: np.ndarray) -> float:
+        """The loss in bits per byte, which is also recorded."""
+        loss = float(_evaluate(self.graph, self._local_params(), held_out))
+        self.held_out_losses[len(self.losses)] = loss
+        return loss
 
     def h_res(self, batch: np.ndarray) -> np.ndarray:
         """`[sublayers, batch, time, n, n]`."""
-        return np.asarray(_h_res(self.graph, self.params, batch))
+        return np.asarray(_h_res(self.graph, self._local_params(), batch))
 
     def generate(self, prompt: np.ndarray) -> np.ndarray:
-        return np.asarray(_generate(self.graph, self.params, prompt, jax.random.key(self.seed)))
+        key = jax.random.key(self.recipe.seed)
+        return np.asarray(_generate(self.graph, self._local_params(), prompt, key))
 
-
-@partial(jax.jit, static_argnums=0)
-def _new_model(config: Config, key: jax.Array) -> Model:
-    return Model(config, key)
+    def _local_params(self) -> Any:
+        return jax.tree.map(lambda p: p.addressable_data(0), self.params)
 
 
 def _model(graph: Any, params: Any) -> Model:
@@ -76,7 +98,6 @@ def _loss(graph: Any, params: Any, batch: jax.Array) -> tuple[jax.Array, Any]:
     return losses.mean() / np.log(2), nnx.state(model)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
 def _step(graph: Any, optimizer: Any, params: Any, state: Any, batch: jax.Array) -> Any:
     (loss, params), grads = jax.value_and_grad(_loss, 1, has_aux=True)(graph, params, batch)
     updates, state = optimizer.update(grads, state, params)

@@ -68,13 +68,15 @@ def floats(**arrays: Any) -> None:
             raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
         if value.dtype not in FLOATS:
             raise TypeError(f"{name} must have dtype {FLOAT_NAMES}, got {value.dtype}")
+        if type(value) is np.ma.MaskedArray:
+            raise TypeError(f"{name} must not be a masked array; use {name}.filled()")
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:
     try:
         if np.dtype(value) in FLOATS:
             return jax.dtypes.canonicalize_dtype(value)
-    except TypeError:
+    except (TypeError, ValueError):
         pass
     raise TypeError(f"{name} must be {FLOAT_NAMES}, got {value!r}")
 
@@ -118,7 +120,7 @@ def number(name: str, value: Any) -> Scalar:
         raise ValueError(f"{name} is too large for a float")
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value)
-    if not _is_array(value) or not (value.dtype in FLOATS or _is_integer(value)):
+    if not _is_real(value):
         raise TypeError(f"{name} must be a real number, got {_describe(value)}")
     if value.size != 1:
         raise ValueError(f"{name} must be one number, got an array of shape {value.shape}")
@@ -153,20 +155,19 @@ def static_number(name: str, value: Any) -> float:
     if type(value) in (float, int) and abs(value) < 1e308:
         return float(value)
     _require_static(name, value)
-    result = number(name, np.asarray(value) if isinstance(value, jax.Array) else value)
+    result = number(name, np.asarray(value) if _is_real(value) else value)
     if math.isnan(result):
         raise ValueError(f"{name} must be a number, got nan")
     return float(result)
 
 
-def count(name: str, value: Any, most: float = math.inf) -> int:
+def count(name: str, value: Any, most: int = 2**31 - 1) -> int:
     """A static whole number, from 1."""
     if type(value) is int and 1 <= value <= most:
         return value
     result = static_number(name, value)
     if not (result.is_integer() and 1 <= result <= most):
-        limits = "of at least 1" if math.isinf(most) else f"from 1 to {most}"
-        raise ValueError(f"{name} must be a whole number {limits}, got {value}")
+        raise ValueError(f"{name} must be a whole number from 1 to {most}, got {value}")
     return int(result)
 
 
@@ -174,11 +175,16 @@ def flag(name: str, value: Any) -> bool:
     if type(value) is bool:
         return value
     _require_static(name, value)
-    if not (isinstance(value, int) or (_is_array(value) and value.size == 1)):
+    one = _is_array(value) and value.size == 1 and (value.dtype == bool or _is_real(value))
+    if not (one or isinstance(value, int)):
         raise TypeError(f"{name} must be True or False, got {_describe(value)}")
     if value not in (0, 1):
         raise ValueError(f"{name} must be True or False, got {value}")
     return bool(value)
+
+
+def _is_real(value: Any) -> bool:
+    return _is_array(value) and (value.dtype in FLOATS or _is_integer(value))
 
 
 def _is_integer(value: Array) -> bool:

@@ -180,7 +180,7 @@ def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[ja
     grad, x, weight = _out.read(grad, input, weight)
     _linear.check_inputs("input", x, weight, None)
     _checks.floats(grad=grad)
-    _checks.shape("grad", grad, (*x.shape[:-1], weight.shape[0]), "that of the result")
+    _checks.shape("grad", grad, (*x.shape[:-1], weight.shape[0]), "", input=x, weight=weight)
     _checks.same_dtype("grad", grad, "input", x)
     return _linear.linear_backward(grad, x, weight)
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from npujax import _checks
 from npujax._checks import Array, Indices
+from npujax._ops._sharding import beside, spec_of, stated
 from npujax._ops.linear import linear
 from npujax._ops.mhc_post import mhc_post
 from npujax._ops.mhc_pre import mhc_head, mhc_pre
@@ -89,7 +90,9 @@ class Embed(nnx.Module):
         if self.max_norm is not None:
             table = embedding_renorm(table, indices, self.max_norm, self.norm_type)
             self.weight[...] = table
-        rows = table.at[row_numbers(jnp.asarray(indices), len(table))].get(mode="fill")
+        ids = row_numbers(jnp.asarray(indices), len(table))
+        sharding = stated(beside(spec_of(ids), spec_of(table)[1]), ids, table)
+        rows = table.at[ids].get(mode="fill", out_sharding=sharding)
         return rows if self.dtype is None else rows.astype(self.dtype)
 
 

@@ -1,8 +1,10 @@
 """Inputs, and the one place where tolerances come from."""
 
+import inspect
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -75,6 +77,19 @@ def temporaries(f, *args, **options):
     """The compiled function's temporary memory, as a share of its arguments."""
     memory = jax.jit(f, **options).lower(*args).compile().memory_analysis()
     return memory.temp_size_in_bytes / memory.argument_size_in_bytes
+
+
+def signatures(module):
+    """Each public callable as `name(arguments)`, without annotations."""
+
+    def spelled(name, f):
+        is_layer = inspect.isclass(f) and not issubclass(f, tuple)
+        parameters = inspect.signature(partial(f.__init__, None) if is_layer else f).parameters
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])
+        return name + str(bare).replace(str(jnp.float32), "float32")
+
+    public = {name: getattr(module, name) for name in module.__all__}
+    return {spelled(name, f) for name, f in public.items() if callable(f)}
 
 
 def run_python(*args, cwd=ROOT, **environment):

@@ -6,14 +6,18 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import npujax
 from npujax import compat
-from tests.helpers import assert_same, normal
+from npujax import nnx as layers
+from tests.helpers import assert_same, f64, normal
 
+MODES = ["auto", "explicit", "manual"]
 MOVES_DATA = re.compile("all-gather|all-to-all|collective-permute")
 
 
@@ -34,43 +38,226 @@ def test_arrays_on_two_devices_are_refused():
     assert compat.npu_linear(jnp.ones((2, 2)), there).devices() == {second}
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
-@pytest.mark.parametrize("name", ["linear", "mhc_post"])
-def test_sharded_tokens_stay_where_they_are(name, mode):
-    mesh = jax.make_mesh(
-        (4,), ("t",), (AxisType.Explicit if mode == "explicit" else AxisType.Auto,)
-    )
-    specs = (P("t"), P(), P()) if name == "linear" else (P("t"),) * 4
-    f = getattr(npujax, name)
+def make_mesh(mode):
+    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    return jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+
+
+def both_ways(f, *arrays):
+    y, pull = jax.vjp(f, *arrays)
+    return y, pull(y)
+
+
+def check(mode, f, arrays, specs, out_specs, local=None, run=both_ways):
+    """Sharded, `f` and its gradients are as on one device, and as sharded. Returns the program."""
+    mesh = make_mesh(mode)
+    # Otherwise XLA skips a rounding to bfloat16 in one program and not in the other.
+    jit = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    expected = jit(partial(run, f))(*arrays)
     if mode == "manual":
-        f = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=P("t"))
-
-    def both_ways(f, grad, *arrays):
-        y, pull = jax.vjp(f, *arrays)
-        return y, *pull(grad)
-
-    # Small whole numbers, so that every sum is exact in whatever order it is taken.
-    shapes = [(260, 70), (260, 80), (70, 80), 70]
-    if name == "mhc_post":
-        shapes = [(260, 4, 2048), (260, 4, 2048), (260, 4, 4), (260, 2048), (260, 4)]
-    arrays = [normal(i, s, scale=4).round().astype(jnp.bfloat16) for i, s in enumerate(shapes)]
-    expected = both_ways(getattr(npujax, name), *arrays)
-    arrays = jax.device_put(arrays, [NamedSharding(mesh, spec) for spec in (P("t"), *specs)])
+        f = jax.shard_map(local or f, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
+    placed = jax.device_put(arrays, jax.tree.map(partial(NamedSharding, mesh), specs))
     with jax.set_mesh(mesh):
-        compiled = jax.jit(partial(both_ways, f)).lower(*arrays).compile()
-        results = compiled(*arrays)
-    assert not MOVES_DATA.search(compiled.as_text())
-    for got, one_device in zip(results, expected, strict=True):
-        np.testing.assert_array_equal(got, one_device)
+        compiled = jit(partial(run, f)).lower(*placed).compile()
+        results = compiled(*placed)
+    for got, exact in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        assert got.dtype == exact.dtype
+        # Sums are taken in another order. In 16 bits that may move a rounding, and what follows it.
+        units = 2 if got.dtype == jnp.bfloat16 else 32
+        allowed = units * float(jnp.finfo(got.dtype).eps)
+        np.testing.assert_allclose(f64(got), f64(exact), atol=allowed * np.abs(f64(exact)).max())
+
+    def assert_placed(spec, part):
+        for array in jax.tree.leaves(part):
+            assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec), array.ndim)
+
+    jax.tree.map(assert_placed, out_specs, results[0])
+    if mode != "auto":  # There the compiler may leave a small gradient split.
+        jax.tree.map(assert_placed, tuple(specs)[: len(results[1])], results[1])
+    return compiled.as_text()
 
 
-def test_the_global_norm_is_summed_over_axis_name():
-    mesh = jax.make_mesh((4,), ("p",), (AxisType.Auto,))
-    grads = jnp.asarray(normal(0, 8, scale=5))
+def forward_only(f, *arrays):
+    return f(*arrays), ()
 
-    def moment(grads, axis_name=None):
-        optimizer = npujax.optim.bert_adam(0.1, axis_name=axis_name)
+
+ALL = "a", "b"
+
+
+def layer(x, phi, alpha, bias, gamma):
+    h_in, h_post, logits = npujax.mhc_pre(x, phi, alpha, bias, gamma=gamma)
+    x = npujax.mhc_post(x, npujax.mhc_sinkhorn(logits), jnp.tanh(h_in), h_post)
+    return x, npujax.mhc_head(x, phi[: len(gamma)], alpha[:1], bias[: len(gamma)])
+
+
+def layer_inputs(lead, width, kind, n=4):
+    rows = n * (n + 2)
+    phi = normal(1, (rows, n * width), scale=(n * width) ** -0.5)
+    gamma = normal(4, (n, width))
+    return [normal(0, (*lead, n, width), kind), phi, normal(2, 3), normal(3, rows), gamma]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("lead", "width", "kind", "tokens"),
+    [((4, 6), 8, np.float32, P("a", "b")), ((520,), 512, jnp.bfloat16, P(ALL))],
+    ids=["two axes", "tiles"],
+)
+@pytest.mark.usefixtures("formulation")
+def test_mhc_with_tokens_split(mode, lead, width, kind, tokens):
+    arrays = layer_inputs(lead, width, kind)
+    assert not MOVES_DATA.search(check(mode, layer, arrays, [tokens, *[P()] * 4], (tokens, tokens)))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize(("n", "kind"), [(4, np.float32), (4, jnp.bfloat16), (9, np.float32)])
+@pytest.mark.usefixtures("formulation")
+def test_mhc_split_along_d(mode, n, kind):
+    specs = [P("a", None, "b"), P(), P(), P(), P(None, "b")]
+    program = check(mode, layer, layer_inputs((6,), 16, kind, n), specs, (specs[0], P("a", "b")))
+    assert not re.search(rf"\[[36],{n},16\]", program)
+
+
+def test_mhc_post_split_along_d_by_hand():
+    arrays = [normal(i, s) for i, s in enumerate([(6, 4, 8), (6, 4, 4), (6, 8), (6, 4)])]
+    specs = [P("a", None, "b"), P("a"), P("a", "b"), P("a")]
+    assert not MOVES_DATA.search(check("manual", npujax.mhc_post, arrays, specs, specs[0]))
+
+
+def summed_linear(x, weight, bias):
+    return jax.lax.psum(npujax.linear(x, weight), "b") + bias[None]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("specs", "result", "local"),
+    [
+        ([P(ALL), P(), P()], P(ALL), None),
+        ([P("a"), P("b"), P("b")], P("a", "b"), None),
+        ([P("a", "b"), P(None, "b"), P()], P("a"), summed_linear),
+    ],
+    ids=["tokens", "out", "in"],
+)
+def test_linear(mode, specs, result, local):
+    arrays = [normal(i, s) for i, s in enumerate([(8, 6), (10, 6), 10])]
+    program = check(mode, npujax.linear, arrays, specs, result, local)
+    assert not MOVES_DATA.search(program)
+
+
+@pytest.mark.parametrize("spec", [P("a"), P(None, "a")], ids=["out", "in"])
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_linear_with_its_weight_split_as_the_tokens_are(mode, spec):
+    arrays = [normal(i, s) for i, s in enumerate([(80, 6), (4, 6), 4])]
+    check(mode, npujax.linear, arrays, [P("a"), spec, P("a")], P("a"))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", ["apply_adam", "apply_adam_w", "bert_apply_adam"])
+def test_adam(mode, kind, name):
+    powers = {} if "bert" in name else {"beta1_power": 0.5, "beta2_power": 0.5}
+    f = partial(getattr(npujax, name), lr=0.1, **powers)
+    arrays = [abs(normal(i, (4, 6), kind)) for i in range(4)]
+    assert not MOVES_DATA.search(check(mode, f, arrays, [P("a", "b")] * 4, P("a", "b")))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("count", [12, 200])
+@pytest.mark.parametrize("spec", [P(ALL), P("a", "b")], ids=["rows", "both"])
+@pytest.mark.usefixtures("formulation")
+def test_renorm_does_not_gather_the_table(mode, count, spec):
+    ids = np.random.default_rng(0).integers(-104, 104, size=count)
+
+    def local(table):
+        here = ids % 104 - jax.lax.axis_index(ALL) * len(table)
+        return npujax.embedding_renorm(table, jnp.where(here < 0, len(table), here), 1)
+
+    f = partial(npujax.embedding_renorm, indices=ids, max_norm=1)
+    spec = P(ALL) if mode == "manual" else spec
+    program = check(mode, f, [normal(0, (104, 6))], [spec], spec, local)
+    assert not MOVES_DATA.search(program) and not re.search(r"\[104,[36]\]", program)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("spec", [P(), P("b")])
+@pytest.mark.usefixtures("formulation")
+def test_renorm_with_its_indices_split(mode, spec):
+    arrays = [normal(0, (40, 6)), np.arange(0, 32, 2, np.int32).reshape(4, 4)]
+    f = partial(npujax.embedding_renorm, max_norm=1)
+    check(mode, f, arrays, [spec, P("a", "b")], spec, run=forward_only)
+
+
+@pytest.mark.usefixtures("formulation")
+def test_inside_shard_map_each_device_renorms_the_rows_that_it_names():
+    def lookup(table, ids):
+        return npujax.embedding_renorm(table, ids, 1)[ids]
+
+    arrays = [normal(0, (40, 6)), np.arange(0, 32, 2, np.int32)]
+    check("manual", lookup, arrays, [P(), P(ALL)], P(ALL), run=forward_only)
+
+
+SPECS = {"both": P("a", "b"), "rows": P("a"), "columns": P(None, "a"), "whole": P()}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("compensated", [False, True])
+@pytest.mark.parametrize("name", ["adam", "adamw", "bert_adam"])
+def test_transforms(mode, compensated, name):
+    def two_steps(params, grads, **options):
+        optimizer = getattr(npujax.optim, name)(0.1, compensated=compensated, **options)
+        state = optimizer.init(params)
+        for _ in range(2):
+            updates, state = optimizer.update(grads, state, params)
+            params = optax.apply_updates(params, updates)
+        return params, state.mu, state.nu
+
+    local = partial(two_steps, axis_name=ALL) if name == "bert_adam" else None
+    trees = [{key: normal([i, j], (4, 4)) for j, key in enumerate(SPECS)} for i in range(2)]
+    out_specs = (SPECS,) * 3
+    program = check(mode, two_steps, trees, [SPECS, SPECS], out_specs, local, forward_only)
+    assert not MOVES_DATA.search(program)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_a_new_state_is_sharded_as_the_parameters_are(mode):
+    params = jax.device_put(normal(0, (4, 4)), NamedSharding(make_mesh(mode), P("a", "b")))
+    optimizer = npujax.optim.bert_adam(0.1, compensated=True)
+    state = optimizer.init(params)
+    updates, later = optimizer.update(params, state, params)
+    for array in (*state[1:], *later[1:], updates):
+        assert array.sharding.is_equivalent_to(params.sharding, 2)
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_the_global_norm_is_summed_over_axis_name(tracked):
+    grads = normal(0, 8, scale=5)
+
+    def moment(grads):
+        optimizer = npujax.optim.bert_adam(0.1, axis_name="a")
         return optimizer.update(grads, optimizer.init(grads), grads)[1].mu
 
-    split = jax.shard_map(lambda g: moment(g, "p"), mesh=mesh, in_specs=P("p"), out_specs=P("p"))
-    assert_same(jax.jit(split)(grads), np.asarray(0.1 * grads / np.linalg.norm(grads)))
+    options = {"in_specs": P("a"), "out_specs": P("a"), "check_vma": tracked}
+    split = jax.shard_map(moment, mesh=make_mesh("auto"), **options)
+    assert_same(jax.jit(split)(grads), 0.1 * grads / np.linalg.norm(grads))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_layers(mode):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        layers.Embed(20, 8, max_norm=0.9, rngs=rngs),
+        partial(layers.expand_streams, num_streams=4),
+        layers.HyperConnection(layers.Linear(8, 8, rngs=rngs), 8, rngs=rngs),
+        layers.HyperHead(8, rngs=rngs),
+    )
+    graph, params = nnx.split(model)
+
+    def run(f, params, ids):
+        y, (grads,) = both_ways(lambda params: f(params, ids), params)
+        return y, (grads,)
+
+    def apply(params, ids):
+        return nnx.merge(graph, params, copy=True)(ids)
+
+    ids = np.arange(24, dtype=np.int32).reshape(4, 6) % 20
+    check(mode, apply, [params, ids], [P(), P(ALL)], P(ALL), run=run)

@@ -245,3 +245,19 @@ def test_derivatives_to_second_order_in_arrays_and_numbers(name):
     with jax.enable_x64():
         numbers = dict.fromkeys(op.numbers, jnp.float64(0.1))
         check_grads(lambda a, n: op.f(*a, **n), (op.arrays(dtype=np.float64), numbers), 2, ["rev"])
+
+
+@pytest.mark.parametrize("name", ["mhc_sinkhorn", "mhc_pre", "mhc_head"])
+def test_hessian_against_differences_of_the_reference(name):
+    op = OPERATORS[name]
+    exact = getattr(reference, name)
+    exact = exact if name == "mhc_sinkhorn" else with_gamma(exact)
+    with jax.enable_x64():
+        arrays, tangents = (op.arrays(seed, np.float64) for seed in (0, 1))
+
+        def along(f, t):
+            results = f(*(a + t * d for a, d in zip(arrays, tangents, strict=True)), **op.numbers)
+            return sum((y * y).sum() for y in jax.tree.leaves(results))
+
+        curvature = (along(exact, 1e-4) - 2 * along(exact, 0) + along(exact, -1e-4)) / 1e-8
+        assert jax.hessian(lambda t: along(op.f, t))(0.0) == pytest.approx(curvature, rel=1e-5)

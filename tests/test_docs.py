@@ -1,17 +1,14 @@
 """The manual's code runs, its signatures are the real ones and its links lead somewhere."""
 
-import inspect
 import re
-from functools import partial
 
-import jax.numpy as jnp
 import nbclient
 import nbformat
 import pytest
 
 import npujax
 import npujax.nnx
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_python, signatures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -37,14 +34,7 @@ def test_code(page, tmp_path):
     ],
 )
 def test_signatures(module, page):
-    def spelled(name):
-        f = getattr(module, name)
-        f = partial(f.__init__, None) if inspect.isclass(f) else f
-        parameters = inspect.signature(f).parameters.values()
-        signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-        return name + str(signature).replace(str(jnp.float32), "float32")
-
-    actual = {spelled(name) for name in module.__all__ if callable(getattr(module, name))}
+    actual = signatures(module)
     assert set(re.findall(r"^### `(.*)`$", (ROOT / "docs" / page).read_text(), re.M)) == actual
 
 

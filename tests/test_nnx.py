@@ -162,7 +162,7 @@ def test_training_with_nnx_optimizer():
 
 ONES = np.ones((4, 3), np.float32)
 REFUSALS = {
-    "in_features must be a whole number of at least 1, got 0": lambda: Linear(0, 1, rngs=rngs()),
+    "in_features must be a whole number from 1 to": lambda: Linear(0, 1, rngs=rngs()),
     "param_dtype must be float32": lambda: Embed(1, 1, param_dtype=int, rngs=rngs()),
     "x must be a JAX or NumPy array, got list": lambda: Linear(1, 1, rngs=rngs())([1.0]),
     "weight must have shape (1, 3)": lambda: Linear(2, 1, rngs=rngs())(ONES),

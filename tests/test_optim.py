@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from npujax import optim, reference
+from npujax import compat, optim, reference
 from tests.helpers import assert_rounded_once, assert_same, f64, normal
 
 
@@ -269,3 +269,29 @@ def test_float32_gradients_for_bfloat16_parameters_round_once(standard_promotion
     exact = reference.apply_adam_w(params, 0, 0, grad, lr=0.3, beta1_power=1, beta2_power=1)[0]
     assert got.dtype == jnp.bfloat16
     assert_rounded_once(got, exact, 1 + np.abs(exact))
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "bert_adam", "mbart"])
+def test_an_ascend_runs_state_carries_on(name):
+    def ascend_step(t, grad, out):
+        powers, rest = (0.9**t, 0.999**t), (0.9, 0.999, 1e-6, grad)
+        if name == "adam":
+            return compat.npu_apply_adam(*powers, 0.1, *rest, False, False, out=out)
+        if name == "adamw":
+            powers = 0.9 ** (t - 1), 0.999 ** (t - 1)
+            return compat.npu_apply_adam_w(*powers, 0.1, 0.01, *rest, None, False, False, out=out)
+        size, norm = 0.1 * (1 - powers[1]) ** 0.5 / (1 - powers[0]), np.linalg.norm(grad)
+        return compat.npu_bert_apply_adam(
+            0.1, *rest, 1, norm, 0.01, size, int(name == "mbart"), out=out
+        )
+
+    optimizer = optim.bert_adam(0.1, correct_bias=True, max_grad_norm=None)
+    if name != "mbart":
+        optimizer = getattr(optim, name)(0.1, eps=1e-6)
+    out = normal(0, 6), np.zeros(6, np.float32), np.zeros(6, np.float32)
+    for t in range(1, 6):
+        ascend_step(t, normal(t, 6), out)
+    params, mu, nu = map(jnp.array, out)
+    state = optimizer.init(params)._replace(count=jnp.int32(5), mu=mu, nu=nu)
+    updates, state = optimizer.update(normal(6, 6), state, params)
+    assert_same((params + updates, state.mu, state.nu), ascend_step(6, normal(6, 6), out))

@@ -39,3 +39,13 @@ def aligned(array: jax.Array, like: jax.Array) -> jax.Array:
     """A parameter with the leading axes of `like`, of size 1, and split as its last ones are."""
     lead = like.ndim - array.ndim
     return jnp.expand_dims(with_spec(array, spec_of(like)[lead:], like), range(lead))
+
+
+def varying(array: jax.Array) -> frozenset:
+    """Inside `shard_map`, the mesh axes along which it differs from device to device."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def vary_as(array: jax.Array, *others: jax.Array) -> jax.Array:
+    missing = frozenset().union(*map(varying, others)) - varying(array)
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array

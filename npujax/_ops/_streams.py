@@ -98,7 +98,8 @@ def _by_one_reduction(wide: np.dtype, streams: jax.Array, *others: jax.Array) ->
 
 @_by_one_reduction.defjvp
 def _as_dots(wide: np.dtype, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(partial(_by_dots, wide), primals, tangents)
+    # The value is not taken from the dots: under `vmap` they would put the batch axis elsewhere.
+    return _by_one_reduction(wide, *primals), jax.jvp(partial(_by_dots, wide), primals, tangents)[1]
 
 
 def _stream(streams: jax.Array, i: int) -> jax.Array:

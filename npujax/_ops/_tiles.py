@@ -69,7 +69,8 @@ def map_token_tiles(
     # The loop's own transpose would write a whole array for each tile.
     @tiled.defjvp
     def untiled(primals: Any, tangents: Any) -> Any:
-        return jax.jvp(lambda arrays, shared: f(*arrays, *shared), primals, tangents)
+        tangent = jax.jvp(lambda arrays, shared: f(*arrays, *shared), primals, tangents)[1]
+        return tiled(*primals), tangent
 
     return tiled(arrays, shared)
 

@@ -1,5 +1,7 @@
 """The Adam family: three ways to choose the coefficients of one step."""
 
+import math
+
 from npujax import _checks
 from npujax._checks import Array, Number, number
 from npujax._ops._adam_step import Rule, State, clip_gain, debias, step
@@ -149,6 +151,9 @@ def adam_w_rule(
     """`apply_adam_w`'s coefficients, which `compat` also uses for AMSGrad."""
     b1, b2 = number("beta1", beta1), number("beta2", beta2)
     p1, p2 = number("beta1_power", beta1_power), number("beta2_power", beta2_power)
+    for name, power in ("beta1_power", p1), ("beta2_power", p2):
+        if isinstance(power, float) and math.isinf(power):
+            raise ValueError(f"{name} must be finite, got {power}")
     # `1 - power * beta`, arranged so that a traced float32 power does not narrow beta first.
     return Rule.of_adam_w(
         number("lr", lr),

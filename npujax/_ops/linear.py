@@ -1,5 +1,6 @@
 """`linear`: a matrix product and a bias, rounded once."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -45,7 +46,7 @@ def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None
     _checks.same_dtype("weight", weight, name, x)
     if bias is not None:
         _checks.floats(bias=bias)
-        _checks.shape("bias", bias, weight.shape[:1], "[out]")
+        _checks.shape("bias", bias, weight.shape[:1], "[out]", weight=weight)
         _checks.same_dtype("bias", bias, name, x)
 
 
@@ -53,7 +54,10 @@ def _resolve(precision: Any) -> lax.PrecisionLike:
     """Read at the call, so that a backward pass traced later has the same precision."""
     if precision is None:
         return jax.default_matmul_precision.value or "highest"
-    return tuple(precision) if isinstance(precision, list) else precision
+    parts = tuple(precision) if isinstance(precision, list | tuple) else None
+    if not all(isinstance(part, Hashable) for part in parts or [precision]):
+        raise TypeError(f"precision must be a lax.Precision, its name or a pair, got {precision!r}")
+    return precision if parts is None else parts
 
 
 def _forward(

@@ -10,6 +10,7 @@ from jax import lax
 
 from npujax import _checks
 from npujax._checks import Array, Indices, Number
+from npujax._ops._sharding import spec_of, stated, vary_as, with_spec
 
 _EPSILON = 1e-7
 
@@ -47,17 +48,23 @@ def check_table(name: str, weight: Array) -> None:
 
 @partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _renorm(weight: jax.Array, indices: jax.Array, max_norm: jax.Array, p: float) -> jax.Array:
+    weight, spec = vary_as(weight, indices, max_norm), spec_of(weight)
     if weight.size == 0 or indices.size == 0:
         return weight
     rows = weight.shape[0]
-    ids = row_numbers(indices.ravel(), rows)
+    # Every device needs all the indices. It gets only the named rows, never the table.
+    ids = row_numbers(with_spec(indices, ()).ravel(), rows)
+
+    def take() -> jax.Array:
+        return weight.at[ids].get(mode="clip", out_sharding=stated((None, spec[1]), weight))
 
     def by_scatter() -> jax.Array:
         # A repeated index writes the same bits twice, so their order does not matter.
-        named = weight.at[ids].get(mode="clip")
+        named = take()
         factors = _factors(named, max_norm, p)
         changed = jnp.where(factors[:, 0] > 0, ids, rows)
-        return weight.at[changed].set(_scaled(named, factors), mode="drop")
+        new = _scaled(named, factors)
+        return weight.at[changed].set(new, mode="drop", out_sharding=stated(spec, weight))
 
     # On the CPU a scatter of rows runs on one core and, in bfloat16, may convert the whole table.
     # This select over the whole table is in place, and compiles to a loop that does not rewrite
@@ -65,10 +72,13 @@ def _renorm(weight: jax.Array, indices: jax.Array, max_norm: jax.Array, p: float
     def by_select() -> jax.Array:
         if _checks.is_static(rows, ids.size) and ids.size >= rows:
             is_named = jnp.zeros((rows, 1), bool).at[ids].set(True, mode="drop")
-            factors = jnp.where(is_named, _factors(weight, max_norm, p), 0)
+            factors = jnp.where(
+                with_spec(is_named, spec[:1], weight), _factors(weight, max_norm, p), 0
+            )
         else:
-            factors = _factors(weight.at[ids].get(mode="clip"), max_norm, p)
+            factors = _factors(take(), max_norm, p)
             factors = jnp.zeros((rows, 2), factors.dtype).at[ids].set(factors, mode="drop")
+            factors = with_spec(factors, spec[:1], weight)
         # The `cond` also keeps XLA from fusing the select into the lookup that usually follows,
         # which would then need a copy of the old table.
         return lax.cond(jnp.any(factors[:, 0] > 0), _select, lambda w, _: w, weight, factors)
@@ -79,7 +89,7 @@ def _renorm(weight: jax.Array, indices: jax.Array, max_norm: jax.Array, p: float
 @_renorm.defjvp
 def _pass_through(p: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     weight, indices, max_norm = primals
-    return _renorm(weight, indices, max_norm, p), tangents[0]
+    return _renorm(weight, indices, max_norm, p), vary_as(tangents[0], indices, max_norm)
 
 
 _core = jax.jit(_renorm, static_argnums=3)
