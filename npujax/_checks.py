@@ -74,7 +74,7 @@ def floats(**arrays: Any) -> None:
 
 def float_dtype(name: str, value: Any) -> np.dtype:
     try:
-        if np.dtype(value) in FLOATS:
+        if not _is_array(value) and np.dtype(value) in FLOATS:
             return jax.dtypes.canonicalize_dtype(value)
     except (TypeError, ValueError):
         pass

@@ -20,8 +20,11 @@ from npujax._ops.sinkhorn import MOST_ITERATIONS, mhc_sinkhorn
 
 __all__ = ["Embed", "HyperConnection", "HyperHead", "Linear", "expand_streams"]
 
-# For `[out, in]` matrices: a variance of 1 / in, as in Flax's own layers.
-_lecun_normal = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)
+
+def _lecun_normal(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
+    """`[out, in]` with a variance of 1 / in. One seed gives every dtype the same values."""
+    draw = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)
+    return draw(key, shape, jnp.float32).astype(dtype)
 
 
 class Linear(nnx.Module):

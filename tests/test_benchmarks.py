@@ -1,6 +1,7 @@
 """The benchmark runs and checks its contenders. No time is asserted."""
 
 import json
+from importlib.metadata import version
 
 import jax.numpy as jnp
 import matplotlib.image
@@ -21,7 +22,7 @@ def test_the_table_and_the_json(tmp_path):
     assert "linear/float32" in done.stdout
     report = json.loads(file.read_text())
     assert report["format"] == 1
-    assert report["machine"]["versions"]["torch"] == torch.__version__
+    assert report["machine"]["versions"]["torch"] == version("torch")
     (case,) = report["cases"]
     assert set(case) >= {"name", "size", "seconds", "speedup", "input_bytes", "temporary_bytes"}
     assert set(case["compile_seconds"]) == {"npujax", "jax"}

@@ -6,8 +6,10 @@ import matplotlib.image
 import numpy as np
 import pytest
 from byte_model import RESIDUALS, Config, Model
+from corpus import hold_out, read_text
 from flax import nnx
 from gain import gain
+from training import OPTIMIZERS, Recipe, Run
 
 from tests.helpers import ROOT, run_python
 
@@ -77,6 +79,22 @@ def test_the_residuals_start_alike_and_see_no_later_byte(standard_promotion):
         np.testing.assert_allclose(result[0, :3], result[1, :3], atol=1e-5)
         assert np.abs(result[0, 3] - result[1, 3]).max() > 1
         assert np.linalg.norm(result - plain) < 0.02 * np.linalg.norm(plain)
+
+
+def test_compensated_bfloat16_follows_float32_at_a_small_rate(standard_promotion, monkeypatch):
+    monkeypatch.setitem(OPTIMIZERS, "adamw", (OPTIMIZERS["adamw"][0], 1e-4))
+    text, held_out = hold_out(read_text(None))
+
+    def loss(dtype, compensated=False):
+        run = Run(Recipe(Config("plain", dtype, dtype), 150, compensated=compensated))
+        first = run.evaluate(held_out)
+        for _ in range(150):
+            run.step(text)
+        return first, run.evaluate(held_out)
+
+    results = loss("float32"), loss("bfloat16"), loss("bfloat16", compensated=True)
+    exact, rounded, compensated = (first - last for first, last in results)
+    assert compensated == pytest.approx(exact, rel=0.01) and rounded < 0.6 * exact
 
 
 def test_gain_takes_the_product_in_the_order_of_the_layers():

@@ -53,6 +53,11 @@ def test_dtypes_mean_what_they_do_in_flax(given, dtype, param_dtype):
     assert_rounded_once(layer(x), reference.linear(*arrays), reference.linear(*map(abs, arrays)))
 
 
+def test_one_seed_gives_every_dtype_the_same_weights():
+    wide, narrow = (Linear(3, 5, param_dtype=kind, rngs=rngs()).weight[...] for kind in (F32, BF16))
+    np.testing.assert_array_equal(wide.astype(BF16), narrow)
+
+
 def test_weights_start_with_a_variance_of_one_over_the_inputs():
     for layer in (Linear(400, 100, rngs=rngs()), Embed(100, 400, rngs=rngs())):
         assert layer.weight[...].std() == pytest.approx(1 / 20, rel=0.02)

@@ -73,7 +73,7 @@ def _by_sums(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax
 def _by_one_reduction(wide: np.dtype, streams: jax.Array, *others: jax.Array) -> list[jax.Array]:
     """A reduction of many operands is the CPU's only loop with several results.
 
-    It reads each stream once and needs no wide copy, which makes it 2 to 3 times as fast as dots.
+    It reads each stream once and needs no wide copy, which makes it up to 3 times as fast as dots.
     """
     n = streams.shape[-2]
     rows = [(k, i) for k, other in enumerate(others) for i in range(other.shape[-2])]
