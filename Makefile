@@ -1,30 +1,43 @@
 PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
+CXX_SOURCES := $(wildcard npujax/_core/*.h npujax/_core/*.cc npujax/_ops/*/*.h npujax/_ops/*/*.cc)
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-newest lint bench gpu-check notebooks
+# Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
+export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
+
+.PHONY: demo test test-all test-slow test-newest lint bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/dev.installed
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	printf '%s\n' $(filter %.cc,$(CXX_SOURCES)) | xargs -P 4 -n 1 $(BIN)/clang-tidy --quiet -p .venv/build
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # These two need JAX releases that Python 3.11 does not get, and so environments of their own.
 test-newest: .venv-newest/bin/pip
-	.venv-newest/bin/python -m pip install --quiet --upgrade jax jaxlib optax flax --editable '.[dev]'
-	.venv-newest/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	.venv-newest/bin/python $(PIP_INSTALL) --upgrade jax jaxlib optax flax --editable '.[dev,build]'
+	.venv-newest/bin/python $(PYTEST) $(ARGS)
 
 gpu-check: .venv-gpu/bin/pip
-	.venv-gpu/bin/python -m pip install --quiet --editable '.[gpu-check]'
+	.venv-gpu/bin/python $(PIP_INSTALL) --editable '.[gpu-check]'
 	JAX_PLATFORMS=cpu .venv-gpu/bin/python -m benchmarks.gpu_check
 
 .venv-%/bin/pip:
@@ -35,11 +48,22 @@ gpu-check: .venv-gpu/bin/pip
 notebooks: .venv/dev.installed
 	$(BIN)/jupyter-execute --inplace --timeout 600 notebooks/*.ipynb
 
+# Pins the newest releases. Commit the result only once `make test-all` passes with it.
+constraints: .venv/dev.installed
+	$(BIN)/uv pip compile pyproject.toml --extra dev --extra build --universal --python-version 3.11 \
+		--upgrade --no-annotate --custom-compile-command 'make constraints' --quiet -o constraints.txt
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("npujax needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
+# The build tools are installed here, pinned like the rest, so that a rebuild compiles only what changed.
+.venv/build-tools: constraints.txt | $(BIN)/pip
+	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt cmake jaxlib ninja scikit-build-core
+	touch $@
+
 # The stem is the name of an extra in pyproject.toml.
-.venv/%.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/%.installed: pyproject.toml CMakeLists.txt $(CXX_SOURCES) .venv/build-tools
+	PATH="$(CURDIR)/$(BIN):$$PATH" SKBUILD_BUILD_DIR=.venv/build $(BIN)/python $(PIP_INSTALL) \
+		--constraint constraints.txt --no-build-isolation --editable '.[$*]'
 	touch $@

@@ -1,12 +1,12 @@
 """Ascend's `torch_npu` training operators as jitted, functional JAX."""
 
 from npujax import compat, optim
-from npujax._ops.adam import apply_adam, apply_adam_w, bert_apply_adam
-from npujax._ops.linear import linear
-from npujax._ops.mhc_post import mhc_post
-from npujax._ops.mhc_pre import mhc_head, mhc_pre
-from npujax._ops.renorm import embedding_renorm
-from npujax._ops.sinkhorn import mhc_sinkhorn
+from npujax._core.switch import kernels
+from npujax._ops.adam.api import apply_adam, apply_adam_w, bert_apply_adam
+from npujax._ops.linear.api import linear
+from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
+from npujax._ops.renorm.api import embedding_renorm
+from npujax._ops.sinkhorn.api import mhc_sinkhorn
 
 __all__ = [
     "apply_adam",
@@ -14,6 +14,7 @@ __all__ = [
     "bert_apply_adam",
     "compat",
     "embedding_renorm",
+    "kernels",
     "linear",
     "mhc_head",
     "mhc_post",

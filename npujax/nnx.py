@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from npujax import _checks
-from npujax._checks import Array, Indices
-from npujax._ops._sharding import beside, spec_of, stated
-from npujax._ops.linear import linear
-from npujax._ops.mhc_post import mhc_post
-from npujax._ops.mhc_pre import mhc_head, mhc_pre
-from npujax._ops.renorm import embedding_renorm, row_numbers
-from npujax._ops.sinkhorn import MOST_ITERATIONS, mhc_sinkhorn
+from npujax._core import checks
+from npujax._core.checks import Array, Indices
+from npujax._core.sharding import append_axis_spec, explicit_out_sharding, spec_of
+from npujax._ops.linear.api import linear
+from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
+from npujax._ops.renorm.api import embedding_renorm
+from npujax._ops.renorm.formula import row_numbers
+from npujax._ops.sinkhorn.api import MOST_ITERATIONS, mhc_sinkhorn
 
 __all__ = ["Embed", "HyperConnection", "HyperHead", "Linear", "expand_streams"]
 
@@ -43,17 +43,17 @@ class Linear(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
-        self.in_features = _checks.count("in_features", in_features)
-        self.out_features = _checks.count("out_features", out_features)
-        self.use_bias = _checks.flag("use_bias", use_bias)
-        self.dtype = None if dtype is None else _checks.float_dtype("dtype", dtype)
-        self.param_dtype = _checks.float_dtype("param_dtype", param_dtype)
+        self.in_features = checks.count("in_features", in_features)
+        self.out_features = checks.count("out_features", out_features)
+        self.use_bias = checks.flag("use_bias", use_bias)
+        self.dtype = None if dtype is None else checks.float_dtype("dtype", dtype)
+        self.param_dtype = checks.float_dtype("param_dtype", param_dtype)
         shape = self.out_features, self.in_features
         self.weight = nnx.Param(_lecun_normal(rngs.params(), shape, self.param_dtype))
         self.bias = nnx.Param(jnp.zeros(shape[0], self.param_dtype)) if use_bias else nnx.data(None)
 
     def __call__(self, x: Array) -> jax.Array:
-        _checks.floats(x=x)
+        checks.floats(x=x)
         arrays = [x, self.weight[...], None if self.bias is None else self.bias[...]]
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(*arrays[:2]) if self.dtype is None else self.dtype
@@ -78,24 +78,24 @@ class Embed(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
-        self.num_embeddings = _checks.count("num_embeddings", num_embeddings)
-        self.features = _checks.count("features", features)
-        self.max_norm = None if max_norm is None else _checks.static_number("max_norm", max_norm)
-        self.norm_type = _checks.static_number("norm_type", norm_type)
-        self.dtype = None if dtype is None else _checks.float_dtype("dtype", dtype)
-        self.param_dtype = _checks.float_dtype("param_dtype", param_dtype)
+        self.num_embeddings = checks.count("num_embeddings", num_embeddings)
+        self.features = checks.count("features", features)
+        self.max_norm = None if max_norm is None else checks.static_number("max_norm", max_norm)
+        self.norm_type = checks.static_number("norm_type", norm_type)
+        self.dtype = None if dtype is None else checks.float_dtype("dtype", dtype)
+        self.param_dtype = checks.float_dtype("param_dtype", param_dtype)
         shape = self.num_embeddings, self.features
         self.weight = nnx.Param(_lecun_normal(rngs.params(), shape, self.param_dtype))
 
     def __call__(self, indices: Indices) -> jax.Array:
         table = self.weight[...]
-        indices = _checks.indices(indices, len(table))
+        indices = checks.indices(indices, len(table))
         if self.max_norm is not None:
             table = embedding_renorm(table, indices, self.max_norm, self.norm_type)
             self.weight[...] = table
         ids = row_numbers(jnp.asarray(indices), len(table))
-        sharding = stated(beside(spec_of(ids), spec_of(table)[1]), ids, table)
-        rows = table.at[ids].get(mode="fill", out_sharding=sharding)
+        spec = append_axis_spec(spec_of(ids), spec_of(table)[1])
+        rows = table.at[ids].get(mode="fill", out_sharding=explicit_out_sharding(spec, ids, table))
         return rows if self.dtype is None else rows.astype(self.dtype)
 
 
@@ -103,8 +103,8 @@ class _Gated(nnx.Module):
     """The parameters that `HyperConnection` and `HyperHead` share."""
 
     def __init__(self, features: int, num_streams: int, groups: int, rngs: nnx.Rngs) -> None:
-        self.features = _checks.count("features", features)
-        self.num_streams = n = _checks.count("num_streams", num_streams)
+        self.features = checks.count("features", features)
+        self.num_streams = n = checks.count("num_streams", num_streams)
         # Each stream is read with weight 1/n, written with weight 1, and keeps 99% of itself.
         others = max(n - 1, 0.001)
         biases = [jnp.full(n, -math.log(others)), jnp.zeros(n), math.log(99 * others) * jnp.eye(n)]
@@ -117,10 +117,10 @@ class _Gated(nnx.Module):
         self.bias = nnx.Param(bias)
 
     def _arguments(self, x: Array) -> tuple[Any, ...]:
-        _checks.floats(x=x)
-        _checks.rank("x", x, "...", "num_streams", "features")
+        checks.floats(x=x)
+        checks.rank("x", x, "...", "num_streams", "features")
         expected = (*x.shape[:-2], self.num_streams, self.features)
-        _checks.shape("x", x, expected, "[..., num_streams, features], as from expand_streams")
+        checks.shape("x", x, expected, "[..., num_streams, features], as from expand_streams")
         return x, self.phi[...], self.alpha[...], self.bias[...]
 
 
@@ -146,7 +146,7 @@ class HyperConnection(_Gated):
     ) -> None:
         if not callable(sublayer):
             raise TypeError(f"sublayer must be callable, got {type(sublayer).__name__}")
-        self.num_iters = _checks.count("num_iters", num_iters, MOST_ITERATIONS)
+        self.num_iters = checks.count("num_iters", num_iters, MOST_ITERATIONS)
         super().__init__(features, num_streams, 3, rngs)
         self.sublayer = sublayer
 
@@ -154,7 +154,7 @@ class HyperConnection(_Gated):
         h_in, h_post, logits = mhc_pre(*self._arguments(x))
         assert logits is not None
         h_out = self.sublayer(h_in, *args, **kwargs)
-        _checks.alike(**{"its input": h_in, "the sublayer's result": h_out})
+        checks.alike(**{"its input": h_in, "the sublayer's result": h_out})
         h_res = mhc_sinkhorn(logits, num_iters=self.num_iters)
         return mhc_post(x, h_res, h_out.astype(h_in.dtype), h_post)
 
@@ -171,7 +171,7 @@ class HyperHead(_Gated):
 
 def expand_streams(x: Array, num_streams: int) -> jax.Array:
     """`[..., D]` copied to `[..., num_streams, D]`."""
-    _checks.floats(x=x)
-    _checks.rank("x", x, "...", "D")
-    shape = (*x.shape[:-1], _checks.count("num_streams", num_streams), x.shape[-1])
+    checks.floats(x=x)
+    checks.rank("x", x, "...", "D")
+    shape = (*x.shape[:-1], checks.count("num_streams", num_streams), x.shape[-1])
     return jnp.broadcast_to(x[..., None, :], shape)

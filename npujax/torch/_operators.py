@@ -8,37 +8,17 @@ import torch
 from torch import Tensor
 
 from npujax import compat
-from npujax.torch import _bridge, _card, _devices
+from npujax._ops.adam import ascend as adam
+from npujax._ops.linear import ascend as linear
+from npujax._ops.mhc import ascend as mhc
+from npujax._ops.renorm import ascend as renorm
+from npujax._ops.sinkhorn import ascend as sinkhorn
+from npujax.torch import _bridge, _devices
 
 _Rule = Callable[..., None] | None
 
-# Each operator's schema, and what the card refuses of it. With no result stated, it writes `out`.
-_TABLE: dict[str, _Rule] = {
-    "npu_apply_adam(float beta1_power, float beta2_power, float lr, float beta1, float beta2,"
-    " float epsilon, Tensor grad, bool? use_locking, bool? use_nesterov)": None,
-    "npu_apply_adam_w(float beta1_power, float beta2_power, float lr, float weight_decay,"
-    " float beta1, float beta2, float epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad,"
-    " bool? maximize)": None,
-    "npu_bert_apply_adam(float lr, float beta1, float beta2, float epsilon, Tensor grad,"
-    " float max_grad_norm, float global_grad_norm, float weight_decay, float? step_size=None,"
-    " int adam_mode=0)": _card.bert_apply_adam,
-    "npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor": _card.linear,
-    "npu_linear_backward(Tensor grad, Tensor input, Tensor weight)"
-    " -> (Tensor, Tensor)": _card.linear,
-    "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor": _card.mhc_post,
-    "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post)"
-    " -> (Tensor, Tensor, Tensor, Tensor)": _card.mhc_post_backward,
-    "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, int num_iters=20, int out_flag=0)"
-    " -> (Tensor, Tensor?, Tensor?)": _card.mhc_sinkhorn,
-    "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None,"
-    " float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int inner_precise=0)"
-    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)": _card.mhc_pre,
-    "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor grad_h_post,"
-    " Tensor? grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor h_post,"
-    " Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)": _card.mhc_pre_backward,
-}
-NAMES = sorted(schema.partition("(")[0] for schema in _TABLE)
+_OPERATORS = [operator for family in (adam, linear, mhc, sinkhorn) for operator in family.OPERATORS]
+NAMES = sorted(operator.schema.partition("(")[0] for operator in _OPERATORS)
 
 _STATE = "var", "m", "v"
 # The forms of an operator that writes: without `out`, with Ascend's three keywords, and with `out`.
@@ -58,7 +38,7 @@ def lacking(name: str) -> str:
 
 
 def register(npu: torch.library.Library, aten: torch.library.Library) -> None:
-    for schema, rule in _TABLE.items():
+    for schema, rule in _OPERATORS:
         name, _, rest = schema.partition("(")
         pure = "->" in schema
         forms = [f"{name}{form}({rest[:-1]}{end}" for form, end in _FORMS.items()]
@@ -112,7 +92,7 @@ def _update(schema: torch.FunctionSchema, rule: _Rule, /, *args: Any, **kwargs: 
 
 def _renorm(input: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     arguments = {"input": input, "indices": indices, "max_norm": max_norm, "norm_type": norm_type}
-    _check("embedding_renorm_", _card.embedding_renorm, arguments)
+    _check("embedding_renorm_", renorm.limits, arguments)
     # PyTorch has already seen to autograd and the version counter.
     _bridge.call_in_place(compat.embedding_renorm_, arguments, written=[])
     return input

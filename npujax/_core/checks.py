@@ -1,0 +1,235 @@
+"""Checks of arrays, numbers, flags and indices, and their messages.
+
+Most run at every call, where a microsecond is a tenth of a small operator's time.
+"""
+
+import math
+import numbers
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = jax.Array | np.ndarray
+Number = float | np.number | Array
+Indices = Array | np.integer | int | Sequence[Any]
+# A checked number: a Python double or, if it came from JAX, a 0-d array of the widest float.
+Scalar = float | jax.Array
+
+FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+_ARRAYS = jax.Array, np.ndarray, np.generic
+FLOAT_NAMES = "float32, float16, bfloat16 or float64"
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_static(*sizes: object) -> bool:
+    """Whether no size is one of `jax.export`'s symbols."""
+    return all(isinstance(size, int) for size in sizes)
+
+
+def dtype_of(value: Array) -> np.dtype:
+    """The dtype that JAX will see: with x64 off, float64 is float32."""
+    return jax.dtypes.canonicalize_dtype(value.dtype)
+
+
+def compute_dtype(*arrays: Array | None) -> np.dtype:
+    """The dtype to compute in: float64 if any array has it, else float32."""
+    for a in arrays:
+        if a is not None and a.dtype == _DOUBLE:
+            return dtype_of(a)
+    return _SINGLE
+
+
+def _is_array(value: object) -> bool:
+    # Only a traced `Ref` passes for an array, and asking whether anything is one is slow.
+    return isinstance(value, _ARRAYS) and not (is_traced(value) and isinstance(value, jax.Ref))
+
+
+def _describe(value: Any) -> str:
+    return str(value.dtype) if _is_array(value) else type(value).__name__
+
+
+def _refuse_ref(name: str, value: object) -> None:
+    if isinstance(value, jax.Ref):
+        raise TypeError(f"{name} must be an array, got a jax.Ref; read it with {name}[...]")
+
+
+def floats(**arrays: Any) -> None:
+    for name, value in arrays.items():
+        if not _is_array(value):
+            _refuse_ref(name, value)
+            raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
+        if value.dtype not in FLOATS:
+            raise TypeError(f"{name} must have dtype {FLOAT_NAMES}, got {value.dtype}")
+        if type(value) is np.ma.MaskedArray:
+            raise TypeError(f"{name} must not be a masked array; use {name}.filled()")
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        if not _is_array(value) and np.dtype(value) in FLOATS:
+            return jax.dtypes.canonicalize_dtype(value)
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"{name} must be {FLOAT_NAMES}, got {value!r}")
+
+
+def shape(name: str, value: Array, expected: tuple[int, ...], why: str, **given: Array) -> None:
+    """`given` holds the arrays from which `expected` follows."""
+    if value.shape != expected:
+        shapes = " and ".join(f"{other} of shape {array.shape}" for other, array in given.items())
+        why = ", ".join(filter(None, [why, shapes and f"for {shapes}"]))
+        raise ValueError(f"{name} must have shape {expected} ({why}), got {value.shape}")
+
+
+def alike(**arrays: Any) -> None:
+    """Float arrays that all have the shape of the first."""
+    floats(**arrays)
+    first = next(iter(arrays))
+    for name, value in arrays.items():
+        if value.shape != arrays[first].shape:
+            shape(name, value, arrays[first].shape, f"that of {first}")
+
+
+def rank(name: str, value: Array, *axes: str) -> None:
+    """`axes` names each axis. A first one of "..." stands for any number of them."""
+    fits = value.ndim >= len(axes) - 1 if axes[0] == "..." else value.ndim == len(axes)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {value.shape}")
+
+
+def same_dtype(name: str, value: Array, other_name: str, other: Array) -> None:
+    if value.dtype != other.dtype and dtype_of(value) != dtype_of(other):
+        raise TypeError(
+            f"{name} must have the dtype of {other_name}, {dtype_of(other)}, got {dtype_of(value)}"
+        )
+
+
+def number(name: str, value: Any) -> Scalar:
+    """Any spelling of one real number, as wide as it can be, so that `1 - beta` loses nothing."""
+    if type(value) in (float, int) and abs(value) < 1e308:
+        return float(value)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is too large for a float")
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    if not _is_real(value):
+        raise TypeError(f"{name} must be a real number, got {_describe(value)}")
+    if value.size != 1:
+        raise ValueError(f"{name} must be one number, got an array of shape {value.shape}")
+    if isinstance(value, jax.Array):
+        return jnp.asarray(value, jax.dtypes.canonicalize_dtype(float)).reshape(())
+    return float(value.item())
+
+
+def narrow(value: Scalar, dtype: np.dtype) -> Any:
+    """A checked number as an argument of a jitted core, with one signature for every spelling."""
+    # A NumPy scalar costs nothing, where `jnp.asarray` would take longer than a small operator.
+    return value.astype(dtype) if isinstance(value, jax.Array) else dtype.type(value)
+
+
+def pack(values: Sequence[Scalar], dtype: np.dtype) -> Array:
+    """Checked numbers as one argument. Passing each would cost half as much as a small call."""
+    for value in values:
+        if not isinstance(value, float):
+            return jnp.stack([narrow(value, dtype) for value in values])
+    return np.array(values, dtype)
+
+
+def _require_static(name: str, value: object) -> None:
+    if is_traced(value):
+        raise TypeError(
+            f"{name} must be static, got a traced value; close over it or list it in jax.jit's"
+            " static_argnames"
+        )
+
+
+def static_number(name: str, value: Any) -> float:
+    if type(value) in (float, int) and abs(value) < 1e308:
+        return float(value)
+    _require_static(name, value)
+    result = number(name, np.asarray(value) if _is_real(value) else value)
+    if math.isnan(result):
+        raise ValueError(f"{name} must be a number, got nan")
+    return float(result)
+
+
+def count(name: str, value: Any, most: int = 2**31 - 1) -> int:
+    """A static whole number, from 1."""
+    if type(value) is int and 1 <= value <= most:
+        return value
+    result = static_number(name, value)
+    if not (result.is_integer() and 1 <= result <= most):
+        raise ValueError(f"{name} must be a whole number from 1 to {most}, got {value}")
+    return int(result)
+
+
+def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
+    _require_static(name, value)
+    one = _is_array(value) and value.size == 1 and (value.dtype == bool or _is_real(value))
+    if not (one or isinstance(value, int)):
+        raise TypeError(f"{name} must be True or False, got {_describe(value)}")
+    if value not in (0, 1):
+        raise ValueError(f"{name} must be True or False, got {value}")
+    return bool(value)
+
+
+def optional_flag(name: str, value: Any) -> bool:
+    """Upstream's flags may be None, which is false."""
+    return value is not None and flag(name, value)
+
+
+def _is_real(value: Any) -> bool:
+    return _is_array(value) and (value.dtype in FLOATS or _is_integer(value))
+
+
+def _is_integer(value: Array) -> bool:
+    return jax.dtypes.issubdtype(value.dtype, np.integer)
+
+
+def indices(value: Any, rows: int) -> Array:
+    """Row numbers as an array. Concrete ones are checked against `rows` before they narrow."""
+    if not _is_array(value):
+        _refuse_ref("indices", value)
+        value = _indices_from_python(value, rows)
+    if not _is_integer(value):
+        raise TypeError(f"indices must have an integer dtype, got {value.dtype}")
+    if is_traced(value):
+        return value
+    host = np.asarray(value)
+    if host.size:
+        _in_range(rows, int(host.min()), int(host.max()))
+    return value if isinstance(value, jax.Array) else host.astype(index_dtype(), copy=False)
+
+
+def index_dtype() -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(int)
+
+
+def _in_range(rows: int, *indices: int) -> None:
+    limit = rows if is_static(rows) else np.iinfo(index_dtype()).max
+    for index in indices:
+        if not -limit <= index < limit:
+            raise IndexError(f"indices holds {index}, out of range for a table of {rows} rows")
+
+
+def _indices_from_python(value: Any, rows: int) -> Array:
+    leaves = jax.tree.leaves(value, is_leaf=lambda leaf: leaf is None)
+    # NumPy would turn an integer beyond 64 bits into a float or an object.
+    _in_range(rows, *(leaf for leaf in leaves if type(leaf) is int))
+    try:
+        array = jnp.asarray(value) if any(map(is_traced, leaves)) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"indices must be a rectangular list of integers: {error}") from None
+    if array.dtype == object:
+        raise TypeError(f"indices must be an array or a list of integers, got {_describe(value)}")
+    return array if array.size else array.astype(index_dtype())

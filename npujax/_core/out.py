@@ -1,0 +1,96 @@
+"""Reading and writing the arrays that `compat` updates in place."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import jax
+import numpy as np
+
+from npujax._core import checks, native, switch
+
+# A `jax.Array`, a `jax.Ref` or a `numpy.ndarray`.
+Tensor = Any
+
+
+def read(*values: Any) -> list[Any]:
+    """The values, with each `Ref` replaced by its contents, once they are seen to be together."""
+    arrays = [value[...] if isinstance(value, jax.Ref) else value for value in values]
+    places = [
+        a.sharding.device_set
+        for a in arrays
+        if isinstance(a, jax.Array) and not checks.is_traced(a) and a.committed
+    ]
+    for place in places:
+        if place != places[0]:
+            first, second = (", ".join(sorted(map(str, p))) for p in (places[0], place))
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices,"
+                f" {first} and {second}!"
+            )
+    return arrays
+
+
+def check_writable(**targets: Tensor) -> None:
+    for name, target in targets.items():
+        if not isinstance(target, np.ndarray):
+            continue
+        if not target.flags.writeable:
+            raise ValueError(f"{name} is written in place, but is a read-only NumPy array")
+        repeats = any(s == 0 and n > 1 for s, n in zip(target.strides, target.shape, strict=True))
+        if repeats and target.size:
+            raise ValueError(f"{name} is written in place, but its elements share memory")
+    for (name, a), (other, b) in combinations(targets.items(), 2):
+        both_numpy = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+        if np.shares_memory(a, b) if both_numpy else (a is b and isinstance(a, jax.Ref)):
+            raise ValueError(f"{name} and {other} are written in place, but share memory")
+
+
+def to_host(name: str, result: jax.Array) -> np.ndarray:
+    if checks.is_traced(result):
+        raise TypeError(
+            f"{name} is a NumPy array, which cannot be written under jit, grad or vmap;"
+            " pass a jax.Ref (jax.new_ref), or a jax.Array and use the result"
+        )
+    return np.asarray(result)
+
+
+def host_runner(targets: Sequence[Tensor], inputs: Sequence[Any]) -> native.Run | None:
+    """What runs a kernel on the memory of `targets` itself, or None if that cannot be done.
+
+    XLA cannot be given NumPy's memory to write, so through it every result would be copied back.
+    """
+    instruction_set = switch.current().instruction_set
+    in_numpy = all(
+        isinstance(a, np.ndarray) and a.flags.c_contiguous and a.flags.aligned for a in targets
+    )
+    if not (instruction_set and in_numpy) or any(map(checks.is_traced, inputs)):
+        return None
+    arrays = [a for a in (*targets, *inputs) if a is not None]
+    if not all(a.dtype in native.DTYPES and a.size > 0 for a in arrays):
+        return None
+    return native.run_on_host(instruction_set)
+
+
+def host_input(value: Any, targets: Sequence[np.ndarray]) -> Any:
+    """`value`, unless it is None, as a contiguous array that writing `targets` does not change."""
+    if value is None:
+        return None
+    array = np.require(value, requirements=["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+    overlaps = any(np.may_share_memory(array, target) for target in targets)
+    return array.copy() if overlaps else array
+
+
+def write(targets: dict[str, Tensor], results: Sequence[jax.Array]) -> tuple[Tensor, ...]:
+    """Each target that can be written, holding its result, and otherwise the result."""
+    # Every result is fetched before any is written: JAX may still be reading the NumPy arrays,
+    # and a refusal must come before the first write.
+    ready: list[Tensor] = [
+        to_host(name, result) if isinstance(target, np.ndarray) else result
+        for (name, target), result in zip(targets.items(), results, strict=True)
+    ]
+    for i, target in enumerate(targets.values()):
+        if isinstance(target, np.ndarray | jax.Ref):
+            target[...] = ready[i]
+            ready[i] = target
+    return tuple(ready)

@@ -1,0 +1,69 @@
+"""The user's choice between the CPU's kernels and the formulas."""
+
+import os
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+
+from npujax._core import checks, native
+
+
+class Choice(NamedTuple):
+    instruction_set: str | None = None  # None for no kernels.
+    every_size: bool = False  # Otherwise a small pass is left to its formula.
+    as_accelerator: bool = False  # Lets tests run the accelerators' forms on a CPU.
+
+
+# Its value is part of `jit`'s cache key. None stands for the environment's choice.
+choosing: Any = jax.make_user_context(None)
+
+
+def kernels(enabled: bool | str) -> AbstractContextManager[None]:
+    """A context in which the CPU's native kernels are off, or are used at every size.
+
+    Outside one, they are used where they were built and are the faster. `enabled` may also name an
+    instruction set: "baseline", "avx2" or "avx512". Asking for kernels that were not built is a
+    `RuntimeError`, and for an instruction set that the CPU lacks a `ValueError`.
+
+    >>> import jax.numpy as jnp, npujax
+    >>> with kernels(False):
+    ...     print(npujax.mhc_sinkhorn(jnp.zeros((1, 1)), eps=0))
+    [[1.]]
+    """
+    if isinstance(enabled, str):
+        return choosing(Choice(_supported("enabled", enabled), every_size=True))
+    if not checks.flag("enabled", enabled):
+        return choosing(Choice())
+    instruction_set = _from_environment().instruction_set or native.instruction_sets()[-1]
+    return choosing(Choice(instruction_set, every_size=True))
+
+
+def current() -> Choice:
+    return choosing.value or _from_environment()
+
+
+@cache
+def _from_environment() -> Choice:
+    setting = os.environ.get("NPUJAX_KERNELS", "")
+    if setting == "0":
+        return Choice()
+    if setting == "1":
+        return Choice(native.instruction_sets()[-1], every_size=True)
+    if setting:
+        return Choice(_supported("NPUJAX_KERNELS", setting))
+    try:
+        return Choice(native.instruction_sets()[-1])
+    except native.KernelsMissingError:
+        return Choice()
+
+
+def _supported(name: str, instruction_set: str) -> str:
+    supported = native.instruction_sets()
+    if instruction_set not in supported:
+        raise ValueError(
+            f"{name} must be 0, 1 or an instruction set of this CPU ({', '.join(supported)}),"
+            f" got {instruction_set!r}"
+        )
+    return instruction_set

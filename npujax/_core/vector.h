@@ -1,0 +1,234 @@
+// Vectors of float32 as wide as the instruction set allows, read from and written to any dtype.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "npujax/_core/call.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+namespace npujax {
+
+#if defined(__AVX512F__)
+constexpr int64_t kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int64_t kLanes = 8;
+#else
+constexpr int64_t kLanes = 4;
+#endif
+
+// A C-style cast between two of these of one size keeps the bits.
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+INLINE Vec Splat(float value) { return value - Vec{}; }
+INLINE Vec Abs(Vec a) { return (Vec)((Bits)a & 0x7fffffff); }
+// Both give `b` where either is NaN.
+INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec Min(Vec a, Vec b) { return a < b ? a : b; }
+
+// What the compilers' generic vectors lack, or compile badly. The AVX-512 forms have a full mask
+// because GCC 12 warns falsely about those that have none.
+#if defined(__AVX512F__)
+INLINE Vec Sqrt(Vec a) { return _mm512_maskz_sqrt_ps(0xffff, a); }
+INLINE Bits Extend(Halves a) { return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)a); }
+INLINE Halves Truncate(Bits a) { return (Halves)_mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)a); }
+INLINE Vec FromFloat16(Halves a) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)a); }
+INLINE Halves ToFloat16(Vec a) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, a, 0); }
+#elif defined(__AVX2__)
+INLINE Vec Sqrt(Vec a) { return _mm256_sqrt_ps(a); }
+INLINE Bits Extend(Halves a) { return (Bits)_mm256_cvtepu16_epi32((__m128i)a); }
+INLINE Halves Truncate(Bits a) {
+  const __m128i high = _mm256_extracti128_si256((__m256i)a, 1);
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)a), high);
+}
+INLINE Vec FromFloat16(Halves a) { return _mm256_cvtph_ps((__m128i)a); }
+INLINE Halves ToFloat16(Vec a) { return (Halves)_mm256_cvtps_ph(a, 0); }
+#elif defined(__aarch64__)
+INLINE Vec Sqrt(Vec a) { return (Vec)vsqrtq_f32((float32x4_t)a); }
+INLINE Bits Extend(Halves a) { return __builtin_convertvector(a, Bits); }
+INLINE Halves Truncate(Bits a) { return __builtin_convertvector(a, Halves); }
+INLINE Vec FromFloat16(Halves a) { return (Vec)vcvt_f32_f16((float16x4_t)a); }
+INLINE Halves ToFloat16(Vec a) { return (Halves)vcvt_f16_f32((float32x4_t)a); }
+#else
+INLINE Vec Sqrt(Vec a) { return _mm_sqrt_ps(a); }
+INLINE Bits Extend(Halves a) { return __builtin_convertvector(a, Bits); }
+INLINE Halves Truncate(Bits a) { return __builtin_convertvector(a, Halves); }
+// float16's exponent has a bias of 15 where float32's has 127, and its mantissa 13 bits fewer. Its
+// subnormals count units of 2^-24, which is also the spacing of float32 between 0.5 and 1.
+INLINE Vec FromFloat16(Halves a) {
+  const Bits sign = (Extend(a) & 0x8000) << 16, size = Extend(a) & 0x7fff;
+  const Bits subnormal = (Bits)((Vec)((Bits)Splat(0.5f) + size) - 0.5f);
+  const Bits normal = (size << 13) + (112 << 23), not_finite = (size << 13) | 0x7f800000;
+  return (Vec)(sign | (size < 0x400 ? subnormal : size < 0x7c00 ? normal : not_finite));
+}
+INLINE Halves ToFloat16(Vec a) {
+  const Bits sign = ((Bits)a >> 16) & 0x8000, size = (Bits)Abs(a);
+  const Bits subnormal = (Bits)(Abs(a) + 0.5f) - (Bits)Splat(0.5f);
+  const Bits normal = (size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+  const Bits not_finite = a == a ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+  return Truncate(sign | (Abs(a) < 0x1p-14f ? subnormal : Abs(a) < 0x1p16f ? normal : not_finite));
+}
+#endif
+
+INLINE Vec FromBFloat16(Halves a) { return (Vec)(Extend(a) << 16); }
+// bfloat16 in the high half of each lane, rounded to even. A NaN could round to anything, so it is
+// replaced by the one with every bit set.
+INLINE Bits RoundHighHalf(Vec a) {
+  return ((Bits)a + 0x7fff + (((Bits)a >> 16) & 1)) | (Bits)(a != a);
+}
+INLINE Halves ToBFloat16(Vec a) { return Truncate(RoundHighHalf(a) >> 16); }
+
+// The first `count` lanes from memory, and zeros after them. No other byte is touched.
+template <class Vector>
+INLINE Vector ReadLanes(const void* from, int64_t count) {
+  Vector lanes{};
+  if (count == kLanes) {
+    std::memcpy(&lanes, from, sizeof lanes);
+    return lanes;
+  }
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // It does not see masked accesses.
+  if constexpr (sizeof lanes == 64) return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+  if constexpr (sizeof lanes == 32) return (Vector)_mm256_maskz_loadu_epi16((1 << count) - 1, from);
+#endif
+  std::memcpy(&lanes, from, count * (sizeof lanes / kLanes));
+  return lanes;
+}
+
+template <class Vector>
+INLINE void WriteLanes(void* to, int64_t count, Vector lanes) {
+  if (count == kLanes) {
+    std::memcpy(to, &lanes, sizeof lanes);
+    return;
+  }
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (sizeof lanes == 64) _mm512_mask_storeu_ps(to, (1 << count) - 1, lanes);
+  if constexpr (sizeof lanes == 32) _mm256_mask_storeu_epi16(to, (1 << count) - 1, (__m256i)lanes);
+#else
+  std::memcpy(to, &lanes, count * (sizeof lanes / kLanes));
+#endif
+}
+
+INLINE Vec Load(const float* from, int64_t count) { return ReadLanes<Vec>(from, count); }
+INLINE Vec Load(const BFloat16* from, int64_t count) {
+  return FromBFloat16(ReadLanes<Halves>(from, count));
+}
+INLINE Vec Load(const Float16* from, int64_t count) {
+  return FromFloat16(ReadLanes<Halves>(from, count));
+}
+
+// Each returns `a` as it was stored, after the rounding.
+INLINE Vec Store(float* to, int64_t count, Vec a) {
+  WriteLanes(to, count, a);
+  return a;
+}
+INLINE Vec Store(BFloat16* to, int64_t count, Vec a) {
+  WriteLanes(to, count, ToBFloat16(a));
+  return FromBFloat16(ToBFloat16(a));
+}
+INLINE Vec Store(Float16* to, int64_t count, Vec a) {
+  WriteLanes(to, count, ToFloat16(a));
+  return FromFloat16(ToFloat16(a));
+}
+
+// Returns `f(data)`, with the data of an array of floats as a pointer to its own type.
+template <class F>
+INLINE auto WithData(const Array& array, F f) {
+  if (array.dtype == Dtype::kFloat32) return f(array.As<float>());
+  if (array.dtype == Dtype::kBFloat16) return f(array.As<BFloat16>());
+  return f(array.As<Float16>());
+}
+
+// These branch on the dtype at each call, for kernels whose arrays may each have another one.
+INLINE Vec Load(const Array& array, int64_t i, int64_t count) {
+  return WithData(array, [=](auto* data) { return Load(data + i, count); });
+}
+INLINE Vec Store(const Array& array, int64_t i, int64_t count, Vec a) {
+  return WithData(array, [=](auto* data) { return Store(data + i, count, a); });
+}
+
+// An array whose dtype is known, and needs no such branch.
+template <class T>
+struct ArrayOf : Array {};
+
+template <class T>
+INLINE Vec Load(const ArrayOf<T>& array, int64_t i, int64_t count) {
+  return Load(array.template As<T>() + i, count);
+}
+template <class T>
+INLINE Vec Store(const ArrayOf<T>& array, int64_t i, int64_t count, Vec a) {
+  return Store(array.template As<T>() + i, count, a);
+}
+
+// `2 * kLanes` values of a bfloat16 array. Split this way, none has to change lanes.
+struct Pairs {
+  Vec even, odd;
+};
+
+INLINE Pairs LoadPairs(const Array& array, int64_t i) {
+  const Bits both = (Bits)ReadLanes<Vec>(array.As<BFloat16>() + i, kLanes);
+  return {(Vec)(both << 16), (Vec)(both & 0xffff0000)};
+}
+INLINE void StorePairs(const Array& array, int64_t i, Pairs a) {
+  const Bits both = (RoundHighHalf(a.even) >> 16) | (RoundHighHalf(a.odd) & 0xffff0000);
+  WriteLanes(array.As<BFloat16>() + i, kLanes, (Vec)both);
+}
+
+// Calls `f(i, count)` for each vector of [begin, end). `count` is `kLanes` for all but the last.
+template <class F>
+__attribute__((flatten)) inline void ForVectors(int64_t begin, int64_t end, F f) {
+  for (; begin + kLanes <= end; begin += kLanes) f(begin, kLanes);
+  if (begin < end) f(begin, end - begin);
+}
+
+// The sum of the lanes, by halves.
+INLINE float Sum(Vec a) {
+  using Four = float __attribute__((vector_size(16)));
+#if defined(__AVX512F__)
+  const __m256 eight = _mm512_extractf32x8_ps(a, 0) + _mm512_extractf32x8_ps(a, 1);
+#else
+  const Vec eight = a;
+#endif
+#if defined(__AVX2__)
+  const Four four = _mm256_extractf128_ps(eight, 0) + _mm256_extractf128_ps(eight, 1);
+#else
+  const Four four = eight;
+#endif
+  const Four two = four + Four{four[2], four[3], four[2], four[3]};
+  return two[0] + two[1];
+}
+
+// The sum of `(scale * value)^2`. Four sums run side by side, since each addition waits on its
+// last.
+template <class T>
+float SumOfSquares(const T* values, int64_t size, float scale = 1) {
+  const auto square = [=](int64_t i, int64_t count) {
+    const Vec value = scale * Load(values + i, count);
+    return value * value;
+  };
+  Vec a{}, b{}, c{}, d{};
+  int64_t begin = 0;
+  for (; begin + 4 * kLanes <= size; begin += 4 * kLanes) {
+    a += square(begin, kLanes);
+    b += square(begin + kLanes, kLanes);
+    c += square(begin + 2 * kLanes, kLanes);
+    d += square(begin + 3 * kLanes, kLanes);
+  }
+  ForVectors(begin, size, [&](int64_t i, int64_t count) { a += square(i, count); });
+  return Sum((a + b) + (c + d));
+}
+
+}  // namespace npujax

@@ -1,0 +1,141 @@
+"""The Adam operators as Ascend has them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npujax._core import card, checks
+from npujax._core.checks import Number, optional_flag
+from npujax._core.out import Tensor, check_writable, host_input, host_runner, read, write
+from npujax._ops.adam.api import apply_rule
+from npujax._ops.adam.passes import step_kernel
+from npujax._ops.adam.rule import Rule, adam_rule, adam_w_rule, bert_rule
+
+
+def npu_apply_adam(
+    beta1_power: Number,
+    beta2_power: Number,
+    lr: Number,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    grad: Tensor,
+    use_locking: bool | None,
+    use_nesterov: bool | None,
+    *,
+    out: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    """`npujax.apply_adam` on `out`. `use_locking` has no effect.
+
+    >>> var, m, v, grad = np.ones(1), np.zeros(1), np.zeros(1), np.ones(1)
+    >>> _ = npu_apply_adam(0.9, 0.999, 0.1, 0.9, 0.999, 1e-8, grad, False, False, out=(var, m, v))
+    >>> print(var.round(4))
+    [0.9]
+    """
+    optional_flag("use_locking", use_locking)
+    nesterov = optional_flag("use_nesterov", use_nesterov)
+    rule = adam_rule(lr, beta1_power, beta2_power, beta1, beta2, epsilon, nesterov)
+    return _update(out, grad, rule)
+
+
+def npu_apply_adam_w(
+    beta1_power: Number,
+    beta2_power: Number,
+    lr: Number,
+    weight_decay: Number,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    grad: Tensor,
+    max_grad_norm: Tensor | None,
+    amsgrad: bool | None,
+    maximize: bool | None,
+    *,
+    out: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    """`npujax.apply_adam_w` on `out`.
+
+    `max_grad_norm` is no norm, but AMSGrad's running maximum of `v`. `amsgrad` requires it, and
+    uses `maximum(max_grad_norm, v')` in place of `v'`. It is never written.
+    """
+    amsgrad = optional_flag("amsgrad", amsgrad)
+    if amsgrad and max_grad_norm is None:
+        raise ValueError("amsgrad needs max_grad_norm, the running maximum of v, got None")
+    maximize = optional_flag("maximize", maximize)
+    rule = adam_w_rule(lr, beta1_power, beta2_power, beta1, beta2, epsilon, weight_decay, maximize)
+    return _update(out, grad, rule, v_max=max_grad_norm if amsgrad else None)
+
+
+def npu_bert_apply_adam(
+    lr: Number,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    grad: Tensor,
+    max_grad_norm: Number,
+    global_grad_norm: Number,
+    weight_decay: Number,
+    step_size: Number | None = None,
+    adam_mode: int | None = 0,
+    *,
+    out: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    """`npujax.bert_apply_adam` on `out`. Any nonzero `adam_mode` is mode 1."""
+    is_mbart = adam_mode is not None and checks.static_number("adam_mode", adam_mode) != 0
+    mode = 1 if is_mbart else 0
+    rule = bert_rule(
+        lr, beta1, beta2, epsilon, weight_decay, max_grad_norm, global_grad_norm, step_size, mode
+    )
+    return _update(out, grad, rule)
+
+
+def _update(out: Any, grad: Tensor, rule: Rule, v_max: Tensor | None = None) -> tuple[Tensor, ...]:
+    targets = _targets(out)
+    var, m, v, grad, v_max = read(*out, grad, v_max)
+    checks.alike(var=var, m=m, v=v, grad=grad)
+    if v_max is not None:
+        checks.alike(var=var, max_grad_norm=v_max)
+
+    coefficients = rule.coefficients.pack(np.dtype(np.float32))
+    run = host_runner(out, [grad, coefficients, v_max])
+    if run is None:
+        return write(targets, apply_rule(var, m, v, grad, rule, v_max))
+    grad, coefficients, v_max = (host_input(a, out) for a in (grad, coefficients, v_max))
+    return step_kernel(
+        run, var, m, v, grad, coefficients, v_max, None, nesterov=rule.nesterov, decays=rule.decays
+    )
+
+
+def _targets(out: Any) -> dict[str, Tensor]:
+    if not isinstance(out, tuple | list):
+        raise TypeError(f"out must be a tuple or list (var, m, v), got {type(out).__name__}")
+    if len(out) != 3:
+        raise ValueError(f"out must hold the three arrays (var, m, v), got {len(out)}")
+    targets = {f"out[{i}] ({name})": out[i] for i, name in enumerate(("var", "m", "v"))}
+    check_writable(**targets)
+    return targets
+
+
+def _bert_limits(var: Any, m: Any, v: Any, grad: Any, **_: Any) -> None:
+    card.dtypes("float16", "float32", var=var)
+    card.dtypes(card.dtype_name(var), m=m, v=v, grad=grad)
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_apply_adam(float beta1_power, float beta2_power, float lr, float beta1, float beta2,"
+        " float epsilon, Tensor grad, bool? use_locking, bool? use_nesterov)"
+    ),
+    card.Operator(
+        "npu_apply_adam_w(float beta1_power, float beta2_power, float lr, float weight_decay,"
+        " float beta1, float beta2, float epsilon, Tensor grad, Tensor? max_grad_norm,"
+        " bool? amsgrad, bool? maximize)"
+    ),
+    card.Operator(
+        "npu_bert_apply_adam(float lr, float beta1, float beta2, float epsilon, Tensor grad,"
+        " float max_grad_norm, float global_grad_norm, float weight_decay, float? step_size=None,"
+        " int adam_mode=0)",
+        _bert_limits,
+    ),
+]

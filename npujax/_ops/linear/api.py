@@ -1,0 +1,69 @@
+"""`linear`: a matrix product and a bias, rounded once."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+
+from npujax._core import checks
+from npujax._core.checks import Array
+from npujax._ops.linear import formula
+
+
+def linear(
+    x: Array, weight: Array, bias: Array | None = None, *, precision: lax.PrecisionLike = None
+) -> jax.Array:
+    """`x @ weight.T + bias`, accumulated in at least float32, as are its gradients.
+
+    `x` is `[..., in]`, `weight` is `[out, in]` and `bias` is `[out]`. All have one dtype, which
+    is also the result's. `precision=None` means true float32, not a GPU's TF32, unless
+    `jax.default_matmul_precision` is set.
+
+    >>> import jax.numpy as jnp
+    >>> linear(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), jnp.array([0.5]))
+    Array([11.5], dtype=float32)
+    """
+    check_inputs("x", x, weight, bias)
+    return _core(x, weight, bias, _resolve(precision))
+
+
+def linear_backward(grad: Array, x: Array, weight: Array) -> tuple[jax.Array, jax.Array]:
+    """The gradients of `x` and `weight`, from checked arrays, with no forward pass."""
+    dx, dweight, _ = _core_backward(_resolve(None), (x, weight, None), grad)
+    return dx, dweight
+
+
+def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None:
+    """`name` is what the caller calls `x`."""
+    checks.floats(**{name: x}, weight=weight)
+    checks.rank(name, x, "...", "in")
+    checks.rank("weight", weight, "out", "in")
+    checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), "[out, in]", **{name: x})
+    checks.same_dtype("weight", weight, name, x)
+    if bias is not None:
+        checks.floats(bias=bias)
+        checks.shape("bias", bias, weight.shape[:1], "[out]", weight=weight)
+        checks.same_dtype("bias", bias, name, x)
+
+
+def _resolve(precision: Any) -> lax.PrecisionLike:
+    """Read at the call, so that a backward pass traced later has the same precision."""
+    if precision is None:
+        return jax.default_matmul_precision.value or "highest"
+    parts = tuple(precision) if isinstance(precision, list | tuple) else None
+    if not all(isinstance(part, Hashable) for part in parts or [precision]):
+        raise TypeError(f"precision must be a lax.Precision, its name or a pair, got {precision!r}")
+    return precision if parts is None else parts
+
+
+def _forward_and_save(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
+) -> tuple[jax.Array, formula.Inputs]:
+    return formula.forward(x, weight, bias, precision), (x, weight, bias)
+
+
+_linear = jax.custom_vjp(formula.forward, nondiff_argnums=(3,))
+_linear.defvjp(_forward_and_save, formula.backward)
+_core = jax.jit(_linear, static_argnums=3)
+_core_backward = jax.jit(formula.backward, static_argnums=0)

@@ -1,0 +1,10 @@
+"""`linear` in float64 NumPy."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npujax._core.float64 import f64
+
+
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> np.ndarray:
+    return f64(x) @ f64(weight).T + (0 if bias is None else f64(bias))

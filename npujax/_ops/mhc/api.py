@@ -1,0 +1,201 @@
+"""The mHC operators that cross the streams. Their gradient rules are in `gradients.py`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax._core import checks
+from npujax._core.checks import Array, Number
+from npujax._core.sharding import broadcast_param_like, spec_of, with_spec
+from npujax._ops.mhc import gradients
+from npujax._ops.mhc.formula import Gates, PreResults
+
+
+def mhc_pre(
+    x: Array,
+    phi: Array,
+    alpha: Array,
+    bias: Array,
+    *,
+    gamma: Array | None = None,
+    norm_eps: Number = 1e-6,
+    hc_eps: Number = 1e-6,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The first third of a hyper-connection: `(h_in, h_post, h_res)`.
+
+        p, q, r = split((x * gamma) @ phi.T / sqrt(mean(x * x) + norm_eps))
+        h_in    = sum_i (sigmoid(alpha[0] * p + bias_p) + hc_eps)[i] * x[i]
+        h_post  = 2 * sigmoid(alpha[1] * q + bias_q)
+        h_res   = alpha[2] * r + bias_r
+
+    `x` is `[..., n, D]`, flattened in the first line. `phi` is `[2n + n*n, n*D]`, `alpha` is `[3]`,
+    `bias` is `[2n + n*n]` and `gamma` is `[n, D]`. `h_in` is `[..., D]` in `x`'s dtype. `h_post`
+    `[..., n]` and the logits `h_res` `[..., n, n]` are at least float32. With `alpha` `[2]` and
+    `2n` rows in `phi` and `bias`, `h_res` is `None`.
+
+    >>> import jax.numpy as jnp
+    >>> x = jnp.array([[2.0], [4.0]])
+    >>> h_in, h_post, h_res = mhc_pre(x, jnp.zeros((8, 2)), jnp.ones(3), jnp.zeros(8), hc_eps=0)
+    >>> print(h_in, h_post, h_res.shape)
+    [3.] [1. 1.] (2, 2)
+    """
+    epsilons = check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
+    return _pre(x, phi, alpha, bias, gamma, epsilons)
+
+
+def mhc_head(
+    x: Array,
+    phi: Array,
+    alpha: Array,
+    bias: Array,
+    *,
+    gamma: Array | None = None,
+    norm_eps: Number = 1e-6,
+    hc_eps: Number = 1e-6,
+) -> jax.Array:
+    """Collapses the streams after the last layer: `mhc_pre`'s `h_in` alone.
+
+    `phi` is `[n, n*D]`, `alpha` is `[1]` and `bias` is `[n]`.
+
+    >>> import jax.numpy as jnp
+    >>> print(mhc_head(jnp.array([[2.0], [4.0]]), jnp.eye(2), jnp.zeros(1), jnp.zeros(2), hc_eps=0))
+    [3.]
+    """
+    epsilons = check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
+    return _head(x, phi, alpha, bias, gamma, epsilons)
+
+
+def mhc_post(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> jax.Array:
+    """The last third of a manifold-constrained hyper-connection.
+
+        y[j] = h_post[j] * h_out + sum_i h_res[i, j] * x[i]
+
+    `x` is `[..., n, D]`, `h_res` is `[..., n, n]`, `h_out` is `[..., D]` in `x`'s dtype and
+    `h_post` is `[..., n]`. The sum runs over the first index of `h_res`; `None` stands for the
+    identity. The result has `x`'s shape and dtype.
+
+    >>> import jax.numpy as jnp
+    >>> x = jnp.array([[1.0], [10.0]])
+    >>> first_to_second = jnp.array([[0.0, 1.0], [0.0, 0.0]])
+    >>> mhc_post(x, first_to_second, jnp.array([100.0]), jnp.array([1.0, 2.0]))
+    Array([[100.],
+           [201.]], dtype=float32)
+    """
+    check_post_inputs(x, h_res, h_out, h_post)
+    return _post(x, h_res, h_out, h_post)
+
+
+def check_post_inputs(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> None:
+    checks.floats(x=x, h_out=h_out, h_post=h_post)
+    checks.rank("x", x, "...", "n", "D")
+    *lead, n, width = x.shape
+    if h_res is not None:
+        checks.floats(h_res=h_res)
+        checks.shape("h_res", h_res, (*lead, n, n), "[..., n, n]", x=x)
+    checks.shape("h_out", h_out, (*lead, width), "[..., D]", x=x)
+    checks.shape("h_post", h_post, (*lead, n), "[..., n]", x=x)
+    checks.same_dtype("h_out", h_out, "x", x)
+
+
+def check_pre_types(
+    x: Array,
+    phi: Array,
+    alpha: Array,
+    bias: Array,
+    gamma: Array | None,
+    norm_eps: Number,
+    hc_eps: Number,
+) -> Array:
+    """Returns the two epsilons as one array, in the dtype to compute in.
+
+    The shapes are checked inside `jit`, where that costs nothing after the first call.
+    """
+    checks.floats(x=x, phi=phi, alpha=alpha, bias=bias)
+    if gamma is not None:
+        checks.floats(gamma=gamma)
+    epsilons = checks.number("norm_eps", norm_eps), checks.number("hc_eps", hc_eps)
+    return checks.pack(epsilons, checks.compute_dtype(x, phi, alpha, bias, gamma))
+
+
+def check_pre_shapes(
+    x: Array, phi: Array, alpha: Array, gamma: Array | None, allowed_groups: tuple[int, ...]
+) -> None:
+    """`alpha` has one element for each group of `phi`'s rows: `h_pre`'s, `h_post`'s, `h_res`'s."""
+    checks.rank("x", x, "...", "n", "D")
+    n, width = x.shape[-2:]
+    if alpha.ndim != 1 or alpha.shape[0] not in allowed_groups:
+        allowed = " or ".join(f"({groups},)" for groups in allowed_groups)
+        raise ValueError(f"alpha must have shape {allowed}, got {alpha.shape}")
+    groups = alpha.shape[0]
+    layout = {1: "[n, n*D]", 2: "[2n, n*D]", 3: "[2n + n*n, n*D]"}[groups]
+    rows = sum(_group_sizes(n, groups))
+    checks.shape("phi", phi, (rows, n * width), layout, x=x, alpha=alpha)
+    if gamma is not None:
+        checks.shape("gamma", gamma, (n, width), "[n, D]", x=x)
+
+
+def _group_sizes(n: int, groups: int) -> tuple[int, ...]:
+    return (n, n, n * n)[:groups]
+
+
+def fold(
+    x: jax.Array, phi: jax.Array, alpha: jax.Array, gamma: jax.Array | None, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """`phi * gamma` as `[k, n, D]`, which spares a pass over the streams, and `alpha` as `[k]`."""
+    weight = with_spec(phi, ()).astype(dtype).reshape(len(phi), *x.shape[-2:])
+    weight = with_spec(weight, (None, *spec_of(x)[-2:]), x)
+    if gamma is not None:
+        weight *= broadcast_param_like(gamma.astype(dtype), weight)
+    alphas = jnp.unstack(alpha.astype(dtype))
+    sizes = _group_sizes(x.shape[-2], len(alphas))
+    scale = jnp.concatenate([jnp.broadcast_to(alphas[i], (size,)) for i, size in enumerate(sizes)])
+    return weight, scale
+
+
+def pre_in_full(
+    x: jax.Array,
+    phi: jax.Array,
+    alpha: jax.Array,
+    bias: jax.Array,
+    gamma: jax.Array | None,
+    epsilons: jax.Array,
+    allowed_groups: tuple[int, ...] = (3, 2),
+) -> PreResults:
+    check_pre_shapes(x, phi, alpha, gamma, allowed_groups)
+    checks.shape("bias", bias, phi.shape[:1], "one for each row of phi")
+    weight, scale = fold(x, phi, alpha, gamma, epsilons.dtype)
+    norm_eps, hc_eps = jnp.unstack(epsilons)
+    gates = Gates(weight, scale, bias.astype(epsilons.dtype), norm_eps, hc_eps)
+    return gradients.pre(x, gates, len(alpha))
+
+
+@jax.jit
+def _pre(
+    x: jax.Array,
+    phi: jax.Array,
+    alpha: jax.Array,
+    bias: jax.Array,
+    gamma: jax.Array | None,
+    epsilons: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    results = pre_in_full(x, phi, alpha, bias, gamma, epsilons)
+    return results.h_in, results.h_post, results.h_res
+
+
+@jax.jit
+def _head(
+    x: jax.Array,
+    phi: jax.Array,
+    alpha: jax.Array,
+    bias: jax.Array,
+    gamma: jax.Array | None,
+    epsilons: jax.Array,
+) -> jax.Array:
+    return pre_in_full(x, phi, alpha, bias, gamma, epsilons, allowed_groups=(1,)).h_in
+
+
+@jax.jit
+def _post(x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array) -> jax.Array:
+    dtype = checks.compute_dtype(x, h_res, h_post)
+    h_res = None if h_res is None else h_res.astype(dtype)
+    return gradients.post(x, h_res, h_out, h_post.astype(dtype))

@@ -1,0 +1,228 @@
+"""`mhc_pre` and `mhc_post` as Ascend has them, with their backward passes as operators."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._core import card, checks
+from npujax._core.checks import Number, optional_flag
+from npujax._core.out import Tensor, read
+from npujax._ops.mhc import api, gradients
+from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
+
+
+def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> jax.Array:
+    """`npujax.mhc_post`."""
+    return api.mhc_post(*read(x, h_res, h_out, h_post))
+
+
+def npu_mhc_post_backward(
+    grad_y: Tensor, x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """`(dx, dh_res, dh_out, dh_post)`, given the gradient of `npu_mhc_post`'s result.
+
+    With `h_res=None`, `dh_res` is the gradient at the identity, in float32.
+    """
+    grad_y, x, h_res, h_out, h_post = read(grad_y, x, h_res, h_out, h_post)
+    api.check_post_inputs(x, h_res, h_out, h_post)
+    checks.alike(x=x, grad_y=grad_y)
+    checks.same_dtype("grad_y", grad_y, "x", x)
+    return _post_backward(grad_y, x, h_res, h_out, h_post)
+
+
+@jax.jit
+def _post_backward(
+    grad: jax.Array, x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    # `dh_res` does not depend on `h_res`, so any matrices can stand for the identity.
+    matrices = h_res
+    if h_res is None:
+        matrices = jnp.zeros_like(h_post[..., None] * h_post[..., None, :], jnp.float32)
+    _, pull = jax.vjp(api.mhc_post, x, matrices, h_out, h_post)
+    dx, dh_res, dh_out, dh_post = pull(grad)
+    return grad if h_res is None else dx, dh_res, dh_out, dh_post
+
+
+def npu_mhc_pre(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    *,
+    gamma: Tensor | None = None,
+    norm_eps: Number = 1e-6,
+    hc_eps: Number = 1e-6,
+    out_flag: int = 0,
+    inner_precise: int = 0,
+) -> tuple[Any, ...]:
+    """`(h_in, h_post, h_res, inv_rms, h_mix, h_pre)`: `npujax.mhc_pre` and what its backward needs.
+
+    The last three are `None` unless `out_flag` is 1. With a two-element `alpha`, `h_res` is one
+    float32 zero. `inner_precise` has no effect.
+    """
+    returns_all = optional_flag("out_flag", out_flag)
+    optional_flag("inner_precise", inner_precise)
+    x, phi, alpha, bias, gamma = read(x, phi, alpha, bias, gamma)
+    epsilons = api.check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
+    results = _pre_in_full(x, phi, alpha, bias, gamma, epsilons)
+    if results.h_res is None:
+        results = results._replace(h_res=jnp.zeros_like(results.inv_rms, jnp.float32, (1,)))
+    if returns_all:
+        return tuple(results)
+    return results.h_in, results.h_post, results.h_res, None, None, None
+
+
+_pre_in_full = jax.jit(api.pre_in_full)
+
+
+def npu_mhc_pre_backward(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    grad_h_in: Tensor,
+    grad_h_post: Tensor,
+    grad_h_res: Tensor | None,
+    inv_rms: Tensor,
+    h_mix: Tensor,
+    h_pre: Tensor,
+    h_post: Tensor,
+    gamma: Tensor | None = None,
+    hc_eps: Number = 1e-6,
+    grad_x_post: Tensor | None = None,
+) -> tuple[jax.Array, ...]:
+    """`(dx, dphi, dalpha, dbias, dgamma)`, from what `npu_mhc_pre` gave with `out_flag=1`.
+
+    `grad_x_post` is added to `dx`. Without `gamma`, `dgamma` is zeros. With a two-element `alpha`,
+    `grad_h_res` is ignored.
+    """
+    given_grads = grad_h_in, grad_h_post, grad_h_res, grad_x_post
+    given_results = inv_rms, h_mix, h_pre, h_post
+    x, phi, alpha, gamma, *rest = read(x, phi, alpha, gamma, *given_grads, *given_results)
+    dh_in, dh_post, dh_res, dx_added, inv_rms, h_mix, h_pre, h_post = rest
+    checks.floats(x=x, phi=phi, alpha=alpha)
+    if gamma is not None:
+        checks.floats(gamma=gamma)
+    api.check_pre_shapes(x, phi, alpha, gamma, allowed_groups=(3, 2))
+    *token_shape, n, width = x.shape
+
+    def check_per_token(name: str, array: Tensor, *sizes: int) -> None:
+        checks.floats(**{name: array})
+        checks.shape(name, array, (*token_shape, *sizes), "", x=x)
+
+    check_per_token("grad_h_in", dh_in, width)
+    check_per_token("grad_h_post", dh_post, n)
+    check_per_token("inv_rms", inv_rms)
+    check_per_token("h_mix", h_mix, len(phi))
+    check_per_token("h_pre", h_pre, n)
+    check_per_token("h_post", h_post, n)
+    if len(alpha) == 3:
+        check_per_token("grad_h_res", dh_res, n, n)
+    else:
+        dh_res = None
+    if dx_added is not None:
+        check_per_token("grad_x_post", dx_added, n, width)
+    checks.same_dtype("grad_h_in", dh_in, "x", x)
+
+    dtype = checks.compute_dtype(x, phi, alpha, gamma, h_mix)
+    epsilon = checks.narrow(checks.number("hc_eps", hc_eps), dtype)
+    saved = PreSaved(h_post, inv_rms, h_mix, h_pre)
+    return _pre_backward(x, phi, alpha, gamma, epsilon, saved, dh_in, dh_post, dh_res, dx_added)
+
+
+@jax.jit
+def _pre_backward(
+    x: jax.Array,
+    phi: jax.Array,
+    alpha: jax.Array,
+    gamma: jax.Array | None,
+    hc_eps: jax.Array,
+    saved: PreSaved,
+    dh_in: jax.Array,
+    dh_post: jax.Array,
+    dh_res: jax.Array | None,
+    dx_added: jax.Array | None,
+) -> tuple[jax.Array, ...]:
+    dtype = hc_eps.dtype
+    saved, dh_post, dh_res = jax.tree.map(lambda a: a.astype(dtype), (saved, dh_post, dh_res))
+    grads = PreResults(
+        dh_in,
+        dh_post,
+        dh_res,
+        inv_rms=jnp.zeros_like(saved.inv_rms),
+        h_mix=jnp.zeros_like(saved.h_mix),
+        h_pre=jnp.zeros_like(saved.h_pre),
+    )
+    (weight, scale), unfold = jax.vjp(partial(api.fold, x, dtype=dtype), phi, alpha, gamma)
+    # The backward pass reads neither `bias` nor `norm_eps`. Their gradients only take their types.
+    gates = Gates(weight, scale, jnp.zeros_like(scale), jnp.zeros_like(hc_eps), hc_eps)
+    dx, dgates = gradients.pre_backward(x, gates, saved, grads, dx_added)
+    dphi, dalpha, dgamma = unfold((dgates.weight, dgates.scale))
+    if gamma is None:
+        dgamma = jnp.zeros(x.shape[-2:], dtype)
+    return dx, dphi, dalpha, dgates.bias, dgamma
+
+
+def _stream_limits(x: Any, arguments: dict[str, Any]) -> None:
+    """Every tensor among `arguments` is a coefficient."""
+    card.ranks(3, 4, x=x)
+    card.dtypes("float16", "bfloat16", x=x)
+    card.dtypes("float32", **{name: a for name, a in arguments.items() if hasattr(a, "dtype")})
+
+
+def _post_limits(x: Any, h_res: Any, h_out: Any, h_post: Any) -> None:
+    _stream_limits(x, {"h_res": h_res, "h_post": h_post})
+    card.dtypes(card.dtype_name(x), h_out=h_out)
+    *token_shape, n, width = x.shape
+    card.shape("h_res", h_res, *token_shape, n, n)
+    card.shape("h_out", h_out, *token_shape, width)
+    card.shape("h_post", h_post, *token_shape, n)
+
+
+def _post_backward_limits(grad_y: Any, x: Any, **rest: Any) -> None:
+    _post_limits(x, **rest)
+    card.not_empty(x)
+    card.dtypes(card.dtype_name(x), grad_y=grad_y)
+    rule = "grad_y shape must be the same as x shape"
+    card.require(grad_y.shape == x.shape, rule, tuple(grad_y.shape))
+
+
+def _pre_limits(x: Any, **rest: Any) -> None:
+    _stream_limits(x, rest)
+    card.not_empty(x)
+    n, width = x.shape[-2:]
+    card.stream_count(n)
+    rule = "D must be a multiple of 16, at most 16384"
+    card.require(width % 16 == 0 and width <= 16384, rule, width)
+
+
+def _pre_backward_limits(x: Any, grad_h_in: Any, grad_x_post: Any, **rest: Any) -> None:
+    _stream_limits(x, rest)
+    card.not_empty(x)
+    card.dtypes(card.dtype_name(x), grad_h_in=grad_h_in, grad_x_post=grad_x_post)
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor", _post_limits
+    ),
+    card.Operator(
+        "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post)"
+        " -> (Tensor, Tensor, Tensor, Tensor)",
+        _post_backward_limits,
+    ),
+    card.Operator(
+        "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None,"
+        " float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int inner_precise=0)"
+        " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+        _pre_limits,
+    ),
+    card.Operator(
+        "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in,"
+        " Tensor grad_h_post, Tensor? grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre,"
+        " Tensor h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None)"
+        " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        _pre_backward_limits,
+    ),
+]

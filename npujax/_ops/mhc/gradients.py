@@ -1,0 +1,62 @@
+"""Joins each forward pass to its backward pass.
+
+Autodiff would keep a float32 copy of the streams, and round each of the three parts of `mhc_pre`'s
+`dx`. A forward rule calls the pass and not the `custom_vjp`, or `jax.hessian` would fail.
+"""
+
+from functools import partial
+
+import jax
+
+from npujax._core.sharding import gradient_of
+from npujax._ops.mhc import passes
+from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
+
+_PostInputs = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]
+_PreResiduals = tuple[jax.Array, Gates, PreSaved]
+
+
+@jax.custom_vjp
+def post(x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array) -> jax.Array:
+    return passes.post_forward(x, h_res, h_out, h_post)
+
+
+def _post_and_save(
+    x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array
+) -> tuple[jax.Array, _PostInputs]:
+    return passes.post_forward(x, h_res, h_out, h_post), (x, h_res, h_out, h_post)
+
+
+def _post_pullback(inputs: _PostInputs, grad: jax.Array) -> _PostInputs:
+    return jax.tree.map(gradient_of, inputs, passes.post_backward(grad, *inputs))
+
+
+post.defvjp(_post_and_save, _post_pullback)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def pre(x: jax.Array, gates: Gates, groups: int) -> PreResults:
+    return passes.pre_forward(x, gates, groups=groups)
+
+
+def pre_backward(
+    x: jax.Array, gates: Gates, saved: PreSaved, grads: PreResults, dx_added: jax.Array | None
+) -> tuple[jax.Array, Gates]:
+    terms = passes.pre_backward(x, gates, saved, grads, dx_added)
+    return jax.tree.map(gradient_of, (x, gates), terms)
+
+
+def _pre_and_save(x: jax.Array, gates: Gates, groups: int) -> tuple[PreResults, _PreResiduals]:
+    results = passes.pre_forward(x, gates, groups=groups)
+    saved = PreSaved(results.h_post, results.inv_rms, results.h_mix, results.h_pre)
+    return results, (x, gates, saved)
+
+
+def _pre_pullback(
+    groups: int, residuals: _PreResiduals, grads: PreResults
+) -> tuple[jax.Array, Gates]:
+    x, gates, saved = residuals
+    return pre_backward(x, gates, saved, grads, dx_added=None)
+
+
+pre.defvjp(_pre_and_save, _pre_pullback)

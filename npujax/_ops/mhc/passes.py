@@ -1,0 +1,136 @@
+"""The passes, each with its calls of pre.cc or post.cc."""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+
+from npujax._core.dispatch import Pass
+from npujax._core.native import Run
+from npujax._ops.mhc import formula
+from npujax._ops.mhc.accelerator import FUSED
+from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
+
+
+def _sizes(x: jax.Array) -> dict[str, Any]:
+    *token_shape, n, width = x.shape
+    return {"tokens": math.prod(token_shape), "n": n, "width": width}
+
+
+def _post_forward_kernel(
+    run: Run, x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array
+) -> jax.Array:
+    inputs = {"x": x, "h_res": h_res, "h_out": h_out, "h_post": h_post}
+    (y,) = run("mhc_post_forward", inputs=inputs, results={"y": x}, **_sizes(x))
+    return y
+
+
+def _post_backward_kernel(
+    run: Run,
+    grad: jax.Array,
+    x: jax.Array,
+    h_res: jax.Array | None,
+    h_out: jax.Array,
+    h_post: jax.Array,
+) -> tuple[jax.Array, ...]:
+    dx, dh_res, dh_out, dh_post = run(
+        "mhc_post_backward",
+        inputs={"grad": grad, "x": x, "h_res": h_res, "h_out": h_out, "h_post": h_post},
+        results={
+            "dx": None if h_res is None else x,
+            "dh_res": h_res,
+            "dh_out": h_out,
+            "dh_post": h_post,
+        },
+        **_sizes(x),
+    )
+    return grad if h_res is None else dx, dh_res, dh_out, dh_post
+
+
+def _pre_forward_kernel(run: Run, x: jax.Array, gates: Gates, *, groups: int) -> PreResults:
+    *token_shape, n, width = x.shape
+
+    def per_token(*sizes: int) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((*token_shape, *sizes), jnp.float32)
+
+    results = {
+        "h_in": ShapeDtypeStruct((*token_shape, width), x.dtype),
+        "h_post": per_token(n) if groups > 1 else None,
+        "h_res": per_token(n, n) if groups > 2 else None,
+        "inv_rms": per_token(),
+        "h_mix": per_token(len(gates.bias)),
+        "h_pre": per_token(n),
+    }
+    inputs = {"x": x, **gates._asdict()}
+    return PreResults(*run("mhc_pre_forward", inputs=inputs, results=results, **_sizes(x)))
+
+
+def _pre_backward_kernel(
+    run: Run,
+    x: jax.Array,
+    gates: Gates,
+    saved: PreSaved,
+    grads: PreResults,
+    dx_added: jax.Array | None,
+) -> tuple[jax.Array, Gates]:
+    (dh_pre,) = run(
+        "mhc_pre_gate_gradient",
+        inputs={"x": x, "dh_in": grads.h_in},
+        results={"dh_pre": saved.h_pre},
+        **_sizes(x),
+    )
+    terms = formula.token_terms(x, gates, saved, grads, dh_pre)
+    dweights = ShapeDtypeStruct((_token_parts(x), *gates.weight.shape), jnp.float32)
+    dx, dweights = run(
+        "mhc_pre_stream_gradients",
+        inputs={
+            "x": x,
+            "weight": gates.weight,
+            "h_pre": saved.h_pre,
+            "dh_in": grads.h_in,
+            "dh_mix": terms.dh_mix,
+            "x_factor": terms.x_factor,
+            "dx_added": dx_added,
+        },
+        results={"dx": x, "dweights": dweights},
+        **_sizes(x),
+    )
+    return dx, terms.with_weight(reduce(jnp.add, jnp.unstack(dweights)))
+
+
+def _token_parts(x: jax.Array) -> int:
+    """How many parts the sum over the tokens needs for narrow streams to fill the threads.
+
+    It follows from the shape alone, so the sum is the same on any number of threads.
+    """
+    sizes = _sizes(x)
+    for_narrow_streams = 2**14 // (sizes["n"] * sizes["width"])
+    return max(1, min(for_narrow_streams, sizes["tokens"] // 256, 16))
+
+
+post_forward = Pass(
+    formula.post_forward,
+    _post_forward_kernel,
+    partial(formula.post_forward, products=FUSED),
+    shared=(),
+    least_size=2**8,
+)
+post_backward = Pass(
+    formula.post_backward,
+    _post_backward_kernel,
+    partial(formula.post_backward, products=FUSED),
+    shared=(),
+    least_size=2**8,
+)
+pre_forward = Pass(
+    formula.pre_forward,
+    _pre_forward_kernel,
+    partial(formula.pre_forward, products=FUSED),
+    shared=("gates",),
+)
+pre_backward = Pass(
+    formula.pre_backward, _pre_backward_kernel, partial(formula.pre_backward, products=FUSED)
+)

@@ -1,0 +1,192 @@
+// The passes of `mhc_pre` and `mhc_head` over the streams. A token is `size` = n * width values,
+// and `weight` has `k` rows of that size.
+#include <cmath>
+#include <vector>
+
+#include "npujax/_ops/mhc/products.h"
+
+namespace npujax {
+namespace {
+
+// The products take a block of tokens and of columns at a time, so that it and its part of `weight`
+// stay in the cache while they are read again and again.
+constexpr int64_t kBlockTokens = 24, kBlockColumns = 1024;
+
+float Sigmoid(float z) { return 1 / (1 + std::exp(-z)); }
+
+template <class T>
+void Forward(const Call& call, const T* x) {
+  const int64_t n = call.Size("n"), width = call.Size("width"), size = n * width;
+  const int64_t k = call["bias"].size;
+  const float *weight = call["weight"].As<float>(), *scale = call["scale"].As<float>();
+  const float* bias = call["bias"].As<float>();
+  const float norm_eps = *call["norm_eps"].As<float>(), hc_eps = *call["hc_eps"].As<float>();
+  T* h_in = call["h_in"].As<T>();
+  float *h_pre = call["h_pre"].As<float>(), *h_post = call["h_post"].As<float>();
+  float *h_res = call["h_res"].As<float>(), *h_mix = call["h_mix"].As<float>();
+  float* inv_rms = call["inv_rms"].As<float>();
+
+  call.threads.ForChunks(call.Size("tokens"), kBlockTokens, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
+      const float mean_square = SumOfSquares(x + token * size, size) / static_cast<float>(size);
+      inv_rms[token] = 1 / std::sqrt(mean_square + norm_eps);
+    }
+    std::fill(h_mix + begin * k, h_mix + end * k, 0);
+    for (int64_t column = 0; column < size; column += kBlockColumns) {
+      const Range columns{column, std::min(size, column + kBlockColumns)};
+      InnerProducts(RowsOf(weight, size), {0, k}, RowsOf(x, size), {begin, end}, columns,
+                    [=](int64_t row, int64_t token, float sum) { h_mix[token * k + row] += sum; });
+    }
+    for (int64_t token = begin; token < end; ++token) {
+      for (int64_t row = 0; row < k; ++row) {
+        const float z = scale[row] * (h_mix[token * k + row] * inv_rms[token]) + bias[row];
+        if (row < n) {
+          h_pre[token * n + row] = Sigmoid(z) + hc_eps;
+        } else if (row < 2 * n) {
+          h_post[token * n + row - n] = 2 * Sigmoid(z);
+        } else {
+          h_res[token * n * n + row - 2 * n] = z;
+        }
+      }
+      Mix<1>(
+          RowsOf(x + token * size, width), {0, n}, {0, 1}, {0, width},
+          [=](int64_t i, int64_t) { return h_pre[token * n + i]; },
+          [=](int64_t, int64_t column, int64_t count, Vec sum) {
+            Store(h_in + token * width + column, count, sum);
+          });
+    }
+  });
+}
+
+// dh_pre[i] is stream i times dh_in.
+template <class T>
+void GateGradient(const Call& call, const T* x) {
+  const int64_t n = call.Size("n"), width = call.Size("width"), tokens = call.Size("tokens");
+  const T* dh_in = call["dh_in"].As<T>();
+  float* dh_pre = call["dh_pre"].As<float>();
+  call.threads.ForChunks(tokens, ItemsPerChunk(n * width), [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
+      InnerProducts(RowsOf(x + token * n * width, width), {0, n},
+                    RowsOf(dh_in + token * width, width), {0, 1}, {0, width},
+                    [=](int64_t i, int64_t, float sum) { dh_pre[token * n + i] = sum; });
+    }
+  });
+}
+
+struct Matrix {
+  const float* data;
+  int64_t row_stride, column_stride;
+};
+
+// Scratch rows of float32, zero at first and padded to whole vectors. They lie an odd number of
+// cache lines apart, since rows that are a power of two apart would evict one another.
+class Block {
+ public:
+  Block(int64_t rows, int64_t columns)
+      : columns_(CeilDiv(columns, kLanes) * kLanes),
+        stride_(CeilDiv(columns, 32) * 32 + 16),
+        vectors_(rows * stride_ / kLanes) {}
+
+  auto Rows() { return RowsOf(reinterpret_cast<float*>(vectors_.data()), stride_); }
+
+  // Adds `left @ right` to the first `rows`, where `left` is [rows, inner]. Inlined, it would share
+  // its registers with the caller, and its sums would spill.
+  __attribute__((noinline)) void AddProduct(int64_t rows, int64_t inner, Matrix left,
+                                            Block& right) {
+    Mix<6>(
+        right.Rows(), {0, inner}, {0, rows}, {0, columns_},
+        [=](int64_t i, int64_t row) {
+          return left.data[row * left.row_stride + i * left.column_stride];
+        },
+        [totals = Rows()](int64_t row, int64_t column, int64_t, Vec sum) {
+          Store(totals(row) + column, kLanes, sum + Load(totals(row) + column, kLanes));
+        });
+  }
+
+ private:
+  int64_t columns_, stride_;
+  std::vector<Vec> vectors_;
+};
+
+template <class T>
+void Convert(const float* from, int64_t size, T* to) {
+  ForVectors(0, size,
+             [=](int64_t i, int64_t count) { Store(to + i, count, Load(from + i, count)); });
+}
+
+// `dx` and `dweight` for one strip of columns, the second summed over `tokens` alone.
+template <class T>
+void StripGradients(const Call& call, const T* x, Range tokens, Range strip, float* dweight) {
+  const int64_t n = call.Size("n"), width = call.Size("width"), size = n * width;
+  const int64_t k = call["weight"].size / size, left = strip.begin, columns = strip.end - left;
+  const float *weight = call["weight"].As<float>(), *h_pre = call["h_pre"].As<float>();
+  const float *dh_mix = call["dh_mix"].As<float>(), *x_factor = call["x_factor"].As<float>();
+  const T* dh_in = call["dh_in"].As<T>();
+  T* dx = call["dx"].As<T>();
+  const Array dx_added = call["dx_added"];
+
+  Block weight_block(k, columns), dweight_block(k, columns);
+  Block x_block(kBlockTokens, columns), dx_block(kBlockTokens, columns);
+  const auto weights = weight_block.Rows(), dweights = dweight_block.Rows();
+  const auto xs = x_block.Rows(), dxs = dx_block.Rows();
+
+  // Copies a token to row `t` of `xs`, and starts that of `dxs` with the terms that need no
+  // product.
+  const auto read_token = [&](int64_t token, int64_t t) {
+    const int64_t next = std::min(token + 1, tokens.end - 1);
+    for (int64_t i = left / width; i * width < strip.end; ++i) {
+      const float gate = h_pre[token * n + i], factor = x_factor[token];
+      const int64_t begin = std::max(left, i * width), end = std::min(strip.end, (i + 1) * width);
+      ForVectors(begin, end, [=](int64_t column, int64_t count) {
+        const Vec value = Load(x + token * size + column, count);
+        __builtin_prefetch(x + next * size + column);
+        __builtin_prefetch(dh_in + next * width + (column - i * width));
+        Vec sum = factor * value + gate * Load(dh_in + token * width + (column - i * width), count);
+        if (dx_added.data) sum += Load(dx_added, token * size + column, count);
+        Store(xs(t) + (column - left), count, value);
+        Store(dxs(t) + (column - left), count, sum);
+      });
+    }
+  };
+
+  for (int64_t row = 0; row < k; ++row)
+    std::copy_n(weight + row * size + left, columns, weights(row));
+  for (int64_t first = tokens.begin; first < tokens.end; first += kBlockTokens) {
+    const int64_t block_size = std::min(kBlockTokens, tokens.end - first);
+    for (int64_t t = 0; t < block_size; ++t) read_token(first + t, t);
+    dx_block.AddProduct(block_size, k, {dh_mix + first * k, k, 1}, weight_block);
+    dweight_block.AddProduct(k, block_size, {dh_mix + first * k, 1, k}, x_block);
+    for (int64_t t = 0; t < block_size; ++t)
+      Convert(dxs(t), columns, dx + (first + t) * size + left);
+  }
+  for (int64_t row = 0; row < k; ++row)
+    std::copy_n(dweights(row), columns, dweight + row * size + left);
+}
+
+// `dweight` is a sum over the tokens, so the threads share out the columns. Where those are few,
+// the tokens are split too, into `parts` that each have a `dweight`.
+template <class T>
+void StreamGradients(const Call& call, const T* x) {
+  const int64_t tokens = call.Size("tokens"), size = call.Size("n") * call.Size("width");
+  const int64_t weight_size = call["weight"].size, parts = call["dweights"].size / weight_size;
+  const int64_t part_tokens = CeilDiv(tokens, parts), strips = CeilDiv(size, kBlockColumns);
+  call.threads.ForChunks(parts * strips, 1, [&](int64_t task, int64_t) {
+    const int64_t part = task / strips, left = task % strips * kBlockColumns;
+    StripGradients(call, x, {part * part_tokens, std::min(tokens, (part + 1) * part_tokens)},
+                   {left, std::min(size, left + kBlockColumns)},
+                   call["dweights"].As<float>() + part * weight_size);
+  });
+}
+
+const Kernel kForward("mhc_pre_forward", [](const Call& call) {
+  WithData(call["x"], [&](auto* x) { Forward(call, x); });
+});
+const Kernel kGateGradient("mhc_pre_gate_gradient", [](const Call& call) {
+  WithData(call["x"], [&](auto* x) { GateGradient(call, x); });
+});
+const Kernel kStreamGradients("mhc_pre_stream_gradients", [](const Call& call) {
+  WithData(call["x"], [&](auto* x) { StreamGradients(call, x); });
+});
+
+}  // namespace
+}  // namespace npujax

@@ -1,0 +1,47 @@
+"""`mhc_pre`, `mhc_head` and `mhc_post` in float64 NumPy."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npujax._core.float64 import f64
+
+
+def mhc_pre(
+    x: ArrayLike,
+    phi: ArrayLike,
+    alpha: ArrayLike,
+    bias: ArrayLike,
+    *,
+    gamma: ArrayLike | None = None,
+    norm_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    x, alpha = f64(x), f64(alpha)
+    *lead, n, width = x.shape
+    rms = np.sqrt((x * x).sum((-2, -1), keepdims=True) / max(1, n * width) + norm_eps)
+    normed = (x / rms * (1 if gamma is None else f64(gamma))).reshape(*lead, n * width)
+    z = np.repeat(alpha, [n, n, n * n][: len(alpha)]) * (normed @ f64(phi).T) + f64(bias)
+    sigmoid = np.exp(-np.logaddexp(0, -z))
+    h_in = np.einsum("...i,...id->...d", sigmoid[..., :n] + hc_eps, x)
+    h_res = z[..., 2 * n :].reshape(*lead, n, n) if len(alpha) == 3 else None
+    return h_in, 2 * sigmoid[..., n : 2 * n], h_res
+
+
+def mhc_head(
+    x: ArrayLike,
+    phi: ArrayLike,
+    alpha: ArrayLike,
+    bias: ArrayLike,
+    *,
+    gamma: ArrayLike | None = None,
+    norm_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+) -> np.ndarray:
+    return mhc_pre(x, phi, alpha, bias, gamma=gamma, norm_eps=norm_eps, hc_eps=hc_eps)[0]
+
+
+def mhc_post(
+    x: ArrayLike, h_res: ArrayLike | None, h_out: ArrayLike, h_post: ArrayLike
+) -> np.ndarray:
+    kept = f64(x) if h_res is None else np.einsum("...ij,...id->...jd", f64(h_res), f64(x))
+    return kept + np.einsum("...j,...d->...jd", f64(h_post), f64(h_out))

@@ -1,0 +1,58 @@
+"""`torch.embedding_renorm_` as Ascend has it."""
+
+from typing import Any
+
+import numpy as np
+
+from npujax._core import card, checks, out
+from npujax._core.checks import Indices, Number
+from npujax._core.out import Tensor
+from npujax._ops.renorm.api import check_table, embedding_renorm
+from npujax._ops.renorm.passes import renorm_kernel
+
+
+def embedding_renorm_(
+    input: Tensor, indices: Indices, max_norm: Number, norm_type: float
+) -> Tensor:
+    """`npujax.embedding_renorm`, treating `input` as the Adam operators treat `out`."""
+    out.check_writable(input=input)
+    table, ids = out.read(input, indices)
+    check_table("input", table)
+    ids = checks.indices(ids, table.shape[0])
+    if not isinstance(input, np.ndarray) or checks.is_traced(ids):
+        (result,) = out.write({"input": input}, [embedding_renorm(table, ids, max_norm, norm_type)])
+        return result
+
+    limit = checks.narrow(checks.number("max_norm", max_norm), checks.compute_dtype(table))
+    run = out.host_runner([input], [ids, limit])
+    if run is None:
+        _renorm_through_jax(input, np.asarray(ids), max_norm, norm_type)
+        return input
+    ids, limit = out.host_input(ids, [input]), out.host_input(limit, [input])
+    p = checks.static_number("norm_type", norm_type)
+    return renorm_kernel(run, table, ids, limit, norm_type=p)
+
+
+def _renorm_through_jax(
+    table: np.ndarray, ids: np.ndarray, max_norm: Number, norm_type: float
+) -> None:
+    """Only the named rows go to JAX, and only the changed ones come back.
+
+    That saves two copies of the table, and with x64 off it leaves the other rows of a float64 table
+    unrounded.
+    """
+    named = np.unique(ids)
+    if named.size:  # Repeated up to a power of two, so that few batches need a new compilation.
+        named = np.resize(named, 1 << (named.size - 1).bit_length())
+    before = table[named].astype(checks.dtype_of(table), copy=False)
+    result = embedding_renorm(before, np.arange(named.size), max_norm, norm_type)
+    after = out.to_host("input", result)
+    bits = f"uint{8 * after.itemsize}"
+    changed = (after.view(bits) != before.view(bits)).any(axis=1)
+    table[named[changed]] = after[changed]
+
+
+def limits(input: Any, indices: Any, **_: Any) -> None:
+    """What a card refuses. The schema is PyTorch's own."""
+    card.ranks(2, input=input)
+    card.dtypes("int32", "int64", indices=indices)

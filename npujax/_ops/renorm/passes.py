@@ -1,0 +1,29 @@
+"""The pass, with its call of kernel.cc."""
+
+from functools import partial
+
+import jax
+
+from npujax._core.dispatch import Pass
+from npujax._core.native import Run
+from npujax._ops.renorm import formula
+
+
+def renorm_kernel(
+    run: Run, weight: jax.Array, ids: jax.Array, max_norm: jax.Array, *, norm_type: float
+) -> jax.Array:
+    rows, dim = weight.shape
+    (table,) = run(
+        "renorm",
+        inputs={"ids": ids, "max_norm": max_norm},
+        updates={"weight": weight},
+        rows=rows,
+        dim=dim,
+        norm_type=norm_type,
+    )
+    return table
+
+
+renorm = Pass(
+    formula.renorm, renorm_kernel, partial(formula.renorm, scatters_bits=False), least_size=2**8
+)

@@ -1,0 +1,71 @@
+"""`mhc_sinkhorn`: turns logits into a matrix whose rows and columns sum to about 1."""
+
+from functools import partial
+from typing import Any
+
+import jax
+
+from npujax._core import checks
+from npujax._core.checks import Array, Number
+from npujax._core.sharding import gradient_of
+from npujax._ops.sinkhorn import formula, passes
+
+# Far past convergence. The backward pass keeps two vectors for each iteration of each token.
+MOST_ITERATIONS = 100_000
+
+
+def mhc_sinkhorn(x: Array, *, eps: Number = 1e-6, num_iters: int = 20) -> jax.Array:
+    """Sinkhorn's iteration on `[..., n, n]` logits, in at least float32.
+
+    It starts from `softmax(x, axis=-1) + eps` and divides by the column sums. Then,
+    `num_iters - 1` times, it divides by the row sums and by the column sums. Every divisor is
+    `sum + eps`. Columns end summing to 1, and rows only come close.
+
+    >>> import jax.numpy as jnp
+    >>> with jnp.printoptions(precision=3):
+    ...     print(mhc_sinkhorn(jnp.log(jnp.array([[9.0, 1.0], [2.0, 2.0]]))))
+    [[0.75 0.25]
+     [0.25 0.75]]
+    """
+    return _core(*_checked(x, eps, num_iters))
+
+
+def mhc_sinkhorn_steps(x: Array, eps: Number, num_iters: int) -> tuple[jax.Array, jax.Array]:
+    """Each step's matrix and divisors: `[num_iters, 2, ..., n, n]` and `[num_iters, 2, ..., n]`."""
+    return _steps(*_checked(x, eps, num_iters))
+
+
+def _checked(x: Array, eps: Number, num_iters: int) -> tuple[Array, Any, int]:
+    checks.floats(x=x)
+    eps = checks.narrow(checks.number("eps", eps), checks.compute_dtype(x))
+    return x, eps, checks.count("num_iters", num_iters, MOST_ITERATIONS)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _sinkhorn(x: jax.Array, eps: jax.Array, num_iters: int) -> jax.Array:
+    return passes.forward(x, eps, num_iters=num_iters)
+
+
+def _forward_and_save(x: jax.Array, eps: jax.Array, num_iters: int) -> tuple[jax.Array, Any]:
+    # The backward pass iterates again, which costs less than storing each step.
+    return passes.forward(x, eps, num_iters=num_iters), (x, eps)
+
+
+def _backward(num_iters: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, eps = saved
+    dx, deps = passes.backward(grad, x, eps, num_iters=num_iters)
+    return gradient_of(x, dx), gradient_of(eps, deps)
+
+
+_sinkhorn.defvjp(_forward_and_save, _backward)
+
+
+@partial(jax.jit, static_argnums=2)
+def _core(x: jax.Array, eps: jax.Array, num_iters: int) -> jax.Array:
+    # Inside `jit` these cost nothing after the first call with a shape.
+    checks.rank("x", x, "...", "n", "n")
+    checks.shape("x", x, (*x.shape[:-1], x.shape[-2]), "[..., n, n]")
+    return _sinkhorn(x, eps, num_iters)
+
+
+_steps = jax.jit(formula.steps, static_argnums=2)

@@ -1,0 +1,51 @@
+"""`mhc_sinkhorn` as Ascend has it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._core import card
+from npujax._core.checks import Number, optional_flag
+from npujax._core.out import Tensor, read
+from npujax._ops.sinkhorn.api import mhc_sinkhorn, mhc_sinkhorn_steps
+
+
+def npu_mhc_sinkhorn(
+    x: Tensor, *, eps: Number = 1e-6, num_iters: int = 20, out_flag: int = 0
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """`(y, norm_out, sum_out)`, where `y` is `npujax.mhc_sinkhorn`'s result.
+
+    The other two are `None` unless `out_flag` is 1. Then they are flat, and hold each step's
+    matrices and divisors with the last axis padded to 8: Ascend's sizes, but not its layout.
+    """
+    (x,) = read(x)
+    y = mhc_sinkhorn(x, eps=eps, num_iters=num_iters)
+    if not optional_flag("out_flag", out_flag):
+        return y, None, None
+    if x.shape[-1] > 8:
+        raise ValueError(f"x must have n of at most 8 with out_flag=1, got shape {x.shape}")
+    matrices, divisors = mhc_sinkhorn_steps(x, eps, num_iters)
+    return y, _as_buffer(matrices), _as_buffer(divisors)
+
+
+def _as_buffer(steps: jax.Array) -> jax.Array:
+    padding = [(0, 0)] * (steps.ndim - 1) + [(0, 8 - steps.shape[-1])]
+    return jnp.pad(steps, padding).ravel()
+
+
+def _limits(x: Any, num_iters: int, **_: Any) -> None:
+    card.ranks(3, 4, x=x)
+    card.dtypes("float32", x=x)
+    card.not_empty(x)
+    card.stream_count(x.shape[-1])
+    card.require(1 <= num_iters <= 100, "num_iters must be from 1 to 100", num_iters)
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, int num_iters=20, int out_flag=0)"
+        " -> (Tensor, Tensor?, Tensor?)",
+        _limits,
+    )
+]

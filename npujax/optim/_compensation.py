@@ -1,0 +1,42 @@
+"""Kahan summation for updates that are too small for their parameter's dtype."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from npujax._core import checks
+from npujax._core.checks import Array
+from npujax._ops.adam.formula import rounded_to
+
+
+class CompensatedState(NamedTuple):
+    """`optax.ScaleByAdamState`, and what rounding has so far kept from each parameter."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: Any
+    nu: Any
+    compensation: Any
+
+
+CompensatedState.__module__ = "npujax.optim"  # So that a pickle names the public module.
+
+
+def compensation_dtype(param: Array) -> np.dtype:
+    """The parameter's own, except that what float16 loses is too small for float16."""
+    return checks.compute_dtype(param) if param.dtype == np.float16 else checks.dtype_of(param)
+
+
+def compensate(
+    param: jax.Array, update: jax.Array, compensation: jax.Array, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """An update in `dtype`, and the compensation once `optax.apply_updates` has added it."""
+    start = param.astype(update.dtype)
+    wanted = update + compensation.astype(update.dtype)
+    # An update that lands on a value of the parameter's dtype, so that it matters little whether
+    # XLA rounds the sum.
+    target = rounded_to(start + wanted, param.dtype)
+    given = rounded_to(target - start, dtype)
+    reached = rounded_to(start + given, param.dtype)
+    lost = wanted - (reached - start)
+    return given.astype(dtype), lost.astype(compensation.dtype)
