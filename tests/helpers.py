@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -10,8 +11,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import strategies as st
 
 ROOT = Path(__file__).parent.parent
+
+
+# Hypothesis draws these, and so the values, where a new shape would need a compilation.
+SEEDS = st.integers(0, 2**32 - 1)
 
 
 def normal(seed, shape, dtype=np.float32, scale=1.0):
@@ -101,3 +107,18 @@ def run_python(*args, cwd=ROOT, **environment):
         text=True,
         check=False,
     )
+
+
+def kernels_in(f, *args, **options):
+    """The names of the C++ kernels that the compiled `f(*args)` would call."""
+    text = jax.jit(f, **options).lower(*args).as_text()
+    return set(re.findall(r'kernel = "(\w+)"', text))
+
+
+def around(*boundaries):
+    return sorted({size + step for size in boundaries for step in (-1, 0, 1)})
+
+
+# Around one, two and four vectors of each instruction set.
+VECTOR_SIZES = [1, *around(4, 8, 16, 32, 64)]
+NATIVE_DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]

@@ -1,3 +1,4 @@
+import tracemalloc
 from functools import partial
 
 import jax
@@ -6,10 +7,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import npujax
 from npujax import compat, reference
 from tests.helpers import assert_rounded_once, bits, f64, normal
-from tests.test_linear import exact_gradients
-from tests.test_mhc_post import exact_both_ways, inputs
+from tests.ops.linear.cases import exact_gradients
+from tests.ops.mhc.test_post import exact_both_ways, inputs
 
 # Every number differs, so that two swapped arguments show.
 SHARED = {"lr": 0.2, "beta1": 0.8, "beta2": 0.9, "epsilon": 0.05}
@@ -81,6 +83,7 @@ def assert_unwritten(out):
         assert_array_equal(now[...], before)
 
 
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_out(call, hold):
     out = [hold(a) for a in state()]
     results = call[0](GRAD, out)
@@ -122,6 +125,7 @@ def test_one_immutable_array_may_serve_both_moments(call):
     assert_rounded_once(call[0](GRAD, (var, v, v))[2], call[1](var, v, v, GRAD)[2])
 
 
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_amsgrad_divides_by_the_maximum_and_leaves_it(hold):
     var, m, v = state()
     maximum = hold(np.ones_like(v))
@@ -177,6 +181,7 @@ def test_numpy_beside_traced_inputs_is_refused(call):
 
 
 @pytest.mark.parametrize("ids", [[[0, -4], [2, 2]], []])
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_renorm_in_place(hold, ids, dtype):
     start = normal(0, (4, 6), dtype)
     table = hold(start)
@@ -231,6 +236,7 @@ def test_mhc_post_both_ways(mixes, dtype):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.usefixtures("implementation")
 def test_large_numpy_arrays_are_written_whole(name):
     call, formula = CALLS[name]
     out = [np.resize(a, (1009, 523)) for a in state()]
@@ -241,6 +247,7 @@ def test_large_numpy_arrays_are_written_whole(name):
         assert_rounded_once(got, exact, np.abs(exact).max())
 
 
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_a_gradient_that_overlaps_out_is_read_before_any_write():
     call, formula = CALLS["bert"]
     memory = normal(0, 600_001)
@@ -251,9 +258,30 @@ def test_a_gradient_that_overlaps_out_is_read_before_any_write():
 
 
 def test_batches_of_many_sizes_share_a_renorm_compilation(caplog):
-    with jax.log_compiles():
+    with jax.log_compiles(), npujax.kernels(False):
         for count in range(33, 65):
             table = np.full((70, 13), 2, np.float32)
             compat.embedding_renorm_(table, np.arange(count), 1, np.inf)
             np.testing.assert_allclose(table[:, 0], [1] * count + [2] * (70 - count), rtol=1e-6)
     assert len([m for m in caplog.messages if m.startswith("Compiling")]) == 1
+
+
+@pytest.mark.usefixtures("widest_kernel")
+def test_numpy_memory_goes_to_the_kernel_with_no_copy_and_no_compilation(call, caplog):
+    out, grad = [np.resize(a, (1009, 521)) for a in state()], normal(3, (1009, 521))
+    tracemalloc.start()
+    with jax.log_compiles():
+        call[0](grad, out)
+        compat.embedding_renorm_(out[0], np.arange(1009), 1, 2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 0.05 * grad.nbytes and not caplog.messages
+    np.testing.assert_allclose(np.linalg.norm(out[0], axis=1), 1, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_unaligned_memory_and_a_jax_gradient(call):
+    out = [np.frombuffer(bytearray(b"\0" + a.tobytes()), a.dtype, offset=1) for a in state()]
+    assert_step(call[0](jnp.array(GRAD), [a.reshape(4, 6) for a in out]), call[1])
+    assert_step(call[0](jnp.array(GRAD), state()), call[1])
+    assert_step(call[0](strided(GRAD), state()), call[1])

@@ -1,8 +1,7 @@
 """What holds for every operator, from one table."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import chex
 import jax
@@ -13,50 +12,11 @@ from jax import export, lax
 from jax.test_util import check_grads
 
 import npujax
-from npujax import reference
-from tests.helpers import assert_same, bits, f64, normal
+from tests.helpers import assert_rounded_once, assert_same, bits, f64
+from tests.ops.table import OPERATORS
 
 # Strict dtype and rank promotion are on in every test: see conftest.py.
 
-
-@dataclass(eq=False)
-class Operator:
-    f: Callable
-    shapes: list[str]
-    numbers: dict = field(default_factory=dict)  # Whole, so that an int can spell them.
-
-    def __call__(self, *arrays):
-        return self.f(*arrays, **self.numbers)
-
-    def arrays(self, seed=0, dtype=np.float32, tokens=3):
-        sizes = [tuple(tokens if a == "t" else int(a) for a in s.split(",")) for s in self.shapes]
-        return [jnp.abs(normal([seed, i], size, dtype)) for i, size in enumerate(sizes)]
-
-
-def renorm(weight, **numbers):
-    return npujax.embedding_renorm(weight, [0, -1, 0] if weight.shape[0] != 0 else [], **numbers)
-
-
-def with_gamma(f):
-    # A small `phi` keeps the sigmoids from saturating.
-    return lambda x, phi, alpha, bias, gamma, **k: f(x, phi / 8, alpha, bias, gamma=gamma, **k)
-
-
-EPS = {"norm_eps": 1, "hc_eps": 0}
-ADAM = {"lr": 2, "beta1": 0, "beta2": 0, "epsilon": 1}
-POWERS = {**ADAM, "beta1_power": 0, "beta2_power": 0}
-BERT = {**ADAM, "weight_decay": 1, "max_grad_norm": 1, "global_grad_norm": 3, "step_size": 1}
-OPERATORS = {
-    "apply_adam": Operator(npujax.apply_adam, ["t,5"] * 4, POWERS),
-    "bert_apply_adam": Operator(npujax.bert_apply_adam, ["t,5"] * 4, BERT),
-    "apply_adam_w": Operator(npujax.apply_adam_w, ["t,5"] * 4, {**POWERS, "weight_decay": 1}),
-    "embedding_renorm": Operator(renorm, ["t,5"], {"max_norm": 1}),
-    "linear": Operator(npujax.linear, ["t,5", "4,5", "4"]),
-    "mhc_post": Operator(npujax.mhc_post, ["t,2,5", "t,2,2", "t,5", "t,2"]),
-    "mhc_sinkhorn": Operator(npujax.mhc_sinkhorn, ["t,3,3"], {"eps": 0}),
-    "mhc_pre": Operator(with_gamma(npujax.mhc_pre), ["t,2,5", "8,10", "3", "8", "2,5"], EPS),
-    "mhc_head": Operator(with_gamma(npujax.mhc_head), ["t,2,5", "2,10", "1", "2", "2,5"], EPS),
-}
 WITH_NUMBERS = [name for name, op in OPERATORS.items() if op.numbers]
 
 
@@ -65,13 +25,17 @@ def op(request):
     return OPERATORS[request.param]
 
 
-@pytest.fixture(params=["forward", "backward"])
-def f(request, op):
-    def backward(*arrays):
+def backward(op):
+    def gradients(*arrays):
         y, pull = jax.vjp(op, *arrays)
         return pull(y)
 
-    return op if request.param == "forward" else backward
+    return gradients
+
+
+@pytest.fixture(params=["forward", "backward"])
+def f(request, op):
+    return op if request.param == "forward" else backward(op)
 
 
 def stack(trees):
@@ -79,10 +43,18 @@ def stack(trees):
 
 
 def test_the_table_has_every_operator():
-    assert set(OPERATORS) == set(npujax.__all__) - {"compat", "optim"}
+    assert set(OPERATORS) == set(npujax.__all__) - {"compat", "kernels", "optim"}
 
 
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_the_values_are_the_references(op):
+    arrays = op.arrays()
+    for got, exact in zip(*map(jax.tree.leaves, (op(*arrays), op.expected(*arrays))), strict=True):
+        assert_rounded_once(got, exact, np.abs(exact).max())
+
+
+@pytest.mark.parametrize("kind", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_jit_vmap_scan_and_checkpoint(op, f, kind):
     batch = [op.arrays(seed, kind) for seed in range(2)]
     expected = [f(*arrays) for arrays in batch]
@@ -107,6 +79,7 @@ def test_jit_vmap_scan_and_checkpoint(op, f, kind):
     [jax.vmap, jax.checkpoint, lambda f: lambda *a: lax.map(lambda a: f(*a), a)],
     ids=["vmap", "checkpoint", "scan"],
 )
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_gradient_from_outside_a_transformation(op, wrap):
     batch = [op.arrays(seed) for seed in range(2)]
 
@@ -119,6 +92,7 @@ def test_gradient_from_outside_a_transformation(op, wrap):
         assert_same(gradient(wrap(op), stack(batch)), stack([gradient(op, a) for a in batch]))
 
 
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_vmap_over_one_argument(op, f):
     first, *rest = op.arrays()
     batch = [first, first / 2]
@@ -129,7 +103,8 @@ def test_vmap_over_one_argument(op, f):
 @pytest.mark.parametrize("kind", [jnp.float32, jnp.float16])
 def test_export_with_a_symbolic_size(op, f, kind):
     scope = export.SymbolicScope()
-    specs = [jax.ShapeDtypeStruct(export.symbolic_shape(s, scope=scope), kind) for s in op.shapes]
+    shapes = [export.symbolic_shape(axes, scope=scope) for axes in op.shapes.values()]
+    specs = [jax.ShapeDtypeStruct(shape, kind) for shape in shapes]
     exported = export.export(jax.jit(f), platforms=("cpu", "cuda"))(*specs)
     for tokens in (3, 7):
         arrays = op.arrays(dtype=kind, tokens=tokens)
@@ -142,6 +117,7 @@ def test_x64_changes_nothing_for_float32(op, f):
         assert_same(f(*op.arrays()), expected)
 
 
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_numpy_inputs(op):
     arrays = op.arrays()
     chex.assert_trees_all_equal(op(*map(f64, arrays)), op(*arrays), strict=True)
@@ -150,6 +126,7 @@ def test_numpy_inputs(op):
 
 
 @pytest.mark.parametrize("convert", [jnp.array, np.array])
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_inputs_are_untouched(op, convert):
     arrays = [convert(a) for a in op.arrays()]
     jax.block_until_ready(op(*arrays))
@@ -157,7 +134,14 @@ def test_inputs_are_untouched(op, convert):
         np.testing.assert_array_equal(bits(now), bits(before))
 
 
-def test_empty_arrays(op, f, dtype):
+def test_empty_arrays(op, dtype):
+    if "indices" in op.options:
+        op = replace(op, options=op.options | {"indices": []})
+
+    @jax.jit
+    def f(*arrays):
+        return op(*arrays), backward(op)(*arrays)
+
     got = jax.tree.leaves(f(*op.arrays(dtype=dtype, tokens=0)))
     full = jax.tree.leaves(jax.eval_shape(f, *op.arrays(dtype=dtype, tokens=7)))
     assert [a.shape for a in got] == [tuple(0 if n == 7 else n for n in a.shape) for a in full]
@@ -169,7 +153,7 @@ SPELLINGS = [
     float,
     np.float32,
     np.float64,
-    np.int64,
+    lambda x: np.int64(x) if x == int(x) else x,
     jnp.asarray,
     jnp.bfloat16,
     lambda x: jnp.asarray(float(x)),
@@ -186,11 +170,13 @@ def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
         arrays = op.arrays(tokens=11)
         expected = op(*arrays)
         for spell in SPELLINGS:
-            assert_same(op.f(*arrays, **{k: spell(x) for k, x in op.numbers.items()}), expected)
+            assert_same(op(*arrays, **{k: spell(x) for k, x in op.numbers.items()}), expected)
         for key, value in op.numbers.items():
-            op.f(*arrays, **{**op.numbers, key: value + 0.5})
+            op(*arrays, **{key: value + 0.0625})
     compiled = [m for m in caplog.messages if m.startswith("Compiling") and "[11," in m]
-    assert len([m for m in compiled if re.search("_step|_renorm|_results|_sinkhorn", m)]) == 1
+    assert (
+        len([m for m in compiled if re.search(r"jit\((step|_renorm|_pre|_head|_core)\)", m)]) == 1
+    )
 
 
 @pytest.mark.parametrize("name", WITH_NUMBERS)
@@ -198,16 +184,17 @@ def test_traced_numbers(name):
     op = OPERATORS[name]
     arrays = op.arrays()
     chex.clear_trace_counter()
-    traced = jax.jit(chex.assert_max_traces(lambda numbers: op.f(*arrays, **numbers), n=1))
-    for shift in (0.25, 0.5):
+    traced = jax.jit(chex.assert_max_traces(lambda numbers: op(*arrays, **numbers), n=1))
+    for shift in (0.0625, 0.125):
         numbers = {key: value + shift for key, value in op.numbers.items()}
-        assert_same(traced(numbers), op.f(*arrays, **numbers))
+        assert_same(traced(numbers), op(*arrays, **numbers))
         for key, value in numbers.items():
-            one = jax.jit(lambda x, key=key, numbers=numbers: op.f(*arrays, **{**numbers, key: x}))
-            assert_same(one(value), op.f(*arrays, **numbers))
+            one = jax.jit(lambda x, key=key, numbers=numbers: op(*arrays, **{**numbers, key: x}))
+            assert_same(one(value), op(*arrays, **numbers))
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if re.search("adam|renorm", name)])
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_donated_memory_is_reused(name, dtype):
     op = OPERATORS[name]
     arrays = op.arrays(dtype=dtype)
@@ -226,7 +213,7 @@ def test_second_derivatives_and_forward_mode(name):
         # The operators are quadratic, so these differences of the reference are exact.
         def along(t):
             moved = (f64(a) + t * f64(d) for a, d in zip(arrays, tangents, strict=True))
-            return getattr(reference, name)(*moved)
+            return op.expected(*moved)
 
         def total(t):
             return op(*(a + t * d for a, d in zip(arrays, tangents, strict=True))).sum()
@@ -244,20 +231,34 @@ def test_derivatives_to_second_order_in_arrays_and_numbers(name):
     op = OPERATORS[name]
     with jax.enable_x64():
         numbers = dict.fromkeys(op.numbers, jnp.float64(0.1))
-        check_grads(lambda a, n: op.f(*a, **n), (op.arrays(dtype=np.float64), numbers), 2, ["rev"])
+        check_grads(lambda a, n: op(*a, **n), (op.arrays(dtype=np.float64), numbers), 2, ["rev"])
 
 
 @pytest.mark.parametrize("name", ["mhc_sinkhorn", "mhc_pre", "mhc_head"])
 def test_hessian_against_differences_of_the_reference(name):
     op = OPERATORS[name]
-    exact = getattr(reference, name)
-    exact = exact if name == "mhc_sinkhorn" else with_gamma(exact)
     with jax.enable_x64():
         arrays, tangents = (op.arrays(seed, np.float64) for seed in (0, 1))
 
         def along(f, t):
-            results = f(*(a + t * d for a, d in zip(arrays, tangents, strict=True)), **op.numbers)
+            results = f(*(a + t * d for a, d in zip(arrays, tangents, strict=True)))
             return sum((y * y).sum() for y in jax.tree.leaves(results))
 
+        exact = op.expected
         curvature = (along(exact, 1e-4) - 2 * along(exact, 0) + along(exact, -1e-4)) / 1e-8
-        assert jax.hessian(lambda t: along(op.f, t))(0.0) == pytest.approx(curvature, rel=1e-5)
+        assert jax.hessian(lambda t: along(op, t))(0.0) == pytest.approx(curvature, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "linear"])
+def test_a_kernel_has_the_second_derivatives_of_its_formula(name, widest_kernel):
+    op = OPERATORS[name]
+    arrays, tangents = op.arrays(0), op.arrays(1)
+
+    def total(t):
+        results = op(*(a + t * d for a, d in zip(arrays, tangents, strict=True)))
+        return sum((y * y).sum() for y in jax.tree.leaves(results))
+
+    both_ways = jax.jit(lambda t: (jax.hessian(total)(t), jax.grad(jax.grad(total))(t)))
+    with npujax.kernels(False):
+        expected = both_ways(0.0)
+    np.testing.assert_allclose(both_ways(0.0), expected, rtol=1e-5)

@@ -2,26 +2,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes
+from hypothesis import given, settings
 
 from npujax import linear, reference
-from tests.helpers import assert_rounded_once, f64, normal
+from tests.helpers import NATIVE_DTYPES, SEEDS, assert_rounded_once, f64, normal
+from tests.ops.linear.cases import exact_gradients
 
-pytestmark = pytest.mark.usefixtures("formulation")
-
-
-def exact_gradients(grad, x, weight):
-    lead = list(range(x.ndim - 1))
-    return grad @ weight, np.tensordot(grad, x, (lead, lead)), grad.sum(tuple(lead))
+pytestmark = pytest.mark.usefixtures("formula_or_accelerator")
 
 
-def check(lead, inner, outer, dtype, with_bias=True, f=linear):
-    x, weight = normal(0, (*lead, inner), dtype), normal(1, (outer, inner), dtype)
-    arrays = [x, weight, normal(2, outer, dtype)][: 2 + with_bias]
-    grad = normal(3, (*lead, outer), dtype)
-    y, pull = jax.vjp(f, *arrays)
+def check(lead, inner, outer, dtype, with_bias=True, seed=0):
+    x, weight = normal(seed, (*lead, inner), dtype), normal(seed + 1, (outer, inner), dtype)
+    arrays = [x, weight, normal(seed + 2, outer, dtype)][: 2 + with_bias]
+    grad = normal(seed + 3, (*lead, outer), dtype)
+    y, pull = jax.vjp(linear, *arrays)
     exact = reference.linear(*arrays), *exact_gradients(f64(grad), f64(x), f64(weight))
     sizes = [np.abs(f64(a)) for a in (grad, *arrays)]
     terms = reference.linear(*sizes[1:]), *exact_gradients(*sizes[:3])
@@ -35,14 +29,14 @@ def test_every_element_and_gradient(with_bias, dtype):
     check((3, 41), 456, 79, dtype, with_bias)
 
 
-@given(
-    lead=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5),
-    inner=st.integers(0, 40),
-    outer=st.integers(0, 9),
-    kind=st.sampled_from([jnp.float32, jnp.float16, jnp.bfloat16]),
+@pytest.mark.parametrize(
+    ("lead", "inner", "outer"), [((), 7, 3), ((2, 0), 4, 1), ((3,), 0, 2), ((2, 1, 3), 33, 0)]
 )
-def test_any_shape(lead, inner, outer, kind):
-    check(lead, inner, outer, kind)
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+@settings(max_examples=5)
+@given(seed=SEEDS)
+def test_any_values_in_odd_shapes(lead, inner, outer, kind, seed):
+    check(lead, inner, outer, kind, seed=seed)
 
 
 def test_gradients_over_thousands_of_rows(dtype):

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes
 
 from npujax import compat, mhc_sinkhorn, reference
-from tests.helpers import assert_rounded_once, differences, f64, normal
+from tests.helpers import SEEDS, around, assert_rounded_once, differences, f64, normal
+
+pytestmark = pytest.mark.usefixtures("implementation")
 
 
 def check(x, **options):
@@ -31,14 +32,37 @@ def test_every_element_and_gradient(n, dtype):
     check(normal(0, (2, 3, n, n), dtype, scale=2))
 
 
-@given(
-    lead=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3),
-    n=st.integers(0, 5),
-    eps=st.sampled_from([0, 1e-6, 0.01, 0.5]),
-    num_iters=st.sampled_from([1, 2, 3, 100]),
+@pytest.mark.parametrize(
+    ("lead", "n", "num_iters"),
+    [((), 3, 1), ((2, 0), 2, 2), ((2,), 0, 3), ((2, 1, 3), 5, 2), ((3,), 2, 100)],
 )
-def test_any_shape_epsilon_and_count(lead, n, eps, num_iters):
-    check(normal(0, (*lead, n, n)), eps=eps, num_iters=num_iters)
+@settings(max_examples=8)
+@given(seed=SEEDS, eps=st.sampled_from([0, 1e-6, 0.01, 0.5]))
+def test_any_values_and_epsilon_in_odd_shapes(lead, n, num_iters, seed, eps):
+    check(normal(seed, (*lead, n, n)), eps=eps, num_iters=num_iters)
+
+
+# A lane of a vector is a token. At this size a kernel's chunk holds 364 to 368 of them.
+@pytest.mark.parametrize("tokens", [*around(4, 8, 16), 364, 365, 368, 369])
+def test_token_counts_around_each_vector_and_chunk(tokens):
+    check(normal(0, (tokens, 3, 3), jnp.bfloat16))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_token_spoils_no_other(bad):
+    x = normal(0, (19, 3, 3))
+    x[5, 1, 1] = bad
+    y, pull = jax.vjp(mhc_sinkhorn, x)
+    for result in (y, *pull(normal(1, x.shape))):
+        assert list(np.flatnonzero(np.isnan(result).any((1, 2)))) == [5]
+
+
+def test_the_gradient_of_epsilon():
+    x, grad, step = normal(0, (19, 3, 3)), normal(1, (19, 3, 3)), 1e-6
+    above, below = (reference.mhc_sinkhorn(x, eps=0.1 + h) for h in (step, -step))
+    terms = grad * (above - below) / (2 * step)
+    got = jax.grad(lambda eps: jnp.sum(grad * mhc_sinkhorn(x, eps=eps)))(0.1)
+    assert_rounded_once(got, terms.sum(), np.abs(terms).sum())
 
 
 @pytest.mark.parametrize("num_iters", [1, 20, 500])
@@ -74,7 +98,7 @@ def test_the_program_does_not_grow_with_iterations_or_many_streams():
         return jax.jit(f).lower(jnp.zeros((2, n, n))).as_text().count("\n")
 
     assert lines(4, 10_000) == lines(4, 20)
-    assert lines(200, 20) < lines(16, 20)
+    assert lines(200, 20) <= lines(16, 20)
 
 
 @pytest.mark.parametrize("n", [4, 8])

@@ -4,28 +4,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes
+from hypothesis import given, settings
 
 import npujax
 from npujax import compat, reference
-from tests.helpers import assert_rounded_once, assert_same, differences, f64, normal
+from tests.helpers import (
+    NATIVE_DTYPES,
+    SEEDS,
+    VECTOR_SIZES,
+    assert_rounded_once,
+    assert_same,
+    differences,
+    f64,
+    normal,
+)
+from tests.ops.mhc import cases
 
-pytestmark = pytest.mark.usefixtures("formulation")
+pytestmark = pytest.mark.usefixtures("any_form")
 
 # Large and unequal, so that a misplaced one shows.
 EPS = {"norm_eps": 0.3, "hc_eps": 0.05}
 
 
-def inputs(lead, n, width, dtype, groups=3, gamma=True, parameters=np.float32):
+def inputs(lead, n, width, dtype, groups=3, gamma=True, parameters=np.float32, seed=0):
     rows = sum([n, n, n * n][:groups])
     return [
-        normal(0, (*lead, n, width), dtype),
-        normal(1, (rows, n * width), parameters, scale=max(1, n * width) ** -0.5),
+        normal(seed, (*lead, n, width), dtype),
+        normal(seed + 1, (rows, n * width), parameters, scale=max(1, n * width) ** -0.5),
         np.array([0.5, -0.8, 1.3][:groups]).astype(parameters),
-        normal(2, rows, parameters),
-        normal(3, (n, width), parameters) if gamma else None,
+        normal(seed + 2, rows, parameters),
+        normal(seed + 3, (n, width), parameters) if gamma else None,
     ]
 
 
@@ -66,16 +74,22 @@ def test_every_element_and_gradient(n, groups, dtype):
     check(inputs((2, 3), n, 5, dtype, groups, parameters=parameters))
 
 
-@given(
-    lead=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3),
-    n=st.integers(1, 3),
-    width=st.integers(0, 6),
-    kinds=st.tuples(*[st.sampled_from([jnp.float32, jnp.float16, jnp.bfloat16])] * 2),
-    groups=st.integers(1, 3),
-    gamma=st.booleans(),
+F32, BF16, F16 = NATIVE_DTYPES
+
+
+@pytest.mark.parametrize(
+    ("lead", "n", "width", "kinds", "groups", "gamma"),
+    [
+        ((), 2, 3, (F16, BF16), 3, False),
+        ((2, 0), 3, 2, (BF16, F32), 2, True),
+        ((2,), 2, 0, (F32, F16), 3, True),
+        ((2, 1, 3), 1, 6, (BF16, F16), 1, False),
+    ],
 )
-def test_any_shape_and_mix_of_dtypes(lead, n, width, kinds, groups, gamma):
-    check(inputs(lead, n, width, kinds[0], groups, gamma, kinds[1]))
+@settings(max_examples=4)
+@given(seed=SEEDS)
+def test_any_values_in_odd_shapes_and_dtypes(lead, n, width, kinds, groups, gamma, seed):
+    check(inputs(lead, n, width, kinds[0], groups, gamma, kinds[1], seed))
 
 
 @pytest.mark.parametrize("norm_eps", [1e-6, 1e-30])
@@ -99,29 +113,53 @@ def test_float16_streams_whose_squares_overflow():
     jax.tree.map(assert_close, call(npujax, x, *rest), call(reference, x, *rest))
 
 
-# At n = 4 and D = 512 a tile of the CPU's loops holds 128 tokens.
-@pytest.mark.parametrize("lead", [(129,), (256,), (3, 101)])
-@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
-def test_tiles_give_what_float64_gives_untiled(lead, kind, wrap):
-    arrays = inputs(lead, 4, 512, kind)
+def check_by_chain_rule(tokens, n, width, kind, wrap=lambda f: f):
+    """For sizes at which differences would take too long."""
+    arrays = x, phi, alpha, bias, gamma = inputs((tokens,), n, width, kind)
     results, pull = jax.vjp(wrap(partial(call, npujax)), *arrays)
-    jax.tree.map(assert_close, results, call(reference, *arrays))
-    grad = like(results)
-    tokens = jax.tree.map(lambda a: f64(a).reshape(-1, *a.shape[len(lead) :]), (arrays[0], grad))
+    *exact, inv_rms, h_mix, h_pre = cases.pre(*arrays, **EPS, out_flag=1, inner_precise=0)
+    jax.tree.map(assert_close, results, tuple(exact))
+    grads, parameters = like(results), [*map(f64, (phi, alpha, gamma))]
+    per_token = [f64(x), inv_rms, h_mix, h_pre, exact[1], *map(f64, grads)]
 
-    def one_token(x, grad):
-        return jax.vjp(partial(call, npujax), x, *map(f64, arrays[1:]))[1](grad)
+    def one_token(t):
+        x, *rest = (a[t : t + 1] for a in per_token)
+        return cases.exact_pre_gradients(x, *parameters, *rest, EPS["hc_eps"])
 
-    with jax.enable_x64():
-        exact_dx, *terms = map(np.asarray, jax.vmap(one_token)(*tokens))
-    dx, *sums = pull(grad)
-    assert_close(dx, exact_dx.reshape(dx.shape))
+    exact_dx, *terms = map(np.stack, zip(*map(one_token, range(tokens)), strict=True))
+    dx, *sums = pull(grads)
+    assert_close(dx, exact_dx[:, 0])
     for got, by_token in zip(sums, terms, strict=True):
         assert_rounded_once(got, by_token.sum(0), np.abs(by_token).sum(0).max())
 
 
-def test_tiles_under_vmap_and_a_second_derivative():
+# A kernel takes 24 tokens and 1024 columns at a time, and splits narrow streams from 512 tokens.
+@pytest.mark.parametrize(
+    ("tokens", "n", "width", "kind"),
+    [
+        (23, 3, 341, F16),
+        (24, 4, 256, BF16),
+        (25, 5, 205, F32),
+        (49, 2, 1100, BF16),
+        (777, 2, 9, F16),
+    ],
+)
+def test_sizes_around_a_block(tokens, n, width, kind):
+    check_by_chain_rule(tokens, n, width, kind)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+def test_widths_around_each_vector(kind):
+    for width in VECTOR_SIZES:
+        check_by_chain_rule(5, 1, width, kind)
+
+
+def test_16_bit_streams_under_checkpoint():
+    check_by_chain_rule(129, 4, 512, BF16, jax.checkpoint)
+
+
+def test_blocks_under_vmap_and_a_second_derivative():
     x, phi, *rest = inputs((2, 130), 4, 512, jnp.bfloat16)
 
     def penalty(phi, x):

@@ -6,13 +6,21 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes
 
 import npujax
-from npujax import reference
-from tests.helpers import assert_rounded_once, f64, normal
+from npujax import compat, reference
+from tests.helpers import (
+    NATIVE_DTYPES,
+    SEEDS,
+    VECTOR_SIZES,
+    around,
+    assert_rounded_once,
+    bits,
+    f64,
+    normal,
+)
 
-pytestmark = pytest.mark.usefixtures("formulation")
+pytestmark = pytest.mark.usefixtures("implementation")
 
 POWERS = {"beta1_power": 0.9**3, "beta2_power": 0.999**3}
 CLIPPED = {"max_grad_norm": 1, "global_grad_norm": 4.0}
@@ -32,8 +40,8 @@ VARIANTS = {
 }
 
 
-def inputs(shape, dtypes, scale=1.0):
-    var, m, root, grad = (normal(seed, shape, np.float64) for seed in range(4))
+def inputs(shape, dtypes, scale=1.0, seed=0):
+    var, m, root, grad = (normal(seed + i, shape, np.float64) for i in range(4))
     arrays = var, scale * m, (scale * root) ** 2, scale * grad
     return [np.asarray(a).astype(dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
 
@@ -47,11 +55,9 @@ def check(variant, arrays, **more):
     # With `m` and `grad` of one sign nothing cancels, which gives the size of the terms.
     var, m, v, grad = (np.abs(f64(a)) for a in arrays)
     moved, m_terms, _ = formula(0 * var, m, v, -grad if "maximize" in options else grad)
-    # `var'` may come from stored bfloat16 moments: one unit in the last place of the update.
-    stored = jnp.bfloat16 in (arrays[1].dtype, arrays[2].dtype)
     assert type(got) is tuple
     assert [a.dtype for a in got] == [a.dtype for a in arrays[:3]]
-    assert_rounded_once(got[0], exact[0], var + np.abs(moved), stored * 2**-7 * np.abs(moved))
+    assert_rounded_once(got[0], exact[0], var + np.abs(moved))
     assert_rounded_once(got[1], exact[1], m_terms)
     assert_rounded_once(got[2], exact[2])
 
@@ -66,15 +72,65 @@ def test_gradients_as_small_as_epsilon(variant):
     check(variant, inputs(200, [np.float32] * 4, scale=1e-7))
 
 
+F32, BF16, F16 = NATIVE_DTYPES
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtypes"),
+    [
+        ((), [F16, BF16, F32, F16]),
+        ((3, 0, 2), [BF16, F32, F32, BF16]),
+        ((2, 3, 7), [BF16, F32, F32, BF16]),
+        ((45,), [F16, F32, F32, F16]),
+        ((45,), [BF16, F32, F32, F32]),
+        ((5, 9), [F32, BF16, F16, BF16]),
+    ],
+)
 @given(
     variant=st.sampled_from(list(VARIANTS)),
-    shape=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=9),
-    dtypes=st.tuples(*[st.sampled_from([jnp.float32, jnp.float16, jnp.bfloat16])] * 4),
+    seed=SEEDS,
     beta1=st.floats(0, 0.99),
     beta2=st.floats(0.5, 0.9999),
 )
-def test_any_shape_and_mix_of_dtypes(variant, shape, dtypes, beta1, beta2):
-    check(variant, inputs(shape, dtypes), beta1=beta1, beta2=beta2)
+def test_any_values_in_a_mix_of_dtypes(variant, shape, dtypes, seed, beta1, beta2):
+    check(variant, inputs(shape, dtypes, seed=seed), beta1=beta1, beta2=beta2)
+
+
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+def test_sizes_around_each_vector_and_chunk(kind):
+    for size in [*VECTOR_SIZES, *around(2**16), 2**17 + 37]:
+        check("bert", inputs(size, [kind] * 4))
+
+
+@pytest.mark.parametrize("kind", [BF16, F16])
+def test_every_16_bit_value_is_read_exactly_and_ties_round_to_even(kind):
+    every = np.arange(2**16, dtype=np.uint16).view(kind)
+    with np.errstate(all="ignore"):
+        # Between neighbours the mean is a tie, or a float32 subnormal, which is flushed.
+        exact = f64(every) / 2 + f64(np.roll(every, 1)) / 2
+        is_ordinary = ~(np.abs(exact) < 1e-37)
+        expected = exact.astype(kind)
+    zero = np.zeros_like(every)
+    _, m, _ = npujax.bert_apply_adam(zero, every, zero, np.roll(every, 1), lr=0, beta1=0.5)
+    np.testing.assert_array_equal(f64(m)[is_ordinary], f64(expected)[is_ordinary])
+
+
+@pytest.mark.parametrize("kind", [BF16, F16])
+def test_narrowing_keeps_every_nan_and_overflows_to_infinity(kind):
+    grad = np.array([0, 0, 0, 3.4e38, -3.4e38] * 7, np.float32)
+    bits(grad)[np.flatnonzero(grad == 0)] = [0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001] * 7
+    zero = np.zeros(35, kind)
+    _, m, _ = npujax.bert_apply_adam(zero, zero, zero, grad, lr=0, beta1=0)
+    np.testing.assert_array_equal(f64(m), [np.nan, np.nan, np.nan, np.inf, -np.inf] * 7)
+
+
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+def test_amsgrad_keeps_a_nan_from_either_side(kind):
+    var, m, v, grad = inputs(37, [kind] * 4)
+    maximum = np.ones_like(v)
+    maximum[1], v[35] = np.nan, np.nan
+    got = compat.npu_apply_adam_w(*[0.5] * 7, grad, maximum, True, False, out=(var, m, v))
+    assert list(np.flatnonzero(np.isnan(f64(got[0])))) == [1, 35]
 
 
 @pytest.mark.parametrize("variant", ["adam", "bert", "adam_w"])
@@ -155,6 +211,5 @@ def test_gradient_through_a_step(moments):
     exact, h = partial(total, reference.apply_adam), 1e-6
     by_grad = (exact(f64(grad) + h, 0.1) - exact(f64(grad) - h, 0.1)) / (2 * h)
     by_lr = (exact(grad, 1) - exact(grad, 0)).sum()
-    tolerance = 2**-6 if moments == jnp.bfloat16 else 1e-5
-    np.testing.assert_allclose(got[0], by_grad, rtol=tolerance)
-    np.testing.assert_allclose(got[1], by_lr, rtol=tolerance)
+    np.testing.assert_allclose(got[0], by_grad, rtol=1e-5)
+    np.testing.assert_allclose(got[1], by_lr, rtol=1e-5)

@@ -2,33 +2,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes
+from hypothesis import given, settings
 
 from npujax import mhc_post, reference
-from tests.helpers import assert_rounded_once, f64, normal
+from tests.helpers import (
+    NATIVE_DTYPES,
+    SEEDS,
+    VECTOR_SIZES,
+    around,
+    assert_rounded_once,
+    f64,
+    normal,
+)
+from tests.ops.mhc.cases import exact_post_gradients
 
-pytestmark = pytest.mark.usefixtures("formulation")
+pytestmark = pytest.mark.usefixtures("any_form")
 
 
-def inputs(lead, n, width, dtype, coefficients=np.float32):
+def inputs(lead, n, width, dtype, coefficients=np.float32, seed=0):
     return [
-        normal(0, (*lead, n, width), dtype),
-        normal(1, (*lead, n, n), coefficients),
-        normal(2, (*lead, width), dtype),
-        normal(3, (*lead, n), coefficients),
+        normal(seed, (*lead, n, width), dtype),
+        normal(seed + 1, (*lead, n, n), coefficients),
+        normal(seed + 2, (*lead, width), dtype),
+        normal(seed + 3, (*lead, n), coefficients),
     ]
 
 
-def exact_both_ways(grad, x, h_res, h_out, h_post):
-    return (
-        reference.mhc_post(x, h_res, h_out, h_post),
-        grad if h_res is None else h_res @ grad,
-        None if h_res is None else x @ grad.mT,
-        (h_post[..., None] * grad).sum(-2),
-        (h_out[..., None, :] * grad).sum(-1),
-    )
+def exact_both_ways(grad, *arrays):
+    return reference.mhc_post(*arrays), *exact_post_gradients(grad, *arrays)
 
 
 def check(arrays, f=mhc_post):
@@ -58,14 +59,29 @@ def test_without_h_res(dtype):
     check([x, None, h_out, h_post])
 
 
-@given(
-    lead=array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4),
-    n=st.integers(1, 8),
-    width=st.integers(0, 40),
-    kinds=st.tuples(*[st.sampled_from([jnp.float32, jnp.float16, jnp.bfloat16])] * 2),
+F32, BF16, F16 = NATIVE_DTYPES
+
+
+@pytest.mark.parametrize(
+    ("lead", "n", "width", "kinds"),
+    [
+        ((), 2, 7, (F16, BF16)),
+        ((2, 0), 3, 5, (BF16, F32)),
+        ((2,), 5, 0, (F32, F16)),
+        ((2, 1, 3), 7, 33, (BF16, F16)),
+        ((4,), 8, 1, (F32, BF16)),
+    ],
 )
-def test_any_shape_and_mix_of_dtypes(lead, n, width, kinds):
-    check(inputs(lead, n, width, *kinds))
+@settings(max_examples=5)
+@given(seed=SEEDS)
+def test_any_values_in_odd_shapes_and_dtypes(lead, n, width, kinds, seed):
+    check(inputs(lead, n, width, *kinds, seed))
+
+
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+def test_widths_around_each_vector(kind):
+    for width in VECTOR_SIZES:
+        check(inputs((2,), 3, width, kind))
 
 
 def test_the_sum_runs_over_the_first_index():
@@ -75,11 +91,10 @@ def test_the_sum_runs_over_the_first_index():
     np.testing.assert_array_equal(y, [[100], [1], [10]])
 
 
-# Past 8 streams the CPU's backward pass loops over tiles, which hold 32 tokens at this size.
-@pytest.mark.parametrize("lead", [(32,), (33,), (64,), (101,), (3, 23)])
-@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
-def test_token_counts_around_the_tile_size(lead, kind):
-    check(inputs(lead, 9, 900, kind))
+# At this size a kernel's chunk holds 9 tokens.
+@pytest.mark.parametrize("lead", [*zip(around(9)), (3, 7)])
+def test_token_counts_around_a_chunk(lead):
+    check(inputs(lead, 9, 900, BF16))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +102,7 @@ def test_token_counts_around_the_tile_size(lead, kind):
     [jax.vmap, jax.checkpoint, lambda f: lambda *a: jax.lax.map(lambda a: f(*a), a)],
     ids=["vmap", "checkpoint", "scan"],
 )
-def test_tiles_under_transformations(wrap):
+def test_chunks_under_transformations(wrap):
     check(inputs((2, 40), 9, 900, jnp.bfloat16), wrap(mhc_post))
 
 

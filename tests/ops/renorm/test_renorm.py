@@ -7,9 +7,18 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from npujax import embedding_renorm, reference
-from tests.helpers import assert_rounded_once, bits, f64, normal
+from tests.helpers import (
+    NATIVE_DTYPES,
+    SEEDS,
+    VECTOR_SIZES,
+    around,
+    assert_rounded_once,
+    bits,
+    f64,
+    normal,
+)
 
-pytestmark = pytest.mark.usefixtures("formulation")
+pytestmark = pytest.mark.usefixtures("any_form")
 
 NORMS = [2, 1, 0, 0.5, 3, 10, -1, np.inf, -np.inf]
 traced = jax.jit(embedding_renorm, static_argnums=3)
@@ -37,17 +46,29 @@ def test_every_element(p, count, dtype):
     assert 0 < changed.sum() < len(np.unique(ids % 30))
 
 
+@pytest.mark.parametrize("dim", [1, 70])
 @given(
-    rows=st.integers(1, 9),
-    dim=st.integers(1, 70),
+    seed=SEEDS,
     p=st.sampled_from(NORMS),
     power=st.integers(-15, 25),
-    data=st.data(),
+    ids=st.lists(st.integers(-9, 8), min_size=5, max_size=5),
 )
-def test_any_shape_and_magnitude(rows, dim, p, power, data):
-    ids = data.draw(st.lists(st.integers(-rows, rows - 1), max_size=12))
+def test_any_rows_and_magnitude(dim, seed, p, power, ids):
     max_norm = 0.7 * 10.0 ** min(power, 0) if p else 0.7
-    check(normal(0, (rows, dim), scale=10.0**power), ids, max_norm, p)
+    check(normal(seed, (9, dim), scale=10.0**power), ids, max_norm, p)
+
+
+@pytest.mark.parametrize(("kind", "p"), zip(NATIVE_DTYPES, [-np.inf, 2, 1], strict=True))
+def test_widths_around_each_vector(kind, p):
+    for dim in VECTOR_SIZES:
+        assert list(check(normal(0, (3, dim), kind), [0, 2], 1e-3, p)) == [True, False, True]
+
+
+# At this width a kernel's chunk holds 64 named rows, or 1024 copied ones.
+@pytest.mark.parametrize("count", around(64))
+def test_counts_around_a_chunk(count):
+    ids = np.random.default_rng(0).permutation(960 + count)[:count]
+    assert check(normal(0, (960 + count, 1024), jnp.bfloat16), ids, 1).sum() == count
 
 
 @pytest.mark.parametrize(
@@ -94,11 +115,11 @@ def test_a_row_named_twice_is_scaled_once(ids, renorm):
 
 @pytest.mark.parametrize("p", NORMS)
 @pytest.mark.parametrize("ids", [[0, 1], [0, 1, 1, 1]])
-def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, formulation):
+def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):
     table = np.full((3, 300), 5, dtype)
     table[0, 7] = table[2, 0] = np.nan
-    # The CPU's scatter, which the library does not use, converts a whole bfloat16 table.
-    if (formulation, jax.default_backend(), dtype) != ("default", "cpu", jnp.bfloat16):
+    # On a CPU, which never gets that form, old releases' scatter converts a bfloat16 table.
+    if (any_form, jax.default_backend(), dtype) != ("accelerator", "cpu", jnp.bfloat16):
         bits(table)[[0, 2], [7, 0]] |= 5  # a payload
     bits(table)[[0, 2], 1] = 1  # a subnormal
     table[2, 2] = -0.0
