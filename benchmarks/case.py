@@ -18,10 +18,10 @@ Run = Callable[[], Any]
 
 @dataclass
 class Case:
-    """The peers are built only when asked for, since each holds a copy of the inputs."""
+    """A contender is built only when asked for, since each holds a copy of the inputs."""
 
     size: str
-    ours: "Jitted"
+    ours: Callable[[], "Jitted"]
     plain: Callable[[], "Jitted"]
     pytorch: Callable[[], Run]
     least_bytes: int  # What any implementation must read and write.
@@ -31,7 +31,7 @@ class Jitted:
     """A compiled `f(*arguments)`. With `donate`, it turns a first argument into the next one."""
 
     def __init__(self, f: Callable[..., Any], *arguments: Any, donate: bool = False) -> None:
-        self.arguments, self.donate = list(arguments), donate
+        self.source, self.arguments, self.donate = f, list(arguments), donate
         if donate:
             self.arguments[0] = jax.tree.map(jnp.copy, arguments[0])
         start = time.perf_counter()
@@ -44,6 +44,9 @@ class Jitted:
             return result
         self.arguments[0] = result
         return result[0]
+
+    def not_donating(self) -> Run:
+        return Jitted(self.source, *self.arguments)
 
 
 _seeds = itertools.count()

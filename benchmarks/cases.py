@@ -21,7 +21,12 @@ from benchmarks.case import Case, Jitted, Run, count, nbytes, normal, to_torch
 _LATE, _LR, _EPS, _DECAY = 100_000, 0.1, 1e-4, 0.01
 
 
-def optimizer_step(optimizer: Any, carry: Any, grads: Any) -> Any:
+def our_step(optimizer: Any, carry: Any, grads: Any) -> Any:
+    params, state = carry
+    return optimizer.step(grads, state, params)
+
+
+def optax_step(optimizer: Any, carry: Any, grads: Any) -> Any:
     params, state = carry
     updates, state = optimizer.update(grads, state, params)
     return optax.apply_updates(params, updates), state
@@ -45,8 +50,8 @@ def _adam(size: str, shapes: list[tuple[int, ...]], dtype: Any, ours: Callable[.
 
     return Case(
         size,
-        Jitted(ours, (params, state), grads, donate=True),
-        lambda: Jitted(partial(optimizer_step, plain), plain_carry, grads, donate=True),
+        lambda: Jitted(ours, (params, state), grads, donate=True),
+        lambda: Jitted(partial(optax_step, plain), plain_carry, grads, donate=True),
         pytorch,
         7 * nbytes(params),
     )
@@ -77,7 +82,7 @@ def adamw(dtype: Any, scale: float) -> Case:
     shapes = list(_bert_base_shapes(max(1, round(768 * math.sqrt(scale)))))
     optimizer = npujax.optim.adamw(_LR, eps=_EPS, weight_decay=_DECAY)
     size = f"{sum(map(math.prod, shapes))} values in {len(shapes)} leaves"
-    return _adam(size, shapes, dtype, partial(optimizer_step, optimizer))
+    return _adam(size, shapes, dtype, partial(our_step, optimizer))
 
 
 def embedding_renorm(dtype: Any, scale: float) -> Case:
@@ -106,7 +111,7 @@ def embedding_renorm(dtype: Any, scale: float) -> Case:
 
     return Case(
         f"{rows} x {dim}, {named} indices",
-        jitted(npujax.embedding_renorm),
+        lambda: jitted(npujax.embedding_renorm),
         lambda: jitted(gather_and_scatter),
         pytorch,
         2 * len(np.unique(ids)) * dim * table.dtype.itemsize,
@@ -119,7 +124,7 @@ def linear(dtype: Any, scale: float) -> Case:
     arrays = [normal(shape, dtype) for shape in [(tokens, inner), (outer, inner), (outer,)]]
     return Case(
         f"{tokens} x {inner} x {outer}",
-        Jitted(npujax.linear, *arrays),
+        lambda: Jitted(npujax.linear, *arrays),
         lambda: Jitted(lambda x, w, b: jnp.dot(x, w.T, precision="highest") + b, *arrays),
         lambda: partial(torch.nn.functional.linear, *map(to_torch, arrays)),
         nbytes(arrays) + tokens * outer * arrays[0].dtype.itemsize,
@@ -150,7 +155,7 @@ def _mhc(
 
     size = " x ".join(map(str, arrays[0].shape))
     least = nbytes(arrays, result) + (nbytes(grad, arrays, arrays) if backward else 0)
-    return Case(size, jitted(npujax), partial(jitted, plain_mhc), pytorch, least)
+    return Case(size, partial(jitted, npujax), partial(jitted, plain_mhc), pytorch, least)
 
 
 def _streams(dtype: Any, scale: float, awkward: bool) -> jax.Array:

@@ -12,14 +12,19 @@ import jax
 import jax.numpy as jnp
 import torch
 
+import npujax
 from benchmarks.case import Jitted, Run
 from benchmarks.cases import CASES
+from npujax._core import switch
 
 
 def measure(name: str, scale: float, rounds: int) -> dict[str, Any]:
     case = CASES[name](scale)
-    plain = case.plain()
-    runs: dict[str, Run] = {"npujax": case.ours, "jax": plain, "pytorch": case.pytorch()}
+    ours, plain = case.ours(), case.plain()
+    with npujax.kernels(False):
+        formula = case.ours()
+    runs: dict[str, Run] = {"npujax": ours, "formula": formula, "jax": plain}
+    runs["pytorch"] = case.pytorch()
     check_agreement(runs, 1e-3 if name.endswith("float32") else 2e-2)
     # In place, which is the fastest way to read and write that many bytes.
     runs["copy"] = Jitted(lambda a: [-a[0]], [jnp.ones(case.least_bytes // 8)], donate=True)
@@ -33,13 +38,15 @@ def measure(name: str, scale: float, rounds: int) -> dict[str, Any]:
             for peer, times in seconds.items()
             if peer != "npujax"
         },
-        "compile_seconds": {"npujax": case.ours.compile_seconds, "jax": plain.compile_seconds},
-        **_memory(case.ours),
+        "compile_seconds": {"npujax": ours.compile_seconds, "jax": plain.compile_seconds},
+        **_memory(ours),
+        "formula_temporary_bytes": _memory(formula)["temporary_bytes"],
+        "jax_temporary_bytes": _memory(plain)["temporary_bytes"],
     }
 
 
 def measure_alone(name: str, scale: float, rounds: int) -> dict[str, Any]:
-    ours = CASES[name](scale).ours
+    ours = CASES[name](scale).ours()
     return {
         "name": name,
         "scale": scale,
@@ -107,6 +114,7 @@ def describe_machine() -> dict[str, Any]:
     return {
         "device": jax.devices()[0].device_kind,
         "cpu": model[1] if model else platform.processor(),
+        "kernels": switch.current().instruction_set,
         "threads": torch.get_num_threads(),
         "versions": {
             "python": platform.python_version(),

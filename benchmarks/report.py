@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 CASE_HEADER = (
-    f"{'':36}{'time in ms':^38}{'speed-up over':^18}{'':13}{'compile, s':>13}\n"
-    f"{'case':36}{'npujax':>9}{'JAX':>9}{'PyTorch':>9}{'copy':>9}{'JAX':>9}{'PyTorch':>9}"
-    f"{'temporaries':>13}{'npujax':>8}{'JAX':>6}"
+    f"{'':36}{'time in ms':^45}{'speed-up over':^18}{'temporaries':^24}{'compile, s':>14}\n"
+    f"{'case':36}{'npujax':>9}{'formula':>9}{'JAX':>9}{'PyTorch':>9}{'copy':>9}"
+    f"{'JAX':>9}{'PyTorch':>9}{'npujax':>8}{'formula':>8}{'JAX':>8}{'npujax':>8}{'JAX':>6}"
 )
 GROWTH_HEADER = f"{'case':36}{'scale':>7}{'ms':>10}{'temporaries':>13}{'compile, s':>12}"
 
@@ -16,8 +16,9 @@ GROWTH_HEADER = f"{'case':36}{'scale':>7}{'ms':>10}{'temporaries':>13}{'compile,
 def case_line(result: dict[str, Any]) -> str:
     times = "".join(f"{seconds * 1e3:9.3f}" for seconds in result["seconds"].values())
     speedups = "".join(f"{result['speedup'][peer]:9.2f}" for peer in ("jax", "pytorch"))
+    shares = "".join(f"{_share(result, prefix):8.1%}" for prefix in ("", "formula_", "jax_"))
     ours, plain = result["compile_seconds"].values()
-    return f"{result['name']:36}{times}{speedups}{_share(result):13.1%}{ours:8.2f}{plain:6.2f}"
+    return f"{result['name']:36}{times}{speedups}{shares}{ours:8.2f}{plain:6.2f}"
 
 
 def growth_line(result: dict[str, Any]) -> str:
@@ -30,11 +31,11 @@ def growth_line(result: dict[str, Any]) -> str:
 def study_line(result: dict[str, Any]) -> str:
     parts = [f"{name} {seconds * 1e3:.5g} ms" for name, seconds in result["seconds"].items()]
     parts += [f"{name}'s overhead {x:.1%}" for name, x in result.get("overhead", {}).items()]
-    return f"{result['name']:36}ratio {result['ratio']:.2f}: {', '.join(parts)}"
+    return f"{result['name']:48}ratio {result['ratio']:.2f}: {', '.join(parts)}"
 
 
-def _share(result: dict[str, Any]) -> float:
-    return result["temporary_bytes"] / result["input_bytes"]
+def _share(result: dict[str, Any], prefix: str = "") -> float:
+    return result[f"{prefix}temporary_bytes"] / result["input_bytes"]
 
 
 def chart(report: dict[str, Any]) -> Figure:

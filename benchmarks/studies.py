@@ -1,5 +1,6 @@
 """Costs that one large call does not show. Each study gives rows of named times, in seconds."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -9,14 +10,17 @@ from typing import Any
 import byte_model
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
 import npujax
 from benchmarks import plain_mhc
-from benchmarks.case import Jitted, Run, count
-from benchmarks.cases import optimizer_step
+from benchmarks.case import Jitted, Run, count, normal
+from benchmarks.cases import CASES, optax_step, our_step
 from benchmarks.measure import check_agreement, median_ratio, take_turns
+from npujax import compat
+from npujax._core import native, switch
 
 Rows = list[dict[str, Any]]
 
@@ -39,12 +43,12 @@ def transformer(scale: float, rounds: int) -> Rows:
         graph, params = nnx.split(model)
 
         def loss(params: Any, text: jax.Array) -> jax.Array:
-            scores = nnx.merge(graph, params, copy=True)(text[:, :-1])[0]
+            scores = nnx.merge(graph, params)(text[:, :-1])[0]
             return optax.softmax_cross_entropy_with_integer_labels(scores, text[:, 1:]).mean()
 
         def step(carry: Any, text: jax.Array) -> Any:
             value, grads = jax.value_and_grad(loss)(carry[1], text)
-            return value, *optimizer_step(optimizer, carry[1:], grads)
+            return value, *our_step(optimizer, carry[1:], grads)
 
         return Jitted(step, (jnp.float32(0), params, optimizer.init(params)), text, donate=True)
 
@@ -90,17 +94,80 @@ def compile_leaves(scale: float, rounds: int) -> Rows:
     shapes = [(8, 1 + i % 50) for i in range(count(scale, 1000, 1000))]
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
-    def seconds(optimizer: Any) -> list[float]:
+    def seconds(step: Callable[..., Any], optimizer: Any) -> list[float]:
         carry = params, jax.eval_shape(optimizer.init, params)
         start = time.perf_counter()
-        jax.jit(partial(optimizer_step, optimizer), donate_argnums=0).lower(carry, params).compile()
+        jax.jit(partial(step, optimizer), donate_argnums=0).lower(carry, params).compile()
         return [time.perf_counter() - start]
 
     clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
     rows = []
     for name, peer in {"adamw": optax.adamw(0.1), "bert_adam": clipped}.items():
-        times = {"npujax": seconds(getattr(npujax.optim, name)(0.1)), "optax": seconds(peer)}
+        ours = getattr(npujax.optim, name)(0.1)
+        times = {"npujax": seconds(our_step, ours), "optax": seconds(optax_step, peer)}
         rows.append(_row(f"compile_leaves/{name}", times, median_ratio(*times.values())))
+    return rows
+
+
+def instruction_sets(scale: float, rounds: int) -> Rows:
+    """One case of each family on each set. The ratio is the widest's time over the formula's."""
+    if not switch.current().instruction_set:
+        return []
+    rows = []
+    for name in (
+        "bert_apply_adam/bfloat16",
+        "embedding_renorm/bfloat16",
+        "mhc_post+backward/bfloat16",
+        "mhc_pre/bfloat16",
+        "mhc_sinkhorn+backward/float32",
+    ):
+        case, supported = CASES[name](scale), native.instruction_sets()
+        with npujax.kernels(False):
+            runs: dict[str, Run] = {"formula": case.ours()}
+        for instruction_set in supported:
+            with npujax.kernels(instruction_set):
+                runs[instruction_set] = case.ours()
+        check_agreement(runs, 2e-2)
+        seconds = take_turns(runs, rounds)
+        ratio = median_ratio(seconds[supported[-1]], seconds["formula"])
+        rows.append(_row(f"instruction_sets/{name}", seconds, ratio))
+    return rows
+
+
+def not_donated(scale: float, rounds: int) -> Rows:
+    """The updates with their state kept. The ratio is npujax's time over plain JAX's."""
+    rows = []
+    for name in CASES:
+        if name.startswith(("bert_apply_adam", "embedding_renorm")):
+            case = CASES[name](scale)
+            runs = {"npujax": case.ours().not_donating(), "jax": case.plain().not_donating()}
+            seconds = take_turns(runs, rounds)
+            rows.append(_row(f"not_donated/{name}", seconds, median_ratio(*seconds.values())))
+    return rows
+
+
+def numpy_out(scale: float, rounds: int) -> Rows:
+    """`compat` on NumPy's memory, which the stand-in uses too, over the jitted and donated call."""
+
+    def adam(dtype: str) -> Run:
+        var, m, grad = (np.array(normal((count(scale, 2**25, 2**25),), dtype)) for _ in range(3))
+        step = partial(compat.npu_bert_apply_adam, 0.1, 0.9, 0.999, 1e-4, grad, -1, 0, 0.01)
+        return partial(step, out=(var, m, 1 + m * m))
+
+    def renorm(dtype: str) -> Run:
+        table = np.array(normal((count(scale, 250_000, 250_000), 768), dtype))
+        ids = np.random.default_rng(0).integers(len(table), size=count(scale, 16384, 16384))
+        limits = (20 * 0.98**call for call in itertools.count())
+        return lambda: compat.embedding_renorm_(table, ids, next(limits), 2)
+
+    rows = []
+    for operator, on_numpy in {"bert_apply_adam": adam, "embedding_renorm": renorm}.items():
+        for dtype in ("float32", "bfloat16"):
+            name = f"{operator}/{dtype}"
+            seconds = take_turns(
+                {"numpy": on_numpy(dtype), "jit": CASES[name](scale).ours()}, rounds
+            )
+            rows.append(_row(f"numpy_out/{name}", seconds, median_ratio(*seconds.values())))
     return rows
 
 
@@ -110,5 +177,13 @@ def _row(name: str, seconds: dict[str, list[float]], ratio: float) -> dict[str, 
 
 
 STUDIES: dict[str, Callable[[float, int], Rows]] = {
-    study.__name__: study for study in (transformer, small_calls, compile_leaves)
+    study.__name__: study
+    for study in (
+        transformer,
+        instruction_sets,
+        not_donated,
+        numpy_out,
+        small_calls,
+        compile_leaves,
+    )
 }

@@ -11,6 +11,7 @@ import npujax
 from npujax.nnx import Embed, HyperConnection, HyperHead, Linear, expand_streams
 
 BYTES, STREAMS, HEAD_WIDTH = 256, 4, 32
+MAX_EMBEDDING_NORM = 4
 
 
 @dataclass(frozen=True)
@@ -103,12 +104,20 @@ class Model(nnx.Module):
             sublayers = Attention(config, rngs), Mlp(config, rngs)
             return nnx.List([connect(f, config.width, rngs=routing) for f in sublayers])
 
-        self.embed = Embed(BYTES, config.width, max_norm=4, **config.dtypes, rngs=rngs)
+        self.embed = Embed(BYTES, config.width, **config.dtypes, rngs=rngs)
         # Stacked along a first axis and scanned, so that compile time does not grow with depth.
         self.blocks = block(rngs.split(config.depth), routing.split(config.depth))
         plain = config.residual == "plain"
         self.collapse = nnx.data(None if plain else HyperHead(config.width, rngs=routing))
         self.output = Linear(config.width, BYTES, **config.dtypes, rngs=rngs)
+
+    def renorm(self, text: jax.Array) -> None:
+        """What `Embed(max_norm=...)` does at each call, apart so that it can precede `shard_map`.
+
+        Inside, each device would rescale only the rows that its part of the batch names.
+        """
+        table = self.embed.weight
+        table[...] = npujax.embedding_renorm(table[...], text, MAX_EMBEDDING_NORM)
 
     def __call__(self, text: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For `[batch, time]` bytes, scores for the byte after each, and each sublayer's `h_res`.

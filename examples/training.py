@@ -54,7 +54,7 @@ class Run:
             return graph, params, optimizer.init(params)
 
         self.graph, self.params, self.state = jax.jit(start, out_shardings=whole)()
-        step = partial(_step, self.graph, optimizer)
+        step = partial(_step, self.graph, optimizer, mesh)
         self._step = jax.jit(step, donate_argnums=(0, 1), out_shardings=whole)
         self.recipe = recipe
         self.losses: list[float] = []  # One for each step taken.
@@ -86,39 +86,51 @@ class Run:
         return jax.tree.map(lambda p: p.addressable_data(0), self.params)
 
 
-def _model(graph: Any, params: Any) -> Model:
-    """A model of its own, since a call rescales rows of the embedding table."""
-    return nnx.merge(graph, params, copy=True)
+def _renormed(graph: Any, params: Any, text: jax.Array) -> Model:
+    """A model of its own, with the embedding's rows for `text` held to their limit."""
+    model = nnx.merge(graph, params, copy=True)
+    model.renorm(text)
+    return model
 
 
-def _loss(graph: Any, params: Any, batch: jax.Array) -> tuple[jax.Array, Any]:
-    """Bits per byte, and the parameters as the call left them."""
-    model = _model(graph, params)
-    losses = optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1])[0], batch[:, 1:])
-    return losses.mean() / np.log(2), nnx.state(model)
+def _loss(model: Model, batch: jax.Array) -> jax.Array:
+    """In bits per byte."""
+    scores, _ = model(batch[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(scores, batch[:, 1:]).mean() / np.log(2)
 
 
-def _step(graph: Any, optimizer: Any, params: Any, state: Any, batch: jax.Array) -> Any:
-    (loss, params), grads = jax.value_and_grad(_loss, 1, has_aux=True)(graph, params, batch)
-    updates, state = optimizer.update(grads, state, params)
-    return optax.apply_updates(params, updates), state, loss
+def _step(graph: Any, optimizer: Any, mesh: Mesh, params: Any, state: Any, batch: jax.Array) -> Any:
+    # Automatic sharding would give the same numbers, but only `shard_map` keeps the CPU's kernels.
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
+    def on_each_device(params: Any, state: Any, part: jax.Array) -> Any:
+        def mean_loss(params: Any) -> jax.Array:
+            return jax.lax.pmean(_loss(nnx.merge(graph, params), part), "data")
+
+        loss, grads = jax.value_and_grad(mean_loss)(params)
+        params, state = optimizer.step(grads, state, params)
+        return params, state, loss
+
+    params = nnx.state(_renormed(graph, params, batch[:, :-1]))
+    return on_each_device(params, state, batch)
 
 
 @partial(jax.jit, static_argnums=0)
 def _evaluate(graph: Any, params: Any, batch: jax.Array) -> jax.Array:
-    return _loss(graph, params, batch)[0]
+    return _loss(_renormed(graph, params, batch[:, :-1]), batch)
 
 
 @partial(jax.jit, static_argnums=0)
 def _h_res(graph: Any, params: Any, batch: jax.Array) -> jax.Array:
-    return _model(graph, params)(batch[:, :-1])[1]
+    text = batch[:, :-1]
+    _, h_res = _renormed(graph, params, text)(text)
+    return h_res
 
 
 @partial(jax.jit, static_argnums=0)
 def _generate(graph: Any, params: Any, prompt: jax.Array, key: jax.Array) -> jax.Array:
     def extend(text: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scores = _model(graph, params)(text[None])[0][0, -1]
-        byte = jax.random.categorical(key, scores / 0.7)
+        scores, _ = _renormed(graph, params, text)(text[None])
+        byte = jax.random.categorical(key, scores[0, -1] / 0.7)
         return jnp.append(text[1:], byte), byte
 
     return jax.lax.scan(extend, prompt[-CONTEXT:], jax.random.split(key, 400))[1]
