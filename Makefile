@@ -4,11 +4,13 @@ BIN := .venv/bin
 CXX_SOURCES := $(wildcard npujax/_core/*.h npujax/_core/*.cc npujax/_ops/*/*.h npujax/_ops/*/*.cc)
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+SANITIZED := .venv/build-sanitized
+SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo test test-all test-slow test-newest lint bench gpu-check notebooks constraints
+.PHONY: demo test test-all test-slow test-sanitized test-newest lint bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -19,7 +21,16 @@ test: .venv/dev.installed
 test-slow: .venv/dev.installed
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
-test-all: test test-slow
+# The sanitizer's runtime must load before Python, and before the C++ library whose `throw` it wraps.
+test-sanitized: .venv/dev.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -G Ninja -B $(SANITIZED) --log-level=WARNING \
+		-DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)' -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	$(BIN)/cmake --build $(SANITIZED) -- --quiet
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
+		$(BIN)/python $(PYTEST) --capture=sys -m kernel $(ARGS)
+
+test-all: test test-slow test-sanitized
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

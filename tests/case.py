@@ -1,4 +1,4 @@
-"""A row of a family's `cases.py`, from which the contract, bad-input and sharding tests are made."""
+"""A row of a family's `cases.py`, which feeds the contract, bad-input and sharding tests."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

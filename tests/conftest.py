@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,11 @@ from hypothesis import HealthCheck, settings
 import npujax
 from npujax import _core
 from npujax._core import native, switch
+from tests.helpers import by_step, by_update
+
+# Tracing and compiling take the suite's time. These two save part of it, and change no result.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+gc.set_threshold(100_000, 50, 100)
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -31,7 +37,15 @@ except native.KernelsMissingError:
     if os.environ.get("NPUJAX_REQUIRE_KERNELS") == "1":
         raise
     INSTRUCTION_SETS = []
-KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in INSTRUCTION_SETS]
+
+# `make test` leaves the narrower instruction sets and the accelerators' forms to `make test-all`.
+SLOW, KERNEL = pytest.mark.slow, pytest.mark.kernel
+WIDEST = INSTRUCTION_SETS[-1:]
+KERNELS = [
+    pytest.param(n, marks=[KERNEL] if n in WIDEST else [KERNEL, SLOW]) for n in INSTRUCTION_SETS
+]
+ACCELERATOR = pytest.param("accelerator", marks=SLOW)
+FORMULA_IF_NO_KERNEL = pytest.param("formula", marks=[SLOW] if WIDEST else [])
 
 
 def _chosen(name):
@@ -52,23 +66,39 @@ def _choice_among(choices):
 # The formula, and the kernel in each instruction set that this CPU has.
 implementation = _choice_among(["formula", *KERNELS])
 # Those and the form for accelerators, for a family that has one.
-any_form = _choice_among(["formula", "accelerator", *KERNELS])
+any_form = _choice_among(["formula", ACCELERATOR, *KERNELS])
 each_kernel = _choice_among(KERNELS)
 # For what does not depend on the instruction set.
-formula_or_kernel = _choice_among(["formula", *KERNELS[-1:]])
-widest_kernel = _choice_among(KERNELS[-1:])
-formula_or_accelerator = _choice_among(["formula", "accelerator"])
+formula_or_kernel = _choice_among([FORMULA_IF_NO_KERNEL, *WIDEST])
+widest_kernel = _choice_among(WIDEST)
+formula_or_accelerator = _choice_among(["formula", ACCELERATOR])
+one_of_each_form = _choice_among(["formula", ACCELERATOR, *WIDEST])
+
+
+@pytest.fixture
+def default_choice():
+    """For a test of what users get without asking, where the kernels were built."""
+    if not INSTRUCTION_SETS or os.environ.get("NPUJAX_KERNELS") in ("0", "1"):
+        pytest.skip("the kernels were not built, or NPUJAX_KERNELS overrides the default")
+
+
+@pytest.fixture(params=["update", FORMULA_IF_NO_KERNEL, *WIDEST])
+def advance(request):
+    """Each way to the next `(params, state)`: `update`, and `step` as formula and as kernel."""
+    with _chosen("formula" if request.param == "update" else request.param):
+        yield by_update if request.param == "update" else by_step
 
 
 def pytest_collection_modifyitems(items):
     def repeats_the_formula(item):
-        is_float64 = hasattr(item, "callspec") and item.callspec.params.get("dtype") == "float64"
-        return is_float64 and item.get_closest_marker("kernel")
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        names = [value for value in params.values() if isinstance(value, str)]
+        return params.get("dtype") == "float64" and any(n in INSTRUCTION_SETS for n in names)
 
     items[:] = [item for item in items if not repeats_the_formula(item)]
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16", "float64"])
+@pytest.fixture(params=["float32", pytest.param("float16", marks=SLOW), "bfloat16", "float64"])
 def dtype(request):
     with jax.enable_x64(request.param == "float64"):
         yield jax.numpy.dtype(request.param)

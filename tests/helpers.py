@@ -11,6 +11,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import pytest
 from hypothesis import strategies as st
 
 ROOT = Path(__file__).parent.parent
@@ -79,6 +81,15 @@ def differences(f, x, grad, token_axes):
     return gradient, 1e-9 * np.abs(gradient).max(initial=1)
 
 
+def by_update(optimizer, grads, state, params):
+    updates, state = optimizer.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def by_step(optimizer, grads, state, params):
+    return optimizer.step(grads, state, params)
+
+
 def temporaries(f, *args, **options):
     """The compiled function's temporary memory, as a share of its arguments."""
     memory = jax.jit(f, **options).lower(*args).compile().memory_analysis()
@@ -113,6 +124,16 @@ def kernels_in(f, *args, **options):
     """The names of the C++ kernels that the compiled `f(*args)` would call."""
     text = jax.jit(f, **options).lower(*args).as_text()
     return set(re.findall(r'kernel = "(\w+)"', text))
+
+
+def quick_and_slow(values, *quick):
+    """Parameters, of which `make test` takes only the `quick` ones."""
+
+    def param(value):
+        arguments = value if isinstance(value, tuple) else (value,)
+        return pytest.param(*arguments, marks=() if value in quick else pytest.mark.slow)
+
+    return [param(value) for value in values]
 
 
 def around(*boundaries):

@@ -12,7 +12,12 @@ from benchmarks.cases import CASES
 from benchmarks.measure import check_agreement
 from benchmarks.report import study_line
 from benchmarks.studies import STUDIES
+from npujax._core.native import instruction_sets
 from tests.helpers import run_python
+
+pytestmark = pytest.mark.slow
+
+PEERS = "formula", "jax", "pytorch", "copy"
 
 
 def test_the_table_and_the_json(tmp_path):
@@ -28,7 +33,7 @@ def test_the_table_and_the_json(tmp_path):
     assert set(case["compile_seconds"]) == {"npujax", "jax"}
     assert matplotlib.image.imread(file.with_suffix(".png")).std() > 0
     seconds = case["seconds"]
-    ratios = {peer: seconds[peer] / seconds["npujax"] for peer in ("jax", "pytorch", "copy")}
+    ratios = {peer: seconds[peer] / seconds["npujax"] for peer in PEERS}
     assert case["speedup"] == pytest.approx(ratios)
 
 
@@ -36,7 +41,7 @@ def test_the_table_and_the_json(tmp_path):
 def test_the_contenders_compute_the_same(name, standard_promotion):
     with torch.compiler.set_stance("force_eager"):
         case = CASES[name](1e-4)
-        runs = {"npujax": case.ours, "jax": case.plain(), "pytorch": case.pytorch()}
+        runs = {"npujax": case.ours(), "jax": case.plain(), "pytorch": case.pytorch()}
         check_agreement(runs, 1e-3 if name.endswith("float32") else 2e-2)
 
 
@@ -55,10 +60,16 @@ def test_growth(tmp_path):
     assert sizes == pytest.approx([sizes[0], 10 * sizes[0], 100 * sizes[0]], rel=0.03)
 
 
-@pytest.mark.parametrize("name", ["small_calls", "compile_leaves"])
+@pytest.mark.parametrize("name", ["not_donated", "numpy_out", "small_calls", "compile_leaves"])
 def test_a_study_compares_two_times(name, standard_promotion):
     rows = STUDIES[name](0.005, 1)
     assert rows and all(len(row["seconds"]) == 2 and row["name"] in study_line(row) for row in rows)
+
+
+@pytest.mark.usefixtures("default_choice")
+def test_each_instruction_set_is_timed_beside_the_formula(standard_promotion):
+    rows = STUDIES["instruction_sets"](0.005, 1)
+    assert rows and all([*row["seconds"]] == ["formula", *instruction_sets()] for row in rows)
 
 
 def test_an_unknown_case_is_refused():

@@ -18,6 +18,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_code(page, tmp_path):
     assert "assert " in code_of(page)
     done = run_python("-c", code_of(page), cwd=tmp_path)
@@ -50,6 +51,7 @@ def test_links(page):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
+@pytest.mark.slow
 def test_notebook(path):
     def plots(notebook):
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))

@@ -1,44 +1,91 @@
 """What a stranger installs, and what importing it does."""
 
+import os
+import re
 import shutil
 import subprocess
+import sys
+from functools import partial
 
 import pytest
 
 from tests.helpers import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 USE = """
 import pathlib, numpy as np, npujax
 print(pathlib.Path(npujax.__file__).parent.parent)
-print(npujax.linear(np.ones(2), np.full((1, 2), 3.0)))
+print(npujax.embedding_renorm(np.full((1, 4096), 2.0), [0], 32)[0, 0])
 """
 
 
-def pip(*args):
-    done = run_python("-m", "pip", *args, "--no-deps", "--no-index", "--no-build-isolation")
+def pip(*args, **environment):
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
+    return run_python("-m", "pip", *args, *options, **environment)
+
+
+def succeeded(done):
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_it_installs_and_works_outside_the_checkout(form, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "npujax", source / "npujax")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, source)
-    if form == "wheel":
-        pip("wheel", source, "--wheel-dir", tmp_path)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
-        for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
-            subprocess.run([*git, *command], cwd=source, check=True, capture_output=True)
-        package = f"git+{source.as_uri()}"
-    pip("install", package, "--target", site)
+@pytest.fixture
+def source(tmp_path):
+    shutil.copytree(ROOT / "npujax", tmp_path / "source" / "npujax")
+    for name in ("pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    return tmp_path / "source"
 
-    done = run_python("-c", USE, cwd=tmp_path, PYTHONPATH=str(site))
-    assert done.stdout.splitlines() == [str(site), "[6.]"], done.stderr
+
+def run_installed(site, *args):
+    """Without `site`'s hooks, through which the editable install would be found first."""
+    libraries = [path for path in sys.path if path.endswith("site-packages")]
+    search_path = os.pathsep.join([str(site), *libraries])
+    return run_python("-S", *args, cwd=site.parent, PYTHONPATH=search_path, NPUJAX_KERNELS="")
+
+
+def check_installed(site):
+    """Returns the line on the kernels from `python -m npujax`."""
+    assert succeeded(run_installed(site, "-c", USE)).splitlines() == [str(site), "0.5"]
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"npujax"}
     assert (site / "npujax" / "py.typed").exists()
+    return succeeded(run_installed(site, "-m", "npujax")).splitlines()[-1]
+
+
+def with_compiler(name):
+    if not shutil.which(name):
+        pytest.skip(f"{name} is not installed")
+    return {"CXX": name, "NPUJAX_REQUIRE_KERNELS": "1"}
+
+
+def test_from_a_git_url_with_gcc(source, tmp_path):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        subprocess.run([*git, *command], cwd=source, check=True, capture_output=True)
+    site = tmp_path / "site"
+    succeeded(pip("install", f"git+{source.as_uri()}", "--target", site, **with_compiler("g++")))
+    assert "this CPU can run baseline" in check_installed(site)
+
+
+def test_from_a_wheel_built_with_clang(source, tmp_path):
+    succeeded(pip("wheel", source, "--wheel-dir", tmp_path, **with_compiler("clang++")))
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    succeeded(pip("install", wheel, "--target", site, CXX="no-such-compiler"))
+    assert "this CPU can run baseline" in check_installed(site)
+    tests = "-m", "pytest", "-q", "-m", "kernel"
+    succeeded(run_python(*tests, NPUJAX_TEST_BUILD=str(site / "npujax" / "_core")))
+
+
+def test_without_a_compiler(source, tmp_path):
+    site = tmp_path / "site"
+    install = partial(pip, "install", source, "--target", site, CXX="no-such-compiler")
+    assert install(NPUJAX_REQUIRE_KERNELS="1").returncode != 0 and not site.exists()
+    succeeded(install(NPUJAX_REQUIRE_KERNELS=""))
+    assert re.match("kernels: none, because .* without a working C", check_installed(site))
+    done = run_installed(site, "-c", "import npujax; npujax.kernels(True)")
+    assert "To build them, install a C++17 compiler" in done.stderr.splitlines()[-1]
 
 
 def test_importing_loads_no_other_framework_and_starts_no_back_end():

@@ -99,22 +99,26 @@ class _Forms:
         return self.name
 
 
-def _lower_for_accelerator(ctx: Any, *operands: ir.Value, forms: _Forms, out_avals: Any) -> Any:
-    return mlir.lower_fun(forms.accelerator or forms.formula)(ctx, *operands)
+def _lower(ctx: Any, *operands: ir.Value, forms: _Forms, out_avals: Any) -> Any:
+    platforms, accelerator = ctx.module_context.platforms, forms.accelerator or forms.formula
+    if "cpu" not in platforms or forms.choice.as_accelerator:
+        form = accelerator
+    elif len(platforms) > 1:
+        form = partial(jax.lax.platform_dependent, cpu=forms.formula, default=accelerator)
+    elif forms.kernel and forms.size >= forms.least_size and _can_call_kernels(ctx):
+        kept = tuple(i for i, operand in enumerate(operands) if _is_kept_by_caller(operand))
+        form = partial(forms.kernel, kept)
+    else:
+        form = forms.formula
+    return mlir.lower_fun(form)(ctx, *operands)
 
 
-def _lower_for_cpu(ctx: Any, *operands: ir.Value, forms: _Forms, out_avals: Any) -> Any:
-    if forms.choice.as_accelerator:
-        return _lower_for_accelerator(ctx, *operands, forms=forms, out_avals=out_avals)
-    # XLA would gather sharded operands for a kernel, and an exported program must run without us.
+def _can_call_kernels(ctx: Any) -> bool:
+    """XLA would gather sharded operands for one, and an exported program must run without us."""
     module = ctx.module_context
     one_device = getattr(module.axis_context, "num_devices", None) == 1
     in_shard_map = any(aval.sharding.mesh.are_all_axes_manual for aval in ctx.avals_in)
-    can_call = (one_device or in_shard_map) and not module.lowering_parameters.for_export
-    if not (forms.kernel and can_call and forms.size >= forms.least_size):
-        return mlir.lower_fun(forms.formula)(ctx, *operands)
-    kept = tuple(i for i, operand in enumerate(operands) if _is_kept_by_caller(operand))
-    return mlir.lower_fun(partial(forms.kernel, kept))(ctx, *operands)
+    return (one_device or in_shard_map) and not module.lowering_parameters.for_export
 
 
 def _is_kept_by_caller(operand: ir.Value) -> bool:
@@ -207,6 +211,6 @@ _pass_p.def_abstract_eval(lambda *operands, forms, out_avals: out_avals)
 ad.primitive_jvps[_pass_p] = _jvp
 ad.primitive_transposes[_pass_p] = _transpose
 batching.primitive_batchers[_pass_p] = _batch
-mlir.register_lowering(_pass_p, _lower_for_accelerator)
 # A cached lowering is made in a function of its own, where the program's arguments do not show.
-mlir.register_lowering(_pass_p, _lower_for_cpu, platform="cpu", cacheable=False)
+# Uncached, JAX 0.10 cannot choose among rules for several platforms, so one rule serves them all.
+mlir.register_lowering(_pass_p, _lower, cacheable=False)

@@ -211,8 +211,7 @@ INLINE float Sum(Vec a) {
   return two[0] + two[1];
 }
 
-// The sum of `(scale * value)^2`. Four sums run side by side, since each addition waits on its
-// last.
+// The sum of `(scale * value)^2`. Four sums run side by side, as an addition waits on the last.
 template <class T>
 float SumOfSquares(const T* values, int64_t size, float scale = 1) {
   const auto square = [=](int64_t i, int64_t count) {

@@ -18,10 +18,14 @@ from byte_model import Config
 from checkpoints import Checkpoints
 from training import Recipe, Run
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
 
 # The command line's runs share a fixture, so they belong on one worker.
-pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.xdist_group("resume")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("standard_promotion"),
+    pytest.mark.xdist_group("resume"),
+]
 
 STEPS = 24
 
@@ -92,11 +96,25 @@ def test_a_checkpoint_moves_to_four_devices(whole):
     np.testing.assert_allclose(losses(folder), losses(whole), rtol=1e-4)
 
 
-def test_two_processes_follow_one_and_hand_over_to_it(whole):
-    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
-        pytest.skip(
-            "JAX's CPU collectives listen on the host name's address, which is not loopback"
-        )
+LOOPBACK_NAME = """
+#include <string.h>
+extern "C" int gethostname(char* name, size_t size) { return !strncpy(name, "127.0.0.1", size); }
+"""
+
+
+@pytest.fixture
+def on_loopback(tmp_path, monkeypatch):
+    """JAX's CPU collectives listen on the address of the host's name, so this replaces the name."""
+    if sys.platform != "linux" or not shutil.which("c++"):
+        pytest.skip("it needs a C++ compiler and LD_PRELOAD")
+    library = tmp_path / "loopback.so"
+    command = ["c++", "-x", "c++", "-shared", "-fPIC", "-o", library, "-"]
+    subprocess.run(command, input=LOOPBACK_NAME, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    assert run_python("-c", "import socket; print(socket.gethostname())").stdout == "127.0.0.1\n"
+
+
+def test_two_processes_follow_one_and_hand_over_to_it(whole, on_loopback):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     folder = whole.with_name("two")

@@ -16,7 +16,8 @@ def case(kind, input_for, formula, **options):
         return layer(input_for(layer))
 
     def exact(**arguments):
-        layer = kind(**arguments, rngs=nnx.Rngs(0))
+        flags = {"use_bias": True} if "use_bias" in arguments else {}
+        layer = kind(**arguments | flags, rngs=nnx.Rngs(0))
         parameters = {name: f64(p[...]) for name, p in nnx.state(layer, nnx.Param).items()}
         return formula(input_for(layer), parameters, **arguments)
 

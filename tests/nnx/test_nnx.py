@@ -9,7 +9,7 @@ from flax import nnx
 import npujax
 from npujax import reference
 from npujax.nnx import Embed, HyperConnection, HyperHead, Linear, expand_streams
-from tests.helpers import assert_rounded_once, assert_same, f64, normal
+from tests.helpers import assert_rounded_once, assert_same, f64, normal, quick_and_slow
 
 F32, BF16 = jnp.float32, jnp.bfloat16
 
@@ -38,7 +38,7 @@ def test_the_parameters_have_the_operators_names_and_layouts():
     assert layout(Embed(7, 2, rngs=rngs())) == {"weight": ((7, 2), F32)}
 
 
-@pytest.mark.parametrize("given", [F32, BF16, jnp.float16])
+@pytest.mark.parametrize("given", quick_and_slow([F32, BF16, jnp.float16], BF16))
 @pytest.mark.parametrize("dtype", [None, BF16])
 @pytest.mark.parametrize("param_dtype", [F32, BF16])
 def test_dtypes_mean_what_they_do_in_flax(given, dtype, param_dtype):
@@ -89,6 +89,7 @@ def test_embed_reads_no_other_row_than_the_one_named():
 
 
 @pytest.mark.parametrize("n", [1, 2, 4, 8])
+@pytest.mark.slow
 def test_a_new_stack_is_close_to_a_plain_one_but_its_streams_part(n):
     source = rngs()
     plain = jnp.asarray(normal(0, (10, 32)))
@@ -144,12 +145,14 @@ def squared_error(model, scan=True):
     return jnp.mean((model(jnp.arange(6), scan) - normal(0, (6, 8))) ** 2)
 
 
+@pytest.mark.slow
 def test_scan_and_remat_give_what_a_loop_gives():
     gradient = nnx.jit(nnx.value_and_grad(squared_error), static_argnums=1)
     got, expected = (jax.tree.leaves(gradient(Stack(rngs()), scan)) for scan in (True, False))
     assert_same(np.concatenate(got, axis=None), np.concatenate(expected, axis=None))
 
 
+@pytest.mark.slow
 def test_training_with_nnx_optimizer():
     @nnx.jit
     def step(model, optimizer):

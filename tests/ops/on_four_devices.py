@@ -6,7 +6,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
@@ -15,7 +14,8 @@ from jax.sharding import PartitionSpec as P
 import npujax
 from npujax import compat
 from npujax import nnx as layers
-from tests.helpers import assert_same, f64, normal
+from tests.helpers import assert_same, f64, kernels_in, normal
+from tests.ops.table import OPERATORS
 
 MODES = ["auto", "explicit", "manual"]
 MOVES_DATA = re.compile("all-gather|all-to-all|collective-permute")
@@ -84,6 +84,25 @@ def forward_only(f, *arrays):
 ALL = "a", "b"
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", [name for name, op in OPERATORS.items() if op.is_tokenwise])
+@pytest.mark.usefixtures("widest_kernel")
+def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode, name):
+    op = OPERATORS[name]
+    specs = [P(ALL) if axes.startswith("t") else P() for axes in op.shapes.values()]
+    program = check(mode, op.__call__, op.arrays(tokens=8), specs, P(ALL))
+    assert not MOVES_DATA.search(program)
+    assert ('custom_call_target="npujax' in program) == (mode == "manual" and name != "linear")
+
+
+@pytest.mark.usefixtures("widest_kernel")
+def test_any_one_device_has_the_kernels():
+    op = OPERATORS["mhc_post"]
+    arrays = jax.device_put(op.arrays(), jax.devices()[3])
+    assert kernels_in(op.__call__, *arrays) == {"mhc_post_forward"}
+    assert_same(op(*arrays), op(*op.arrays()))
+
+
 def layer(x, phi, alpha, bias, gamma):
     h_in, h_post, logits = npujax.mhc_pre(x, phi, alpha, bias, gamma=gamma)
     x = npujax.mhc_post(x, npujax.mhc_sinkhorn(logits), jnp.tanh(h_in), h_post)
@@ -101,9 +120,9 @@ def layer_inputs(lead, width, kind, n=4):
 @pytest.mark.parametrize(
     ("lead", "width", "kind", "tokens"),
     [((4, 6), 8, np.float32, P("a", "b")), ((520,), 512, jnp.bfloat16, P(ALL))],
-    ids=["two axes", "tiles"],
+    ids=["two axes", "wide"],
 )
-@pytest.mark.usefixtures("formulation")
+@pytest.mark.usefixtures("one_of_each_form")
 def test_mhc_with_tokens_split(mode, lead, width, kind, tokens):
     arrays = layer_inputs(lead, width, kind)
     assert not MOVES_DATA.search(check(mode, layer, arrays, [tokens, *[P()] * 4], (tokens, tokens)))
@@ -111,13 +130,14 @@ def test_mhc_with_tokens_split(mode, lead, width, kind, tokens):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize(("n", "kind"), [(4, np.float32), (4, jnp.bfloat16), (9, np.float32)])
-@pytest.mark.usefixtures("formulation")
+@pytest.mark.usefixtures("formula_or_accelerator")
 def test_mhc_split_along_d(mode, n, kind):
     specs = [P("a", None, "b"), P(), P(), P(), P(None, "b")]
     program = check(mode, layer, layer_inputs((6,), 16, kind, n), specs, (specs[0], P("a", "b")))
     assert not re.search(rf"\[[36],{n},16\]", program)
 
 
+@pytest.mark.usefixtures("one_of_each_form")
 def test_mhc_post_split_along_d_by_hand():
     arrays = [normal(i, s) for i, s in enumerate([(6, 4, 8), (6, 4, 4), (6, 8), (6, 4)])]
     specs = [P("a", None, "b"), P("a"), P("a", "b"), P("a")]
@@ -164,7 +184,7 @@ def test_adam(mode, kind, name):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("count", [12, 200])
 @pytest.mark.parametrize("spec", [P(ALL), P("a", "b")], ids=["rows", "both"])
-@pytest.mark.usefixtures("formulation")
+@pytest.mark.usefixtures("one_of_each_form")
 def test_renorm_does_not_gather_the_table(mode, count, spec):
     ids = np.random.default_rng(0).integers(-104, 104, size=count)
 
@@ -180,14 +200,14 @@ def test_renorm_does_not_gather_the_table(mode, count, spec):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize("spec", [P(), P("b")])
-@pytest.mark.usefixtures("formulation")
+@pytest.mark.usefixtures("one_of_each_form")
 def test_renorm_with_its_indices_split(mode, spec):
     arrays = [normal(0, (40, 6)), np.arange(0, 32, 2, np.int32).reshape(4, 4)]
     f = partial(npujax.embedding_renorm, max_norm=1)
     check(mode, f, arrays, [spec, P("a", "b")], spec, run=forward_only)
 
 
-@pytest.mark.usefixtures("formulation")
+@pytest.mark.usefixtures("one_of_each_form")
 def test_inside_shard_map_each_device_renorms_the_rows_that_it_names():
     def lookup(table, ids):
         return npujax.embedding_renorm(table, ids, 1)[ids]
@@ -202,13 +222,12 @@ SPECS = {"both": P("a", "b"), "rows": P("a"), "columns": P(None, "a"), "whole": 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("compensated", [False, True])
 @pytest.mark.parametrize("name", ["adam", "adamw", "bert_adam"])
-def test_transforms(mode, compensated, name):
+def test_transforms(mode, compensated, name, advance):
     def two_steps(params, grads, **options):
         optimizer = getattr(npujax.optim, name)(0.1, compensated=compensated, **options)
         state = optimizer.init(params)
         for _ in range(2):
-            updates, state = optimizer.update(grads, state, params)
-            params = optax.apply_updates(params, updates)
+            params, state = advance(optimizer, grads, state, params)
         return params, state.mu, state.nu
 
     local = partial(two_steps, axis_name=ALL) if name == "bert_adam" else None
@@ -229,6 +248,7 @@ def test_a_new_state_is_sharded_as_the_parameters_are(mode):
 
 
 @pytest.mark.parametrize("tracked", [True, False])
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_the_global_norm_is_summed_over_axis_name(tracked):
     grads = normal(0, 8, scale=5)
 
@@ -242,6 +262,7 @@ def test_the_global_norm_is_summed_over_axis_name(tracked):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_layers(mode):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(

@@ -12,7 +12,7 @@ from jax import export, lax
 from jax.test_util import check_grads
 
 import npujax
-from tests.helpers import assert_rounded_once, assert_same, bits, f64
+from tests.helpers import assert_rounded_once, assert_same, bits, f64, quick_and_slow
 from tests.ops.table import OPERATORS
 
 # Strict dtype and rank promotion are on in every test: see conftest.py.
@@ -53,7 +53,7 @@ def test_the_values_are_the_references(op):
         assert_rounded_once(got, exact, np.abs(exact).max())
 
 
-@pytest.mark.parametrize("kind", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", quick_and_slow([jnp.float32, jnp.bfloat16], jnp.float32))
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_jit_vmap_scan_and_checkpoint(op, f, kind):
     batch = [op.arrays(seed, kind) for seed in range(2)]
@@ -100,7 +100,7 @@ def test_vmap_over_one_argument(op, f):
     assert_same(got, stack([f(a, *rest) for a in batch]))
 
 
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.float16])
+@pytest.mark.parametrize("kind", quick_and_slow([jnp.float32, jnp.float16], jnp.float32))
 def test_export_with_a_symbolic_size(op, f, kind):
     scope = export.SymbolicScope()
     shapes = [export.symbolic_shape(axes, scope=scope) for axes in op.shapes.values()]
@@ -108,9 +108,12 @@ def test_export_with_a_symbolic_size(op, f, kind):
     exported = export.export(jax.jit(f), platforms=("cpu", "cuda"))(*specs)
     for tokens in (3, 7):
         arrays = op.arrays(dtype=kind, tokens=tokens)
-        assert_same(exported.call(*arrays), jax.jit(f)(*arrays))
+        with npujax.kernels(False):  # An export holds the formulas.
+            expected = jax.jit(f)(*arrays)
+        assert_same(exported.call(*arrays), expected)
 
 
+@pytest.mark.slow
 def test_x64_changes_nothing_for_float32(op, f):
     expected = f(*op.arrays())
     with jax.enable_x64():
@@ -163,20 +166,20 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize("name", WITH_NUMBERS)
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", quick_and_slow([False, True], False))
 def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
     op = OPERATORS[name]
     with jax.enable_x64(x64), jax.log_compiles():
-        arrays = op.arrays(tokens=11)
+        tokens = 11 + WITH_NUMBERS.index(name)  # A new shape, since the Adams share a program.
+        arrays = op.arrays(tokens=tokens)
         expected = op(*arrays)
         for spell in SPELLINGS:
             assert_same(op(*arrays, **{k: spell(x) for k, x in op.numbers.items()}), expected)
         for key, value in op.numbers.items():
             op(*arrays, **{key: value + 0.0625})
-    compiled = [m for m in caplog.messages if m.startswith("Compiling") and "[11," in m]
-    assert (
-        len([m for m in compiled if re.search(r"jit\((step|_renorm|_pre|_head|_core)\)", m)]) == 1
-    )
+    compiled = [m for m in caplog.messages if m.startswith("Compiling") and f"[{tokens}," in m]
+    cores = [m for m in compiled if re.search(r"jit\((step|_renorm|_pre|_head|_core)\)", m)]
+    assert len(cores) == 1
 
 
 @pytest.mark.parametrize("name", WITH_NUMBERS)
@@ -204,7 +207,7 @@ def test_donated_memory_is_reused(name, dtype):
     assert [a.unsafe_buffer_pointer() for a in jax.tree.leaves(results)] == before
 
 
-@pytest.mark.parametrize("name", ["linear", "mhc_post"])
+@pytest.mark.parametrize("name", quick_and_slow(["linear", "mhc_post"], "mhc_post"))
 def test_second_derivatives_and_forward_mode(name):
     op = OPERATORS[name]
     with jax.enable_x64():
@@ -227,6 +230,7 @@ def test_second_derivatives_and_forward_mode(name):
 
 
 @pytest.mark.parametrize("name", ["mhc_sinkhorn", "mhc_pre", "mhc_head"])
+@pytest.mark.slow
 def test_derivatives_to_second_order_in_arrays_and_numbers(name):
     op = OPERATORS[name]
     with jax.enable_x64():
@@ -235,6 +239,7 @@ def test_derivatives_to_second_order_in_arrays_and_numbers(name):
 
 
 @pytest.mark.parametrize("name", ["mhc_sinkhorn", "mhc_pre", "mhc_head"])
+@pytest.mark.slow
 def test_hessian_against_differences_of_the_reference(name):
     op = OPERATORS[name]
     with jax.enable_x64():
@@ -250,6 +255,7 @@ def test_hessian_against_differences_of_the_reference(name):
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name != "linear"])
+@pytest.mark.slow
 def test_a_kernel_has_the_second_derivatives_of_its_formula(name, widest_kernel):
     op = OPERATORS[name]
     arrays, tangents = op.arrays(0), op.arrays(1)

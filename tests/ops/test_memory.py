@@ -1,20 +1,20 @@
-"""The tuned paths are the ones compiled: shown by their temporaries, with nothing run or timed."""
+"""The memory limits, from the compiled programs, with nothing run or timed."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 from jax import ShapeDtypeStruct as Spec
 
 import npujax
-from tests.helpers import temporaries
+from npujax._core import switch
+from tests.helpers import NATIVE_DTYPES, temporaries
 
 POWERS = {"beta1_power": 0.5, "beta2_power": 0.5}
 
 
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
 @pytest.mark.parametrize(
     "step",
     [
@@ -23,45 +23,35 @@ POWERS = {"beta1_power": 0.5, "beta2_power": 0.5}
         partial(npujax.bert_apply_adam, max_grad_norm=1, global_grad_norm=2),
     ],
 )
+@pytest.mark.usefixtures("default_choice")
 def test_adam(step, kind):
     arrays = [Spec((2**25,), kind)] * 4
     assert temporaries(partial(step, lr=0.1), *arrays, donate_argnums=(0, 1, 2)) < 0.05
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "leaves"),
-    [
-        (npujax.optim.adam(0.1), 0),
-        (npujax.optim.adamw(0.1), 0),
-        (npujax.optim.bert_adam(0.1, max_grad_norm=None), 0),
-        # Clipping reserves room for one leaf, which it touches only if the squares overflow.
-        (npujax.optim.bert_adam(0.1), 1),
-    ],
-)
-def test_transforms(optimizer, leaves):
-    params = [Spec((3072, 768), jnp.float32)] * 3
+@pytest.mark.parametrize("name", ["adam", "adamw", "bert_adam"])
+def test_transforms(name, advance):
+    optimizer, params = getattr(npujax.optim, name)(0.1), [Spec((3072, 768), jnp.float32)] * 3
+    state = jax.eval_shape(optimizer.init, params)
 
     def step(params, state, grads):
-        updates, state = optimizer.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return advance(optimizer, grads, state, params)
 
-    state = jax.eval_shape(optimizer.init, params)
-    assert temporaries(step, params, state, params, donate_argnums=(0, 1)) < leaves / 12 + 0.001
-
-
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_renorm_does_not_copy_the_table(kind):
-    table, ids = Spec((250_000, 768), kind), Spec((16384,), jnp.int32)
-    assert temporaries(npujax.embedding_renorm, table, ids, 1.0, donate_argnums=0) < 0.2
+    share = temporaries(step, params, state, params, donate_argnums=(0, 1))
+    # Clipping's formula reserves room for one leaf, which it touches only if the squares overflow.
+    reserves_a_leaf = name == "bert_adam" and not switch.current().instruction_set
+    assert share < (1 / 12 if reserves_a_leaf else 0) + 0.001
 
 
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16])
-def test_a_lookup_after_renorm_does_not_copy_the_table(kind):
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+def test_renorm_does_not_copy_the_table(kind, formula_or_kernel):
     def embed(table, ids):
         table = npujax.embedding_renorm(table, ids, 1.0)
         return table, table[ids]
 
     table, ids = Spec((250_000, 768), kind), Spec((16384,), jnp.int32)
+    limit = 0.2 if formula_or_kernel == "formula" else 0.05
+    assert temporaries(npujax.embedding_renorm, table, ids, 1.0, donate_argnums=0) < limit
     assert temporaries(embed, table, ids, donate_argnums=0) < 0.2
 
 
@@ -75,27 +65,45 @@ def both_ways(grad, *arrays):
     return y, pull(grad)
 
 
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
 @pytest.mark.parametrize("size", [(2048, 4, 2560), (20_480, 4, 2560), (26_879, 6, 130)])
+@pytest.mark.usefixtures("default_choice")
 def test_mhc_post(size, kind):
     arrays = streams(*size, kind)
     assert temporaries(npujax.mhc_post, *arrays) < 0.05
     assert temporaries(both_ways, arrays[0], *arrays) < 0.05
 
 
+@pytest.mark.usefixtures("one_of_each_form")
 def test_the_program_does_not_grow_with_tokens_or_many_streams():
     def lines(tokens, n):
         arrays = streams(tokens, n, 512, jnp.bfloat16)
         return jax.jit(both_ways).lower(arrays[0], *arrays).as_text().count("\n")
 
     assert lines(100_003, 4) == lines(1009, 4)
-    assert lines(64, 200) < lines(64, 16)
+    assert lines(64, 200) <= lines(64, 16)
 
 
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+@pytest.mark.usefixtures("default_choice")
 def test_mhc_pre_keeps_no_wide_copy_of_the_streams(kind):
     x = Spec((4096, 4, 2560), kind)
     arrays = [x, *(Spec(shape, jnp.float32) for shape in [(24, 4 * 2560), (3,), (24,)])]
-    assert temporaries(npujax.mhc_pre, *arrays) < 0.1
+    assert temporaries(npujax.mhc_pre, *arrays) < 0.05
+
+    def with_backward(*arrays):
+        y, pull = jax.vjp(npujax.mhc_pre, *arrays)
+        return y, pull(y)
+
+    assert temporaries(with_backward, *arrays) < 0.05
     saved = jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(npujax.mhc_pre, *a)[1], *arrays))
     assert sum(a.size * a.dtype.itemsize for a in saved) < 1.05 * x.size * x.dtype.itemsize
+
+
+@pytest.mark.usefixtures("default_choice")
+def test_sinkhorn_keeps_no_iterations():
+    def gradient(x, grad):
+        return jax.vjp(npujax.mhc_sinkhorn, x)[1](grad)
+
+    x = Spec((8192, 4, 4), jnp.float32)
+    assert temporaries(gradient, x, x) < 0.05

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from npujax import optim
-from tests.helpers import f64, normal
+from tests.helpers import by_update, f64, normal, quick_and_slow
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -22,14 +22,12 @@ STEADY = {
 }
 
 
-def one_step(optimizer, carry, grads):
-    params, state = carry
-    updates, state = optimizer.update(grads, state, params)
-    return (optax.apply_updates(params, updates), state), None
+def run(optimizer, params, gradients, how="scan", advance=by_update):
+    def step(carry, grads):
+        params, state = carry
+        return advance(optimizer, grads, state, params), None
 
-
-def run(optimizer, params, gradients, how="scan"):
-    step, carry = partial(one_step, optimizer), (params, optimizer.init(params))
+    carry = params, optimizer.init(params)
     if how in ("scan", "unrolled"):
         return jax.lax.scan(step, carry, gradients, unroll=10 if how == "unrolled" else 1)[0]
     step = jax.jit(step, donate_argnums=0) if how == "donated" else step
@@ -38,13 +36,14 @@ def run(optimizer, params, gradients, how="scan"):
     return carry
 
 
-@pytest.mark.parametrize("name", STEADY)
-@pytest.mark.parametrize("how", ["eager", "donated", "scan", "unrolled"])
+@pytest.mark.parametrize("name", quick_and_slow(STEADY, "adamw"))
+@pytest.mark.parametrize("how", quick_and_slow(["eager", "donated", "scan", "unrolled"], "donated"))
 @pytest.mark.parametrize("gradient_dtype", [BF16, jnp.float32])
-def test_a_bfloat16_parameter_learns(name, how, gradient_dtype):
+def test_a_bfloat16_parameter_learns(name, how, gradient_dtype, advance):
     gradients = jnp.full((100, 2), 0.5, gradient_dtype)
     stuck, _ = run(STEADY[name](1e-3), jnp.ones(2, BF16), gradients)
-    params, state = run(STEADY[name](1e-3, compensated=True), jnp.ones(2, BF16), gradients, how)
+    optimizer = STEADY[name](1e-3, compensated=True)
+    params, state = run(optimizer, jnp.ones(2, BF16), gradients, how, advance)
     assert (stuck == 1).all() and params.dtype == state.compensation.dtype == BF16
     np.testing.assert_allclose(f64(params), 0.9, rtol=0, atol=2**-8)
     # Each step may lose half a unit of the compensation, which is below half of the parameter's.
@@ -52,11 +51,12 @@ def test_a_bfloat16_parameter_learns(name, how, gradient_dtype):
 
 
 @pytest.mark.parametrize("kind", [BF16, jnp.float16, jnp.float32])
-@pytest.mark.parametrize("how", ["donated", "unrolled"])
-def test_it_follows_optax_in_float64_at_every_magnitude(kind, how):
+@pytest.mark.parametrize("how", quick_and_slow(["donated", "unrolled"], "donated"))
+def test_it_follows_optax_in_float64_at_every_magnitude(kind, how, advance):
     start = (normal(0, 64) * np.logspace(-7, 1, 64)).astype(kind)
     gradients = (normal(1, (200, 64)) + 0.3).astype(kind)
-    params, state = run(optim.adamw(1e-4, compensated=True), jnp.array(start), gradients, how)
+    optimizer = optim.adamw(1e-4, compensated=True)
+    params, state = run(optimizer, jnp.array(start), gradients, how, advance)
     with jax.enable_x64():
         exact = f64(run(optax.adamw(1e-4, weight_decay=0.01), f64(start), f64(gradients))[0])
     largest = np.maximum(np.abs(f64(start)), np.maximum(np.abs(exact), 1e-3))

@@ -10,12 +10,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 from npujax import compat, optim, reference
-from tests.helpers import assert_rounded_once, assert_same, f64, normal
-
-
-@pytest.fixture(params=[optim.adam, optim.adamw, optim.bert_adam], ids=lambda f: f.__name__)
-def make(request):
-    return request.param
+from tests.helpers import assert_rounded_once, assert_same, by_update, f64, normal
 
 
 def tree(seed, dtype=np.float32, scale=1.0):
@@ -25,18 +20,13 @@ def tree(seed, dtype=np.float32, scale=1.0):
     }
 
 
-def run(optimizer, params, all_grads):
+def run(optimizer, params, all_grads, advance=by_update):
     """The parameters and state after a jitted, donated step for each gradient."""
-
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, state, grads):
-        updates, state = optimizer.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
+    step = jax.jit(partial(advance, optimizer), donate_argnums=(1, 2))
     params = jax.tree.map(jnp.copy, params)
     state = optimizer.init(params)
     for grads in all_grads:
-        params, state = step(params, state, grads)
+        params, state = step(grads, state, params)
     return params, state
 
 
@@ -68,9 +58,9 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("wide", [np.float32, np.float64])
-@pytest.mark.parametrize("steps", [1, 200])
-def test_follows_the_reference_on_a_schedule(kind, wide, steps):
+@pytest.mark.parametrize("wide", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [pytest.param(1, marks=pytest.mark.slow), 200])
+def test_follows_the_reference_on_a_schedule(kind, wide, steps, advance):
     # Norms fall on both sides of the limits, and one column is as small as epsilon.
     grads = [
         {k: (f64(g) + 1) * [1, 1, 1e-7] * (0.1, 1)[t % 2] for k, g in tree(t).items()}
@@ -80,7 +70,7 @@ def test_follows_the_reference_on_a_schedule(kind, wide, steps):
         grads = jax.tree.map(lambda g: g.astype(wide), grads)
         optimizer = KINDS[kind](lambda count: 0.5 / (count.astype(wide) + 8))
         starts = tree(0, wide)
-        params, state = run(optimizer, starts, grads)
+        params, state = run(optimizer, starts, grads, advance)
     assert isinstance(state, optax.ScaleByAdamState)
     assert state.count == steps and state.count.dtype == jnp.int32
     for key, start in starts.items():
@@ -249,6 +239,7 @@ def test_small_float16_gradients_move_by_lr_a_step():
     ("kind", "value"),
     [(jnp.float16, 6e4), (jnp.bfloat16, 1e30), (jnp.float32, 1e20), (jnp.float32, 1e35)],
 )
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_the_global_norm_does_not_overflow(kind, value):
     grads = [jnp.full(9_000, value, kind), jnp.full(1_000, -value, kind)]
     optimizer = optim.bert_adam(0.1)
@@ -256,6 +247,7 @@ def test_the_global_norm_does_not_overflow(kind, value):
     assert_allclose(jnp.abs(jnp.concatenate(state.mu)), 0.1 / 100, rtol=1e-5)
 
 
+@pytest.mark.usefixtures("formula_or_kernel")
 def test_a_norm_beyond_float32_still_clips():
     grads = jnp.full(100, 3e38)
     optimizer = optim.bert_adam(0.1)
@@ -263,9 +255,9 @@ def test_a_norm_beyond_float32_still_clips():
     assert np.all((state.mu > 0) & (state.mu <= 0.4))
 
 
-def test_float32_gradients_for_bfloat16_parameters_round_once(standard_promotion):
+def test_float32_gradients_for_bfloat16_parameters_round_once(standard_promotion, advance):
     params, grad = normal(0, 500, jnp.bfloat16), normal(1, 500)
-    got, _ = run(optim.adamw(0.3), jnp.asarray(params), [grad])
+    got, _ = run(optim.adamw(0.3), jnp.asarray(params), [grad], advance)
     exact = reference.apply_adam_w(params, 0, 0, grad, lr=0.3, beta1_power=1, beta2_power=1)[0]
     assert got.dtype == jnp.bfloat16
     assert_rounded_once(got, exact, 1 + np.abs(exact))

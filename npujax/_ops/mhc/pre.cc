@@ -130,8 +130,7 @@ void StripGradients(const Call& call, const T* x, Range tokens, Range strip, flo
   const auto weights = weight_block.Rows(), dweights = dweight_block.Rows();
   const auto xs = x_block.Rows(), dxs = dx_block.Rows();
 
-  // Copies a token to row `t` of `xs`, and starts that of `dxs` with the terms that need no
-  // product.
+  // Copies a token to row `t` of `xs`, and starts that of `dxs` with the terms outside the product.
   const auto read_token = [&](int64_t token, int64_t t) {
     const int64_t next = std::min(token + 1, tokens.end - 1);
     for (int64_t i = left / width; i * width < strip.end; ++i) {
@@ -149,18 +148,21 @@ void StripGradients(const Call& call, const T* x, Range tokens, Range strip, flo
     }
   };
 
-  for (int64_t row = 0; row < k; ++row)
+  for (int64_t row = 0; row < k; ++row) {
     std::copy_n(weight + row * size + left, columns, weights(row));
+  }
   for (int64_t first = tokens.begin; first < tokens.end; first += kBlockTokens) {
     const int64_t block_size = std::min(kBlockTokens, tokens.end - first);
     for (int64_t t = 0; t < block_size; ++t) read_token(first + t, t);
     dx_block.AddProduct(block_size, k, {dh_mix + first * k, k, 1}, weight_block);
     dweight_block.AddProduct(k, block_size, {dh_mix + first * k, 1, k}, x_block);
-    for (int64_t t = 0; t < block_size; ++t)
+    for (int64_t t = 0; t < block_size; ++t) {
       Convert(dxs(t), columns, dx + (first + t) * size + left);
+    }
   }
-  for (int64_t row = 0; row < k; ++row)
+  for (int64_t row = 0; row < k; ++row) {
     std::copy_n(dweights(row), columns, dweight + row * size + left);
+  }
 }
 
 // `dweight` is a sum over the tokens, so the threads share out the columns. Where those are few,

@@ -12,8 +12,9 @@ Vec Exp(Vec a) {
   const Vec k = shifted - 0x1.8p23f;
   const Vec r = (a - k * 0.693359375f) + k * 2.12194440e-4f;  // ln 2 in two parts, the first exact.
   Vec series = Splat(1);
-  for (int term = 7; term > 0; --term)
+  for (int term = 7; term > 0; --term) {
     series = 1 + series * (r * (1.0f / static_cast<float>(term)));
+  }
   const Vec power = (Vec)(((Bits)shifted + 127) << 23);
   return a < -87.4f ? Vec{} : series * power;
 }

@@ -65,6 +65,7 @@ def test_the_head(n):
 
 
 @pytest.mark.parametrize("n", [2, 4, 8])
+@pytest.mark.slow
 def test_our_layers_give_a_whole_decoder_layer(n):
     """Their own layer, with simple sublayers, shows which way round `h_res` is applied."""
 

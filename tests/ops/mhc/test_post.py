@@ -13,6 +13,7 @@ from tests.helpers import (
     assert_rounded_once,
     f64,
     normal,
+    quick_and_slow,
 )
 from tests.ops.mhc.cases import exact_post_gradients
 
@@ -45,7 +46,7 @@ def check(arrays, f=mhc_post):
             assert_rounded_once(got, *expected)
 
 
-@pytest.mark.parametrize("n", [1, 4, 6, 9, 17])
+@pytest.mark.parametrize("n", quick_and_slow([1, 4, 6, 9, 17], 4, 9))
 def test_every_element_and_gradient(n, dtype):
     check(inputs((2, 5), n, 130, dtype))
 
@@ -79,6 +80,7 @@ def test_any_values_in_odd_shapes_and_dtypes(lead, n, width, kinds, seed):
 
 
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
+@pytest.mark.slow
 def test_widths_around_each_vector(kind):
     for width in VECTOR_SIZES:
         check(inputs((2,), 3, width, kind))

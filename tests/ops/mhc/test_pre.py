@@ -17,6 +17,7 @@ from tests.helpers import (
     differences,
     f64,
     normal,
+    quick_and_slow,
 )
 from tests.ops.mhc import cases
 
@@ -68,7 +69,9 @@ def check(arrays):
             assert_close(got, *differences(moved, array, grad, 0 if i else array.ndim - 2))
 
 
-@pytest.mark.parametrize(("n", "groups"), [(1, 3), (4, 3), (3, 2), (4, 1), (17, 1)])
+@pytest.mark.parametrize(
+    ("n", "groups"), quick_and_slow([(1, 3), (4, 3), (3, 2), (4, 1), (17, 1)], (4, 3))
+)
 def test_every_element_and_gradient(n, groups, dtype):
     parameters = np.float64 if dtype == np.float64 else np.float32
     check(inputs((2, 3), n, 5, dtype, groups, parameters=parameters))
@@ -93,6 +96,7 @@ def test_any_values_in_odd_shapes_and_dtypes(lead, n, width, kinds, groups, gamm
 
 
 @pytest.mark.parametrize("norm_eps", [1e-6, 1e-30])
+@pytest.mark.slow
 def test_a_padding_token_and_huge_logits_stay_finite(norm_eps, dtype):
     x, phi, alpha, bias, _ = inputs((3,), 4, 16, dtype)
     x[1] = 0
@@ -118,7 +122,11 @@ def check_by_chain_rule(tokens, n, width, kind, wrap=lambda f: f):
     arrays = x, phi, alpha, bias, gamma = inputs((tokens,), n, width, kind)
     results, pull = jax.vjp(wrap(partial(call, npujax)), *arrays)
     *exact, inv_rms, h_mix, h_pre = cases.pre(*arrays, **EPS, out_flag=1, inner_precise=0)
-    jax.tree.map(assert_close, results, tuple(exact))
+    jax.tree.map(assert_close, results[:2], tuple(exact[:2]))
+    # Each logit is a sum over a whole token, whose terms are together far larger than it is.
+    magnitudes = np.abs(f64(x) * gamma).reshape(tokens, -1) @ np.abs(f64(phi[2 * n :])).T
+    logit_terms = abs(alpha[2]) * inv_rms[:, None] * magnitudes + np.abs(bias[2 * n :])
+    assert_rounded_once(results[2], exact[2], logit_terms.reshape(tokens, n, n))
     grads, parameters = like(results), [*map(f64, (phi, alpha, gamma))]
     per_token = [f64(x), inv_rms, h_mix, h_pre, exact[1], *map(f64, grads)]
 
@@ -157,8 +165,11 @@ def test_widths_around_each_vector(kind):
 
 def test_16_bit_streams_under_checkpoint():
     check_by_chain_rule(129, 4, 512, BF16, jax.checkpoint)
+    arrays = inputs((129,), 4, 512, BF16)
+    jax.tree.map(assert_close, call(npujax, *arrays), call(reference, *arrays))
 
 
+@pytest.mark.slow
 def test_blocks_under_vmap_and_a_second_derivative():
     x, phi, *rest = inputs((2, 130), 4, 512, jnp.bfloat16)
 
@@ -171,7 +182,7 @@ def test_blocks_under_vmap_and_a_second_derivative():
     np.testing.assert_allclose(got, exact, atol=float(jnp.finfo(x.dtype).eps) * np.abs(exact).max())
 
 
-@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("groups", quick_and_slow([2, 3], 3))
 @pytest.mark.parametrize("with_gamma", [False, True])
 def test_compat(groups, with_gamma):
     x, phi, alpha, bias, gamma = arrays = inputs((2, 3), 4, 5, np.float32, groups, with_gamma)

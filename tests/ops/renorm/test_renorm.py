@@ -16,6 +16,7 @@ from tests.helpers import (
     bits,
     f64,
     normal,
+    quick_and_slow,
 )
 
 pytestmark = pytest.mark.usefixtures("any_form")
@@ -35,7 +36,7 @@ def check(table, ids, max_norm, p=2.0, renorm=embedding_renorm):
     return ~kept
 
 
-@pytest.mark.parametrize("p", NORMS)
+@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2, 3, -np.inf))
 @pytest.mark.parametrize("count", [12, 50], ids=["fewer-than-rows", "more-than-rows"])
 def test_every_element(p, count, dtype):
     table = normal(0, (30, 37), dtype)
@@ -58,7 +59,8 @@ def test_any_rows_and_magnitude(dim, seed, p, power, ids):
     check(normal(seed, (9, dim), scale=10.0**power), ids, max_norm, p)
 
 
-@pytest.mark.parametrize(("kind", "p"), zip(NATIVE_DTYPES, [-np.inf, 2, 1], strict=True))
+@pytest.mark.parametrize(("kind", "p"), [*zip(NATIVE_DTYPES, [-np.inf, 2, 1], strict=True)])
+@pytest.mark.slow
 def test_widths_around_each_vector(kind, p):
     for dim in VECTOR_SIZES:
         assert list(check(normal(0, (3, dim), kind), [0, 2], 1e-3, p)) == [True, False, True]
@@ -113,7 +115,7 @@ def test_a_row_named_twice_is_scaled_once(ids, renorm):
     assert_rounded_once(got, np.array([[4.0, 4], [8, 8], [8, 8], [8, 8]]))
 
 
-@pytest.mark.parametrize("p", NORMS)
+@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2, 3, -np.inf))
 @pytest.mark.parametrize("ids", [[0, 1], [0, 1, 1, 1]])
 def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):
     table = np.full((3, 300), 5, dtype)

@@ -8,7 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npujax import compat, mhc_sinkhorn, reference
-from tests.helpers import SEEDS, around, assert_rounded_once, differences, f64, normal
+from tests.helpers import (
+    SEEDS,
+    around,
+    assert_rounded_once,
+    differences,
+    f64,
+    normal,
+    quick_and_slow,
+)
 
 pytestmark = pytest.mark.usefixtures("implementation")
 
@@ -27,7 +35,7 @@ def check(x, **options):
     assert_rounded_once(dx, expected, np.abs(grad).max(initial=0), extra=error)
 
 
-@pytest.mark.parametrize("n", [1, 2, 4, 6, 17])
+@pytest.mark.parametrize("n", quick_and_slow([1, 2, 4, 6, 17], 1, 4))
 def test_every_element_and_gradient(n, dtype):
     check(normal(0, (2, 3, n, n), dtype, scale=2))
 
@@ -43,7 +51,7 @@ def test_any_values_and_epsilon_in_odd_shapes(lead, n, num_iters, seed, eps):
 
 
 # A lane of a vector is a token. At this size a kernel's chunk holds 364 to 368 of them.
-@pytest.mark.parametrize("tokens", [*around(4, 8, 16), 364, 365, 368, 369])
+@pytest.mark.parametrize("tokens", quick_and_slow([*around(4, 8, 16), 364, 365, 368, 369], 17, 369))
 def test_token_counts_around_each_vector_and_chunk(tokens):
     check(normal(0, (tokens, 3, 3), jnp.bfloat16))
 
@@ -65,7 +73,7 @@ def test_the_gradient_of_epsilon():
     assert_rounded_once(got, terms.sum(), np.abs(terms).sum())
 
 
-@pytest.mark.parametrize("num_iters", [1, 20, 500])
+@pytest.mark.parametrize("num_iters", quick_and_slow([1, 20, 500], 20))
 def test_huge_logits(num_iters, dtype):
     x = np.sign(normal(0, (50, 4, 4))).astype(dtype) * dtype.type(1e4)
     y, pull = jax.vjp(partial(mhc_sinkhorn, num_iters=num_iters), x)

@@ -1,0 +1,60 @@
+"""A kernel gives the same bits on any number of threads."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from npujax import compat
+from npujax._core import native
+from tests.helpers import bits, normal, run_python
+
+EVERY_KERNEL = """
+import hashlib, os, jax, numpy as np, npujax
+from tests.ops.table import OPERATORS
+
+def show(name, results):
+    data = b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(results))
+    print(name, hashlib.sha256(data).hexdigest())
+
+for name in ("bert_apply_adam", "mhc_post", "mhc_pre", "mhc_head", "mhc_sinkhorn"):
+    op = OPERATORS[name]
+    y, pull = jax.vjp(op, *op.arrays(tokens=70_001))
+    show(name, (y, pull(y)))
+(table,) = OPERATORS["embedding_renorm"].arrays(tokens=70_001)
+show("renorm", npujax.embedding_renorm(table, np.arange(-70_001, 70_001, 3), 1))
+grads, optimizer = [table, table[1:]], npujax.optim.bert_adam(0.1)
+show("norm", optimizer.step(grads, optimizer.init(grads), grads))
+print(len(os.listdir("/proc/self/task")))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts the threads in /proc")
+@pytest.mark.usefixtures("default_choice")
+def test_on_the_threads_of_xla():
+    def run(count):
+        done = run_python("-c", EVERY_KERNEL, PJRT_NPROC=count, NPUJAX_KERNELS="1")
+        assert done.returncode == 0, done.stderr
+        *digests, threads = done.stdout.splitlines()
+        return digests, int(threads)
+
+    (on_one, few), (on_seven, many) = run("1"), run("7")
+    assert many >= few + 6 and on_one == on_seven
+
+
+@pytest.mark.usefixtures("each_kernel")
+def test_on_the_host_every_thread_flushes_subnormals_and_the_callers_mode_is_kept(monkeypatch):
+    grad = normal(0, 2**20 + 3)
+    grad[::2] = 1e-20  # Its square is subnormal.
+
+    def step(threads):
+        monkeypatch.setattr(native, "_usable_cores", lambda: threads)
+        out = [np.zeros_like(grad) for _ in range(3)]
+        return np.stack(compat.npu_bert_apply_adam(0.1, 0.9, 0.5, 1e-6, grad, 0, 0, 0, out=out))
+
+    on_one, on_seven = step(1), step(7)
+    np.testing.assert_array_equal(bits(on_one), bits(on_seven))
+    v = on_seven[2]
+    assert v[1::2].all() and not bits(v)[::2].any()
+    assert bits(grad[0] * grad[0]) != 0
