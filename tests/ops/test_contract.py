@@ -20,7 +20,11 @@ from tests.ops.table import OPERATORS
 WITH_NUMBERS = [name for name, op in OPERATORS.items() if op.numbers]
 
 
-@pytest.fixture(params=OPERATORS)
+# The others run the same passes as `bert_apply_adam` and `mhc_pre`.
+DISTINCT = [name for name in OPERATORS if name not in ("apply_adam", "apply_adam_w", "mhc_head")]
+
+
+@pytest.fixture(params=quick_and_slow(OPERATORS, *DISTINCT))
 def op(request):
     return OPERATORS[request.param]
 
@@ -46,6 +50,7 @@ def test_the_table_has_every_operator():
     assert set(OPERATORS) == set(npujax.__all__) - {"compat", "kernels", "optim"}
 
 
+@pytest.mark.parametrize("op", OPERATORS, indirect=True)
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_the_values_are_the_references(op):
     arrays = op.arrays()
@@ -100,7 +105,8 @@ def test_vmap_over_one_argument(op, f):
     assert_same(got, stack([f(a, *rest) for a in batch]))
 
 
-@pytest.mark.parametrize("kind", quick_and_slow([jnp.float32, jnp.float16], jnp.float32))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.float16])
 def test_export_with_a_symbolic_size(op, f, kind):
     scope = export.SymbolicScope()
     shapes = [export.symbolic_shape(axes, scope=scope) for axes in op.shapes.values()]

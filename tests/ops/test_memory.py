@@ -44,15 +44,28 @@ def test_transforms(name, advance):
 
 
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
-def test_renorm_does_not_copy_the_table(kind, formula_or_kernel):
+@pytest.mark.usefixtures("default_choice")
+def test_renorm_does_not_copy_the_table(kind):
     def embed(table, ids):
         table = npujax.embedding_renorm(table, ids, 1.0)
         return table, table[ids]
 
     table, ids = Spec((250_000, 768), kind), Spec((16384,), jnp.int32)
-    limit = 0.2 if formula_or_kernel == "formula" else 0.05
-    assert temporaries(npujax.embedding_renorm, table, ids, 1.0, donate_argnums=0) < limit
+    assert temporaries(npujax.embedding_renorm, table, ids, 1.0, donate_argnums=0) < 0.05
     assert temporaries(embed, table, ids, donate_argnums=0) < 0.2
+
+
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
+def test_renorms_formula_is_no_larger_than_a_gather_and_scatter(kind):
+    def plain(table, ids, limit):
+        rows = table[ids].astype(jnp.float32)
+        norms = jnp.linalg.norm(rows, axis=1, keepdims=True)
+        return table.at[ids].set((rows * jnp.minimum(1, limit / norms)).astype(kind))
+
+    arguments = Spec((250_000, 768), kind), Spec((16384,), jnp.int32), 1.0
+    with npujax.kernels(False):
+        ours = temporaries(npujax.embedding_renorm, *arguments, donate_argnums=0)
+    assert ours < temporaries(plain, *arguments, donate_argnums=0) + 0.001
 
 
 def streams(tokens, n, width, kind):

@@ -50,7 +50,7 @@ def test_a_bfloat16_parameter_learns(name, how, gradient_dtype, advance):
     np.testing.assert_allclose(f64(params) + f64(state.compensation), 0.9, atol=100 * 2**-17)
 
 
-@pytest.mark.parametrize("kind", [BF16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("kind", quick_and_slow([BF16, jnp.float16, jnp.float32], BF16))
 @pytest.mark.parametrize("how", quick_and_slow(["donated", "unrolled"], "donated"))
 def test_it_follows_optax_in_float64_at_every_magnitude(kind, how, advance):
     start = (normal(0, 64) * np.logspace(-7, 1, 64)).astype(kind)

@@ -183,7 +183,7 @@ def test_blocks_under_vmap_and_a_second_derivative():
 
 
 @pytest.mark.parametrize("groups", quick_and_slow([2, 3], 3))
-@pytest.mark.parametrize("with_gamma", [False, True])
+@pytest.mark.parametrize("with_gamma", quick_and_slow([False, True], True))
 def test_compat(groups, with_gamma):
     x, phi, alpha, bias, gamma = arrays = inputs((2, 3), 4, 5, np.float32, groups, with_gamma)
     forward = partial(compat.npu_mhc_pre, x, phi, alpha, bias, gamma=gamma, **EPS)

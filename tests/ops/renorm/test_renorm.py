@@ -36,7 +36,7 @@ def check(table, ids, max_norm, p=2.0, renorm=embedding_renorm):
     return ~kept
 
 
-@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2, 3, -np.inf))
+@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2, 3))
 @pytest.mark.parametrize("count", [12, 50], ids=["fewer-than-rows", "more-than-rows"])
 def test_every_element(p, count, dtype):
     table = normal(0, (30, 37), dtype)
@@ -115,7 +115,7 @@ def test_a_row_named_twice_is_scaled_once(ids, renorm):
     assert_rounded_once(got, np.array([[4.0, 4], [8, 8], [8, 8], [8, 8]]))
 
 
-@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2, 3, -np.inf))
+@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2))
 @pytest.mark.parametrize("ids", [[0, 1], [0, 1, 1, 1]])
 def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):
     table = np.full((3, 300), 5, dtype)
