@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from tests.helpers import NATIVE_DTYPES, assert_same, kernels_in
 from tests.ops.table import OPERATORS
 
-PRE_BACKWARD = {"mhc_pre_gate_gradient", "mhc_pre_stream_gradients"}
+PRE_BACKWARD = {"mhc_pre_gate_gradient", "mhc_pre_stream_gradients", "mhc_pre_sum_rows"}
 # Of each operator: the forward pass's kernels, and those that its gradient adds.
 KERNELS = {
     "apply_adam": ({"adam_step"}, set()),

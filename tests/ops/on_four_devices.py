@@ -116,10 +116,11 @@ def layer_inputs(lead, width, kind, n=4):
     return [normal(0, (*lead, n, width), kind), phi, normal(2, 3), normal(3, rows), gamma]
 
 
+# Among a million 16-bit values some would round the other way, and move the float32 gradients.
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("lead", "width", "kind", "tokens"),
-    [((4, 6), 8, np.float32, P("a", "b")), ((520,), 512, jnp.bfloat16, P(ALL))],
+    [((4, 6), 8, jnp.bfloat16, P("a", "b")), ((520,), 512, np.float32, P(ALL))],
     ids=["two axes", "wide"],
 )
 @pytest.mark.usefixtures("one_of_each_form")

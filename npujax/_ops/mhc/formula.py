@@ -139,10 +139,7 @@ def pre_backward(
     *,
     products: Products = PLAIN,
 ) -> tuple[jax.Array, Gates]:
-    """`dx`, rounded once with `dx_added` in it, and the gradients of `gates`.
-
-    Of those, only `weight`'s is summed over the tokens.
-    """
+    """`dx`, rounded once with `dx_added` in it, and the gradients of `gates`."""
     dtype, dh_in = gates.weight.dtype, grads.h_in[..., None, :]
     (dh_pre,) = products.inner_products(dtype, x, dh_in)
     terms = token_terms(x, gates, saved, grads, dh_pre[..., 0, :])
@@ -155,7 +152,12 @@ def pre_backward(
         dx += dx_added.astype(dtype)
     token_axes = tuple(range(x.ndim - 2))
     dcolumns = products.contract(x, terms.dh_mix, (token_axes, token_axes), spec_of(x)[-2:])
-    return dx.astype(x.dtype), terms.with_weight(jnp.moveaxis(dcolumns, -1, 0))
+    dweight = jnp.moveaxis(dcolumns, -1, 0)
+    return dx.astype(x.dtype), terms.gate_gradients(gates, dweight, _sum_like)
+
+
+def _sum_like(terms: jax.Array, param: jax.Array) -> jax.Array:
+    return terms.sum(tuple(range(terms.ndim - param.ndim)))
 
 
 class TokenTerms(NamedTuple):
@@ -168,8 +170,17 @@ class TokenTerms(NamedTuple):
     dnorm_eps: jax.Array
     dhc_eps: jax.Array
 
-    def with_weight(self, dweight: jax.Array) -> Gates:
-        return Gates(dweight, self.dscale, self.dbias, self.dnorm_eps, self.dhc_eps)
+    def gate_gradients(
+        self, gates: Gates, dweight: jax.Array, sum_like: Callable[..., jax.Array]
+    ) -> Gates:
+        """`sum_like(terms, param)` sums over the leading axes that `param` lacks."""
+        return Gates(
+            weight=dweight,
+            scale=sum_like(self.dscale, gates.scale),
+            bias=sum_like(self.dbias, gates.bias),
+            norm_eps=sum_like(self.dnorm_eps, gates.norm_eps),
+            hc_eps=sum_like(self.dhc_eps, gates.hc_eps),
+        )
 
 
 def token_terms(

@@ -98,7 +98,13 @@ def _pre_backward_kernel(
         results={"dx": x, "dweights": dweights},
         **_sizes(x),
     )
-    return dx, terms.with_weight(reduce(jnp.add, jnp.unstack(dweights)))
+    dweight = reduce(jnp.add, jnp.unstack(dweights))
+
+    def sum_like(terms: jax.Array, param: jax.Array) -> jax.Array:
+        (total,) = run("mhc_pre_sum_rows", inputs={"rows": terms}, results={"total": param})
+        return total
+
+    return dx, terms.gate_gradients(gates, dweight, sum_like)
 
 
 def _token_parts(x: jax.Array) -> int:

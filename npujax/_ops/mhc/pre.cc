@@ -180,6 +180,17 @@ void StreamGradients(const Call& call, const T* x) {
   });
 }
 
+// XLA would split this sum by its number of threads, and the result would depend on that.
+void SumRows(const Call& call) {
+  const Array rows = call["rows"], total = call["total"];
+  std::vector<double> sums(total.size);
+  for (int64_t first = 0; first < rows.size; first += total.size) {
+    for (int64_t i = 0; i < total.size; ++i) sums[i] += rows.As<float>()[first + i];
+  }
+  std::copy(sums.begin(), sums.end(), total.As<float>());
+}
+
+const Kernel kSumRows("mhc_pre_sum_rows", SumRows);
 const Kernel kForward("mhc_pre_forward", [](const Call& call) {
   WithData(call["x"], [&](auto* x) { Forward(call, x); });
 });
