@@ -10,8 +10,8 @@ from npujax import _core
 from npujax._core import native, switch
 from tests.helpers import ROOT, by_step, by_update
 
-# Tracing and compiling take the suite's time. These save part of it, and change no result. The cache
-# holds no kernel, only its call, so it also serves the runs on other builds.
+# Tracing and compiling take the suite's time. These save part of it, and change no result. The
+# cache holds no kernel, only its call, so it also serves the runs on other builds.
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")

@@ -1,4 +1,4 @@
-// A library's three exported functions, which `native.py` loads. Compiled for the baseline CPU.
+// A library's exported functions, which `native.py` loads. Compiled for the baseline CPU.
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -114,6 +114,15 @@ EXPORT const char* npujax_instruction_sets() {
   if (avx2) return avx512 ? "baseline avx2 avx512" : "baseline avx2";
 #endif
   return "baseline";
+}
+
+// Whether it has AVX-512's bfloat16 dot product, which XLA's matrix products can use.
+EXPORT bool npujax_multiplies_bfloat16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
 }  // namespace npujax

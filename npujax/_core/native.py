@@ -61,6 +61,7 @@ def _library(instruction_set: str) -> ctypes.CDLL:
     except OSError as error:
         raise KernelsMissingError(f"the CPU kernels cannot be loaded: {error}") from None
     library.npujax_instruction_sets.restype = ctypes.c_char_p
+    library.npujax_multiplies_bfloat16.restype = ctypes.c_bool
     library.npujax_run_on_host.restype = ctypes.c_bool
     handler = jax.ffi.pycapsule(library.npujax_run_for_xla)
     jax.ffi.register_ffi_target(f"npujax_{instruction_set}", handler, platform="cpu")
@@ -70,6 +71,11 @@ def _library(instruction_set: str) -> ctypes.CDLL:
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, from the narrowest. It may raise `KernelsMissingError`."""
     return _library("baseline").npujax_instruction_sets().decode().split()
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether this CPU has instructions for that. It may raise `KernelsMissingError`."""
+    return _library("baseline").npujax_multiplies_bfloat16()
 
 
 def _given(named: Named | None) -> Named:

@@ -144,6 +144,9 @@ INLINE Vec Store(Float16* to, int64_t count, Vec a) {
   return FromFloat16(ToFloat16(a));
 }
 
+// Starts bringing the line at `address` to the second-level cache.
+INLINE void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Returns `f(data)`, with the data of an array of floats as a pointer to its own type.
 template <class F>
 INLINE auto WithData(const Array& array, F f) {

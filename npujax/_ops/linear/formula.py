@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax._core import checks
+from npujax._core import checks, native, switch
 from npujax._core.dispatch import Pass
 from npujax._core.products import Axes, product
 from npujax._core.sharding import append_axis_spec, broadcast_param_like, gradient_of, spec_of
@@ -37,10 +37,13 @@ def backward(precision: lax.PrecisionLike, inputs: Inputs, grad: jax.Array) -> I
 def _product(
     a: jax.Array, b: jax.Array, summed: Axes, precision: lax.PrecisionLike, spec: tuple
 ) -> jax.Array:
-    """A CPU multiplies bfloat16 faster in float32, unless an operand is nearly a vector."""
+    """Most CPUs multiply bfloat16 faster in float32, unless an operand is nearly a vector."""
     summed_size = math.prod(a.shape[axis] for axis in summed[0])
     are_large = checks.is_static(a.size, b.size) and min(a.size, b.size) >= 64 * summed_size
-    multiply = _widened_on_a_cpu if a.dtype == jnp.bfloat16 and are_large else product
+    # Only the kernels' library can ask the CPU what it has.
+    has_instructions = switch.current().instruction_set and native.multiplies_bfloat16()
+    widens = a.dtype == jnp.bfloat16 and are_large and not has_instructions
+    multiply = _widened_on_a_cpu if widens else product
     return multiply(a, b, summed=summed, precision=precision, spec=spec)
 
 

@@ -9,17 +9,20 @@ namespace {
 
 constexpr float kEpsilon = 1e-7f;
 
-// Each row that is named, once. An index out of range names none.
+// Each row that is named, once and in order. An index out of range names none.
 template <class Index>
 std::vector<int64_t> NamedRows(const Index* ids, int64_t count, int64_t rows) {
-  std::vector<bool> seen(rows);
-  std::vector<int64_t> named;
-  named.reserve(std::min(count, rows));
+  std::vector<uint64_t> flags(CeilDiv(rows, 64));  // One bit for each row.
   for (int64_t i = 0; i < count; ++i) {
     const int64_t row = ids[i] < 0 ? ids[i] + rows : ids[i];
-    if (row < 0 || row >= rows || seen[row]) continue;
-    seen[row] = true;
-    named.push_back(row);
+    if (0 <= row && row < rows) flags[row / 64] |= uint64_t{1} << row % 64;
+  }
+  std::vector<int64_t> named;
+  named.reserve(std::min(count, rows));
+  for (int64_t first = 0; first < rows; first += 64) {
+    for (uint64_t left = flags[first / 64]; left != 0; left &= left - 1) {
+      named.push_back(first + __builtin_ctzll(left));
+    }
   }
   return named;
 }
@@ -104,7 +107,7 @@ void Renorm(const Call& call, const T* weight) {
     for (int64_t i = begin; i < end; ++i) {
       // The rows are scattered, so the processor cannot guess the next one.
       const T* later = table + named[std::min(i + 2, end - 1)] * dim;
-      for (int64_t j = 0; j < dim; j += 64 / sizeof(T)) __builtin_prefetch(later + j);
+      for (int64_t j = 0; j < dim; j += 64 / sizeof(T)) Prefetch(later + j);
       RenormRow(table + named[i] * dim, dim, max_norm, p);
     }
   });

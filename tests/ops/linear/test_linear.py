@@ -8,7 +8,7 @@ from npujax import linear, reference
 from tests.helpers import NATIVE_DTYPES, SEEDS, assert_rounded_once, f64, normal
 from tests.ops.linear.cases import exact_gradients
 
-pytestmark = pytest.mark.usefixtures("formula_or_accelerator")
+pytestmark = pytest.mark.usefixtures("one_of_each_form")
 
 
 def check(lead, inner, outer, dtype, with_bias=True, seed=0):

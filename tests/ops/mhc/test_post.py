@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from npujax import mhc_post, reference
+from tests.conftest import KERNELS
 from tests.helpers import (
     NATIVE_DTYPES,
     SEEDS,
@@ -97,6 +98,14 @@ def test_the_sum_runs_over_the_first_index():
 @pytest.mark.parametrize("lead", [*zip(around(9)), (3, 7)])
 def test_token_counts_around_a_chunk(lead):
     check(inputs(lead, 9, 900, BF16))
+
+
+# From 16 MiB, some CPUs store rows of whole cache lines past their caches.
+@pytest.mark.parametrize(("kind", "width"), [(F32, 528), (BF16, 1056), (F16, 1056), (BF16, 1040)])
+@pytest.mark.parametrize("any_form", KERNELS[-1:], indirect=True)
+@pytest.mark.slow
+def test_large_results(kind, width):
+    check(inputs((2700,), 3, width, kind))
 
 
 @pytest.mark.parametrize(
