@@ -37,7 +37,8 @@ float Anchor(const T* row, int64_t dim, float p) {
   ForVectors(0, dim, [&](int64_t i, int64_t count) {
     const Ints size = (Ints)Abs(Load(row + i, count));
     largest = size > largest ? size : largest;
-    smallest = (size < smallest) & (lane < static_cast<int32_t>(count)) ? size : smallest;
+    const Ints loaded = lane < static_cast<int32_t>(count);
+    smallest = (loaded & (size < smallest)) ? size : smallest;
   });
   const Vec candidates = (Vec)(p < 0 ? smallest : largest);
   float anchor = candidates[0];
