@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from npujax._core import checks
 from npujax._core.sharding import explicit_out_sharding, spec_of
@@ -21,16 +22,17 @@ def renorm(
     max_norm: jax.Array,
     *,
     norm_type: float,
-    scatters_bits: bool = _SCATTER_CONVERTS,
+    on_cpu: bool = True,
 ) -> jax.Array:
     """Gathers the rows `ids`, from `row_numbers`, and scatters back those that change."""
     rows, spec = weight.shape[0], spec_of(weight)
     rows_sharding = explicit_out_sharding((None, spec[1]), weight)
     named = weight.at[ids].get(mode="clip", out_sharding=rows_sharding)
-    scaled, exceeds = _limited(named.astype(max_norm.dtype), max_norm, norm_type)
+    scaled, exceeds = _limited(named.astype(max_norm.dtype), max_norm, norm_type, on_cpu)
     changed = jnp.where(exceeds[:, 0], ids, rows)
 
-    stored = np.dtype(np.uint16) if scatters_bits and weight.dtype == jnp.bfloat16 else weight.dtype
+    scatters_bits = on_cpu and _SCATTER_CONVERTS and weight.dtype == jnp.bfloat16
+    stored = np.dtype(np.uint16) if scatters_bits else weight.dtype
     table, new_rows = weight.view(stored), scaled.astype(weight.dtype).view(stored)
     # A repeated index writes the same bits twice, so their order does not matter.
     table_sharding = explicit_out_sharding(spec, weight)
@@ -47,22 +49,37 @@ def row_numbers(ids: jax.Array, rows: int) -> jax.Array:
     return jnp.where((signed >= 0) & (signed < rows), signed, rows)
 
 
-def _limited(rows: jax.Array, max_norm: jax.Array, p: float) -> tuple[jax.Array, jax.Array]:
-    """Every row scaled to `max_norm`, and `[k, 1]` flags for the rows whose norm exceeds it.
-
-    Each is first multiplied by `scale`, a power of two that brings it near 1, exactly. So its norm
-    cannot overflow, and the remaining factor cannot underflow.
-    """
-    # The element that dominates the norm.
-    anchor = (jnp.min if p < 0 else jnp.max)(jnp.abs(rows), axis=1, keepdims=True)
-    scale = jnp.ones_like(anchor) if p == 0 else _inverse_power_of_two(anchor)
-    near_one = rows * scale
-    scaled_norm = _norm(jnp.abs(near_one), anchor * scale, p)
+def _limited(
+    rows: jax.Array, max_norm: jax.Array, p: float, on_cpu: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Every row scaled to `max_norm`, and `[k, 1]` flags for the rows whose norm exceeds it."""
+    # An accelerator would wait for the host to take a branch.
+    scale, scaled_norm = _scaled_if_needed(rows) if on_cpu and p == 2 else _scaled_norm(rows, p)
     exceeds = scaled_norm > max_norm * scale
     if p == 0 or np.isinf(p):  # The other norms are sums, which carry a NaN by themselves.
         exceeds &= ~jnp.isnan(rows).any(axis=1, keepdims=True)
     factor = max_norm / (scaled_norm + _EPSILON * scale)
-    return near_one * factor, exceeds
+    return rows * scale * factor, exceeds
+
+
+def _scaled_norm(rows: jax.Array, p: float) -> tuple[jax.Array, jax.Array]:
+    """`scale`, a power of two that brings each row near 1, exactly, and the norm of `scale * row`.
+
+    That norm cannot overflow, and the factor that remains cannot underflow.
+    """
+    # The element that dominates the norm.
+    anchor = (jnp.min if p < 0 else jnp.max)(jnp.abs(rows), axis=1, keepdims=True)
+    scale = jnp.ones_like(anchor) if p == 0 else _inverse_power_of_two(anchor)
+    return scale, _norm(jnp.abs(rows * scale), anchor * scale, p)
+
+
+def _scaled_if_needed(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same for the 2-norm. Ordinary norms need no scale, which saves a reading of the rows."""
+    norm = jnp.linalg.norm(rows, axis=1, keepdims=True)
+    are_ordinary = jnp.all((norm > 1e-9) & (norm < 1e9))
+    return lax.cond(
+        are_ordinary, lambda: (jnp.ones_like(norm), norm), partial(_scaled_norm, rows, 2)
+    )
 
 
 def _inverse_power_of_two(value: jax.Array) -> jax.Array:

@@ -24,6 +24,4 @@ def renorm_kernel(
     return table
 
 
-renorm = Pass(
-    formula.renorm, renorm_kernel, partial(formula.renorm, scatters_bits=False), least_size=2**8
-)
+renorm = Pass(formula.renorm, renorm_kernel, partial(formula.renorm, on_cpu=False), least_size=2**8)
