@@ -81,20 +81,25 @@ def mhc_post(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> jax.
     Array([[100.],
            [201.]], dtype=float32)
     """
-    check_post_inputs(x, h_res, h_out, h_post)
+    check_post_types(x, h_res, h_out, h_post)
     return _post(x, h_res, h_out, h_post)
 
 
-def check_post_inputs(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> None:
+def check_post_types(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> None:
+    """The shapes are checked inside `jit`, where that costs nothing after the first call."""
     checks.floats(x=x, h_out=h_out, h_post=h_post)
+    if h_res is not None:
+        checks.floats(h_res=h_res)
+    checks.same_dtype("h_out", h_out, "x", x)
+
+
+def check_post_shapes(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> None:
     checks.rank("x", x, "...", "n", "D")
     *lead, n, width = x.shape
     if h_res is not None:
-        checks.floats(h_res=h_res)
         checks.shape("h_res", h_res, (*lead, n, n), "[..., n, n]", x=x)
     checks.shape("h_out", h_out, (*lead, width), "[..., D]", x=x)
     checks.shape("h_post", h_post, (*lead, n), "[..., n]", x=x)
-    checks.same_dtype("h_out", h_out, "x", x)
 
 
 def check_pre_types(
@@ -106,10 +111,7 @@ def check_pre_types(
     norm_eps: Number,
     hc_eps: Number,
 ) -> Array:
-    """Returns the two epsilons as one array, in the dtype to compute in.
-
-    The shapes are checked inside `jit`, where that costs nothing after the first call.
-    """
+    """Returns the two epsilons as one array, in the dtype to compute in."""
     checks.floats(x=x, phi=phi, alpha=alpha, bias=bias)
     if gamma is not None:
         checks.floats(gamma=gamma)
@@ -196,6 +198,7 @@ def _head(
 
 @jax.jit
 def _post(x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array) -> jax.Array:
+    check_post_shapes(x, h_res, h_out, h_post)
     dtype = checks.compute_dtype(x, h_res, h_post)
     h_res = None if h_res is None else h_res.astype(dtype)
     return gradients.post(x, h_res, h_out, h_post.astype(dtype))

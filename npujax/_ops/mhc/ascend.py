@@ -26,7 +26,8 @@ def npu_mhc_post_backward(
     With `h_res=None`, `dh_res` is the gradient at the identity, in float32.
     """
     grad_y, x, h_res, h_out, h_post = read(grad_y, x, h_res, h_out, h_post)
-    api.check_post_inputs(x, h_res, h_out, h_post)
+    api.check_post_types(x, h_res, h_out, h_post)
+    api.check_post_shapes(x, h_res, h_out, h_post)
     checks.alike(x=x, grad_y=grad_y)
     checks.same_dtype("grad_y", grad_y, "x", x)
     return _post_backward(grad_y, x, h_res, h_out, h_post)

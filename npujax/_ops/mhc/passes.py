@@ -122,14 +122,12 @@ post_forward = Pass(
     _post_forward_kernel,
     partial(formula.post_forward, products=FUSED),
     shared=(),
-    least_size=2**8,
 )
 post_backward = Pass(
     formula.post_backward,
     _post_backward_kernel,
     partial(formula.post_backward, products=FUSED),
     shared=(),
-    least_size=2**8,
 )
 pre_forward = Pass(
     formula.pre_forward,

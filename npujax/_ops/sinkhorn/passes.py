@@ -31,5 +31,5 @@ def _backward_kernel(
     )
 
 
-forward = Pass(formula.sinkhorn_forward, _forward_kernel, shared=("eps",))
+forward = Pass(formula.sinkhorn_forward, _forward_kernel, shared=("eps",), least_size=2**7)
 backward = Pass(formula.sinkhorn_backward, _backward_kernel, shared=("eps",))
