@@ -125,7 +125,8 @@ class Model(nnx.Module):
         Under `jit` the second costs nothing unless it is used.
         """
 
-        @nnx.scan
+        # XLA copies what a loop carries and saves, so a model of two blocks is spared the loop.
+        @nnx.scan(unroll=2)
         def through(x: jax.Array, block: nnx.List) -> tuple[jax.Array, jax.Array]:
             maps = []
             for connection in block:
