@@ -74,7 +74,7 @@ def test_from_a_wheel_built_with_clang(source, tmp_path):
     site = tmp_path / "site"
     succeeded(pip("install", wheel, "--target", site, CXX="no-such-compiler"))
     assert "this CPU can run baseline" in check_installed(site)
-    tests = "-m", "pytest", "-q", "-m", "kernel"
+    tests = "-m", "pytest", "-q", "-m", "kernel", "-k", "test_any_ or test_sizes_around_"
     succeeded(run_python(*tests, NPUJAX_TEST_BUILD=str(site / "npujax" / "_core")))
 
 

@@ -160,7 +160,7 @@ def test_sizes_around_a_block(tokens, n, width, kind):
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 def test_widths_around_each_vector(kind):
     for width in VECTOR_SIZES:
-        check_by_chain_rule(5, 1, width, kind)
+        check_by_chain_rule(5, 1, width, kind, jax.jit)
 
 
 def test_16_bit_streams_under_checkpoint():
