@@ -104,6 +104,7 @@ class Model(nnx.Module):
             sublayers = Attention(config, rngs), Mlp(config, rngs)
             return nnx.List([connect(f, config.width, rngs=routing) for f in sublayers])
 
+        self.depth = config.depth
         self.embed = Embed(BYTES, config.width, **config.dtypes, rngs=rngs)
         # Stacked along a first axis and scanned, so that compile time does not grow with depth.
         self.blocks = block(rngs.split(config.depth), routing.split(config.depth))
@@ -125,8 +126,8 @@ class Model(nnx.Module):
         Under `jit` the second costs nothing unless it is used.
         """
 
-        # XLA copies what a loop carries and saves, so a model of two blocks is spared the loop.
-        @nnx.scan(unroll=2)
+        # XLA copies what a loop carries and saves, so a shallow model is spared the loop.
+        @nnx.scan(unroll=self.depth <= 2)
         def through(x: jax.Array, block: nnx.List) -> tuple[jax.Array, jax.Array]:
             maps = []
             for connection in block:
