@@ -1,6 +1,7 @@
 """The Adam family: three ways to choose the coefficients of one step."""
 
 from functools import partial
+from typing import Any
 
 import jax
 
@@ -141,8 +142,12 @@ def apply_rule(
     return step(var, m, v, grad, coefficients, v_max, None, rule.nesterov, rule.decays)
 
 
-# Inlined, so that the dispatch sees which of the caller's arrays were donated.
-@partial(jax.jit, static_argnames=("nesterov", "decays"), inline=True)
+# Inlined while tracing, so that the dispatch sees which of the caller's arrays were donated. Where
+# JAX has `Inline`, True means a later time.
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+@partial(jax.jit, static_argnames=("nesterov", "decays"), inline=_INLINE)
 def step(
     var: jax.Array,
     m: jax.Array,
