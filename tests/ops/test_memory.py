@@ -57,10 +57,11 @@ def test_renorm_does_not_copy_the_table(kind):
 
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 def test_renorms_formula_is_no_larger_than_a_gather_and_scatter(kind):
-    def plain(table, ids, limit):
+    def plain(table, ids, limit):  # The benchmark's contender.
         rows = table[ids].astype(jnp.float32)
         norms = jnp.linalg.norm(rows, axis=1, keepdims=True)
-        return table.at[ids].set((rows * jnp.minimum(1, limit / norms)).astype(kind))
+        limited = jnp.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+        return table.at[ids].set(limited.astype(kind))
 
     arguments = Spec((250_000, 768), kind), Spec((16384,), jnp.int32), 1.0
     with npujax.kernels(False):
