@@ -85,18 +85,19 @@ def adamw(dtype: Any, scale: float) -> Case:
     return _adam(size, shapes, dtype, partial(our_step, optimizer))
 
 
+def gather_and_scatter(table: jax.Array, ids: jax.Array, limit: jax.Array) -> jax.Array:
+    picked = table[ids].astype(jnp.float32)
+    norm = jnp.linalg.norm(picked, axis=1, keepdims=True)
+    scaled = jnp.where(norm > limit, picked * (limit / (norm + 1e-7)), picked)
+    return table.at[ids].set(scaled.astype(table.dtype))
+
+
 def embedding_renorm(dtype: Any, scale: float) -> Case:
     rows, named, dim = count(scale, 250_000, 250_000), count(scale, 16384, 16384), 768
     table = normal((rows, dim), dtype)
     ids = jnp.asarray(np.random.default_rng(0).integers(rows, size=named))
     # The limit falls at each call, so that every named row is rescaled every time.
     first, fall = 20.0, 0.98
-
-    def gather_and_scatter(table: jax.Array, ids: jax.Array, limit: jax.Array) -> jax.Array:
-        picked = table[ids].astype(jnp.float32)
-        norm = jnp.linalg.norm(picked, axis=1, keepdims=True)
-        scaled = jnp.where(norm > limit, picked * (limit / (norm + 1e-7)), picked)
-        return table.at[ids].set(scaled.astype(table.dtype))
 
     def jitted(renorm: Callable[..., jax.Array]) -> Jitted:
         def step(carry: Any, ids: jax.Array) -> Any:

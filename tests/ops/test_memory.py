@@ -8,6 +8,7 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 import npujax
+from benchmarks.cases import gather_and_scatter
 from npujax._core import switch
 from tests.helpers import NATIVE_DTYPES, temporaries
 
@@ -57,16 +58,10 @@ def test_renorm_does_not_copy_the_table(kind):
 
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 def test_renorms_formula_is_no_larger_than_a_gather_and_scatter(kind):
-    def plain(table, ids, limit):  # The benchmark's contender.
-        rows = table[ids].astype(jnp.float32)
-        norms = jnp.linalg.norm(rows, axis=1, keepdims=True)
-        limited = jnp.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
-        return table.at[ids].set(limited.astype(kind))
-
     arguments = Spec((250_000, 768), kind), Spec((16384,), jnp.int32), 1.0
     with npujax.kernels(False):
         ours = temporaries(npujax.embedding_renorm, *arguments, donate_argnums=0)
-    assert ours < temporaries(plain, *arguments, donate_argnums=0) + 0.001
+    assert ours < temporaries(gather_and_scatter, *arguments, donate_argnums=0) + 0.001
 
 
 def streams(tokens, n, width, kind):
