@@ -53,8 +53,10 @@ def _limited(
     rows: jax.Array, max_norm: jax.Array, p: float, on_cpu: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Every row scaled to `max_norm`, and `[k, 1]` flags for the rows whose norm exceeds it."""
-    # An accelerator would wait for the host to take a branch.
-    scale, scaled_norm = _scaled_if_needed(rows) if on_cpu and p == 2 else _scaled_norm(rows, p)
+    if on_cpu and p == 2:  # An accelerator would wait for the host to take the branch.
+        scale, scaled_norm = _scaled_if_needed(rows, max_norm)
+    else:
+        scale, scaled_norm = _scaled_norm(rows, p)
     exceeds = scaled_norm > max_norm * scale
     if p == 0 or np.isinf(p):  # The other norms are sums, which carry a NaN by themselves.
         exceeds &= ~jnp.isnan(rows).any(axis=1, keepdims=True)
@@ -73,10 +75,10 @@ def _scaled_norm(rows: jax.Array, p: float) -> tuple[jax.Array, jax.Array]:
     return scale, _norm(jnp.abs(rows * scale), anchor * scale, p)
 
 
-def _scaled_if_needed(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _scaled_if_needed(rows: jax.Array, max_norm: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same for the 2-norm. Ordinary norms need no scale, which saves a reading of the rows."""
     norm = jnp.linalg.norm(rows, axis=1, keepdims=True)
-    are_ordinary = jnp.all((norm > 1e-9) & (norm < 1e9))
+    are_ordinary = jnp.all((norm > 1e-9) & (norm < 1e9)) & (max_norm > 1e-9)
     return lax.cond(
         are_ordinary, lambda: (jnp.ones_like(norm), norm), partial(_scaled_norm, rows, 2)
     )

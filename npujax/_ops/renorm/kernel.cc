@@ -71,11 +71,11 @@ float Norm(const T* row, int64_t dim, float p, float scale, float anchor) {
 
 template <class T>
 void RenormRow(T* row, int64_t dim, float max_norm, float p) {
-  // `scale` is a power of two that brings the row near 1, where its norm cannot overflow. An
-  // ordinary 2-norm needs none, which saves a reading of the row.
+  // `scale` is a power of two that brings the row near 1, where its norm cannot overflow nor
+  // `factor` underflow. An ordinary 2-norm and limit need none, which saves a reading of the row.
   float scale = 1;
   float norm = p == 2 ? std::sqrt(SumOfSquares(row, dim)) : 0;
-  if (!(norm > 1e-9f && norm < 1e9f)) {
+  if (!(norm > 1e-9f && norm < 1e9f && max_norm > 1e-9f)) {
     const float anchor = Anchor(row, dim, p);
     if (std::isnan(anchor)) return;
     if (p != 0) scale = std::ldexp(1.0f, -std::clamp(std::ilogb(anchor), -126, 126));
