@@ -24,7 +24,7 @@ target_include_directories(entry SYSTEM PRIVATE ${XLA_HEADERS})
 
 # The libraries are separate because a linker merges the copies of an inline function, and the one
 # that it keeps could hold instructions that the CPU lacks.
-file(GLOB KERNELS CONFIGURE_DEPENDS npujax/_ops/*/*.cc)
+file(GLOB KERNELS CONFIGURE_DEPENDS npujax/_core/gemm.cc npujax/_core/matrix.cc npujax/_ops/*/*.cc)
 function(add_kernels instruction_set)
   set(library kernels_${instruction_set})
   add_library(${library} MODULE ${KERNELS})

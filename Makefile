@@ -10,10 +10,13 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo test test-all test-slow test-sanitized test-newest lint bench gpu-check notebooks constraints
+.PHONY: demo finetune test test-all test-slow test-sanitized test-newest lint bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
+
+finetune: .venv/finetune.installed
+	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: .venv/dev.installed
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)

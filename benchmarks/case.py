@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,6 +61,37 @@ def normal(shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
 def to_torch(array: jax.Array) -> torch.Tensor:
     return torch.from_dlpack(array).clone()
+
+
+def from_functions(
+    ours: Callable[..., Any],
+    plain: Callable[..., Any],
+    pytorch: Callable[..., Any],
+    arrays: list[jax.Array],
+    gradients: int,
+) -> Case:
+    """Each function of the `arrays`, and then the gradients of that many of them, from the first."""
+    result = jax.eval_shape(ours, *arrays)
+    grad = normal(result.shape, result.dtype) if gradients else None
+
+    def jitted(f: Callable[..., Any]) -> Jitted:
+        def both_ways(grad: jax.Array, *arrays: jax.Array) -> Any:
+            y, pull = jax.vjp(lambda *moving: f(*moving, *arrays[gradients:]), *arrays[:gradients])
+            return y, *pull(grad)
+
+        return Jitted(both_ways, grad, *arrays) if gradients else Jitted(f, *arrays)
+
+    def in_pytorch() -> Run:
+        tensors = [to_torch(a).requires_grad_(i < gradients) for i, a in enumerate(arrays)]
+        forward = partial(pytorch, *tensors)
+        if grad is None:
+            return forward
+        grad_tensor = to_torch(grad)
+        return lambda: (y := forward(), *torch.autograd.grad(y, tensors[:gradients], grad_tensor))
+
+    size = " x ".join(map(str, arrays[0].shape))
+    least = nbytes(arrays, result) + (nbytes(grad, arrays, arrays[:gradients]) if gradients else 0)
+    return Case(size, partial(jitted, ours), partial(jitted, plain), in_pytorch, least)
 
 
 def nbytes(*trees: Any) -> int:

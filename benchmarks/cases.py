@@ -14,7 +14,8 @@ import torch
 
 import npujax
 from benchmarks import plain_mhc, torch_mhc
-from benchmarks.case import Case, Jitted, Run, count, nbytes, normal, to_torch
+from benchmarks import transformer_cases as transformer
+from benchmarks.case import Case, Jitted, Run, count, from_functions, nbytes, normal, to_torch
 
 # Late in training bias correction is 1, so BERT-Adam and AdamW compute the same step. The rate is
 # large so that a wrong update would show in bfloat16 parameters.
@@ -136,27 +137,8 @@ def _mhc(
     pick: Callable[[Any], Callable[..., Any]], arrays: list[jax.Array], backward: bool
 ) -> Case:
     """`pick` takes the function to time from a module that has the mHC operators."""
-    result = jax.eval_shape(pick(npujax), *arrays)
-    grad = normal(result.shape, result.dtype) if backward else None
-
-    def jitted(module: Any) -> Jitted:
-        def both_ways(grad: jax.Array, *arrays: jax.Array) -> Any:
-            y, pull = jax.vjp(pick(module), *arrays)
-            return y, *pull(grad)
-
-        return Jitted(both_ways, grad, *arrays) if backward else Jitted(pick(module), *arrays)
-
-    def pytorch() -> Run:
-        tensors = [to_torch(a).requires_grad_(backward) for a in arrays]
-        forward = partial(torch.compile(pick(torch_mhc)), *tensors)
-        if grad is None:
-            return forward
-        grad_tensor = to_torch(grad)
-        return lambda: (y := forward(), *torch.autograd.grad(y, tensors, grad_tensor))
-
-    size = " x ".join(map(str, arrays[0].shape))
-    least = nbytes(arrays, result) + (nbytes(grad, arrays, arrays) if backward else 0)
-    return Case(size, partial(jitted, npujax), partial(jitted, plain_mhc), pytorch, least)
+    functions = pick(npujax), pick(plain_mhc), torch.compile(pick(torch_mhc))
+    return from_functions(*functions, arrays, gradients=len(arrays) if backward else 0)
 
 
 def _streams(dtype: Any, scale: float, awkward: bool) -> jax.Array:
@@ -209,5 +191,13 @@ _TABLE: list[tuple[str, Callable[..., Case], tuple[str, ...]]] = [
     ("mhc_sinkhorn+backward", mhc_sinkhorn, ("float32",)),
     ("mhc_layer+backward", mhc_layer, ("bfloat16",)),
     ("mhc_layer+backward/awkward", partial(mhc_layer, awkward=True), ("float16",)),
+    ("rms_norm+backward", transformer.rms_norm, ("bfloat16",)),
+    ("swiglu+backward", transformer.swiglu, ("bfloat16",)),
+    ("rotary_mul+backward", transformer.rotary_mul, ("bfloat16",)),
+    ("cross_entropy+backward", transformer.cross_entropy, ("bfloat16",)),
+    ("attention+backward", transformer.attention, _BOTH),
+    ("attention+backward/awkward", partial(transformer.attention, awkward=True), ("float32",)),
+    ("grouped_matmul", transformer.grouped_matmul, _BOTH),
+    ("grouped_matmul+backward", partial(transformer.grouped_matmul, backward=True), ("float32",)),
 ]
 CASES = {f"{name}/{kind}": partial(build, kind) for name, build, kinds in _TABLE for kind in kinds}

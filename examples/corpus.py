@@ -1,4 +1,4 @@
-"""The text that the examples train on, as windows of bytes."""
+"""The text that the examples train on, and its windows."""
 
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -10,13 +10,25 @@ LEAST_BYTES = 1290  # The last tenth is held out, and must fill about two window
 MOST_HELD_OUT_WINDOWS = 256
 
 
-def read_text(path: Path | None) -> np.ndarray:
+def read_string(path: Path | None, errors: str) -> str:
     if path is None:
         # Topics repeat one another's paragraphs, which would put held-out text in training.
         paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
-        text = "\n\n".join(dict.fromkeys(paragraphs))
-    else:
-        text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+        return "\n\n".join(dict.fromkeys(paragraphs))
+    return path.read_text(encoding="utf-8-sig", errors=errors)
+
+
+def name_of(path: Path | None) -> str:
+    return path.name.encode(errors="replace").decode() if path else "pydoc_data.topics"
+
+
+def printable(text: str) -> str:
+    """A model can emit any character, including ones that would command a terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+
+
+def read_text(path: Path | None) -> np.ndarray:
+    text = read_string(path, errors="surrogateescape")
     data = np.frombuffer(text.encode("utf-8", "surrogateescape"), np.uint8)
     if len(data) < LEAST_BYTES:
         problem = f"is too short: {len(data)} bytes" if len(data) else "is empty"
@@ -24,8 +36,8 @@ def read_text(path: Path | None) -> np.ndarray:
     return data
 
 
-def windows(data: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    return data[starts[:, None] + np.arange(CONTEXT + 1)].astype(np.int32)
+def windows(data: np.ndarray, starts: np.ndarray, length: int = CONTEXT) -> np.ndarray:
+    return data[starts[:, None] + np.arange(length + 1)].astype(np.int32)
 
 
 def hold_out(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,18 +9,12 @@ import launch
 import numpy as np
 from byte_model import RESIDUALS, Config
 from checkpoints import Checkpoints
-from corpus import CONTEXT, hold_out, read_text, unigram_bits_per_byte
+from corpus import CONTEXT, hold_out, name_of, printable, read_text, unigram_bits_per_byte
 from matplotlib.figure import Figure
 from tqdm import trange
 from training import BATCH, OPTIMIZERS, Recipe, Run
 
 DTYPES = "float32", "bfloat16", "float16"
-
-
-def printable(data: np.ndarray) -> str:
-    """The model can emit any byte, including ones that would command a terminal."""
-    text = data.astype(np.uint8).tobytes().decode(errors="replace")
-    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
 
 
 def plot(title: str, losses: list[float], held_out: dict[int, float], unigram: float) -> Figure:
@@ -50,9 +44,10 @@ def train(
 
 def report(run: Run, text: np.ndarray, held_out: np.ndarray, path: Path | None, out: Path) -> None:
     unigram = unigram_bits_per_byte(text, held_out)
-    sample = printable(run.generate(held_out[0]))
-    source = path.name.encode(errors="replace").decode() if path else "pydoc_data.topics"
-    title = f"{run.recipe.model.residual} with {run.recipe.optimizer} on {source}"
+    sample = printable(
+        run.generate(held_out[0]).astype(np.uint8).tobytes().decode(errors="replace")
+    )
+    title = f"{run.recipe.model.residual} with {run.recipe.optimizer} on {name_of(path)}"
     plot(title, run.losses, run.held_out_losses, unigram).savefig(out / "loss.png", dpi=120)
     (out / "sample.txt").write_text(sample + "\n", encoding="utf-8")
     print(f"\n{sample}\n")

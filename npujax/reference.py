@@ -3,20 +3,41 @@
 The arguments are the operators' own. Nothing is checked, and nothing is rounded.
 """
 
+from npujax._ops.activation.reference import fast_gelu, geglu, swiglu
 from npujax._ops.adam.reference import apply_adam, apply_adam_w, bert_apply_adam
+from npujax._ops.attention.reference import attention, packed_attention
+from npujax._ops.grouped.reference import grouped_matmul
 from npujax._ops.linear.reference import linear
+from npujax._ops.loss.reference import cross_entropy
 from npujax._ops.mhc.reference import mhc_head, mhc_post, mhc_pre
+from npujax._ops.moe.reference import moe_permute, moe_unpermute
+from npujax._ops.norm.reference import add_rms_norm, rms_norm
 from npujax._ops.renorm.reference import embedding_renorm
+from npujax._ops.rotary.reference import rotary_mul
 from npujax._ops.sinkhorn.reference import mhc_sinkhorn
+from npujax._ops.softmax.reference import scaled_masked_softmax
 
 __all__ = [
+    "add_rms_norm",
     "apply_adam",
     "apply_adam_w",
+    "attention",
     "bert_apply_adam",
+    "cross_entropy",
     "embedding_renorm",
+    "fast_gelu",
+    "geglu",
+    "grouped_matmul",
     "linear",
     "mhc_head",
     "mhc_post",
     "mhc_pre",
     "mhc_sinkhorn",
+    "moe_permute",
+    "moe_unpermute",
+    "packed_attention",
+    "rms_norm",
+    "rotary_mul",
+    "scaled_masked_softmax",
+    "swiglu",
 ]

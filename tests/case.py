@@ -3,10 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tests.helpers import normal
+
+
+def split_unevenly(tokens):
+    """Three lengths: two tokens, none, and the rest."""
+    first, rest = ((part >= 0).sum(dtype=np.int32) for part in (tokens[:2], tokens[2:]))
+    return first * np.array([1, 0, 0], np.int32) + rest * np.array([0, 0, 1], np.int32)
+
+
+def floats_of(results):
+    return [a for a in jax.tree.leaves(results) if jnp.issubdtype(a.dtype, jnp.floating)]
 
 
 @dataclass(eq=False)
@@ -17,16 +28,26 @@ class Case:
     numbers: dict = field(default_factory=dict)  # They may be traced. Each is exact in bfloat16.
     options: dict = field(default_factory=dict)
     scales: dict = field(default_factory=dict)  # For arrays whose values must be small.
+    per_token: dict = field(default_factory=dict)  # Integers, as functions of the tokens' numbers.
     is_tokenwise: bool = True  # Whether a part of the tokens gives that part of the result.
 
-    def __call__(self, *arrays, **changed):
+    def __call__(self, /, *arrays, **changed):
         return self.f(**self.arguments(arrays) | changed)
 
-    def expected(self, *arrays, **changed):
+    def floats(self, /, *arrays, **changed):
+        """The results that have a gradient."""
+        return floats_of(self(*arrays, **changed))
+
+    def expected(self, /, *arrays, **changed):
         return self.exact(**self.arguments(arrays) | changed)
 
     def arguments(self, arrays):
-        return dict(zip(self.shapes, arrays, strict=True)) | self.numbers | self.options
+        named = dict(zip(self.shapes, arrays, strict=True))
+        if self.per_token:
+            count = arrays[0].shape[0]
+            tokens = (np if isinstance(count, int) else jnp).arange(count, dtype=np.int32)
+            named |= {name: integers(tokens) for name, integers in self.per_token.items()}
+        return named | self.numbers | self.options
 
     def arrays(self, seed=0, dtype=np.float32, tokens=3):
         arrays = []

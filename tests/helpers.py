@@ -81,6 +81,40 @@ def differences(f, x, grad, token_axes):
     return gradient, 1e-9 * np.abs(gradient).max(initial=1)
 
 
+def with_gradients(f, grad, *arrays):
+    """`(f(*arrays), *gradients)`, in one program."""
+
+    @jax.jit
+    def both_ways(grad, *arrays):
+        y, pull = jax.vjp(f, *arrays)
+        return y, *pull(grad)
+
+    return both_ways(grad, *arrays)
+
+
+def in_pytorch(f, grad, *arrays):
+    """`with_gradients` for a function of PyTorch's, in float64."""
+    import torch  # Most test files, and their processes, are spared its import.
+
+    tensors = [torch.tensor(f64(a), requires_grad=True) for a in arrays]
+    y, grads = f(*tensors), [torch.tensor(f64(g)) for g in jax.tree.leaves(grad)]
+    gradients = torch.autograd.grad(y, tensors, grads, allow_unused=True, materialize_grads=True)
+    return jax.tree.map(lambda tensor: tensor.detach().numpy(), (y, *gradients))
+
+
+def assert_near(got, exact, terms=1, rounded_inside=False):
+    """Each array is `exact` rounded once, where each element may sum `terms` times the largest.
+
+    With `rounded_inside`, the computation also read a result that was rounded to the dtype.
+    """
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(exact), strict=True):
+        is_finite = np.isfinite(b)
+        np.testing.assert_array_equal(f64(a)[~is_finite], b[~is_finite])
+        largest = np.abs(b[is_finite]).max(initial=0)
+        extra = float(jnp.finfo(a.dtype).eps) * largest if rounded_inside else 0
+        assert_rounded_once(np.asarray(a)[is_finite], b[is_finite], terms * largest, extra)
+
+
 def by_update(optimizer, grads, state, params):
     updates, state = optimizer.update(grads, state, params)
     return optax.apply_updates(params, updates), state

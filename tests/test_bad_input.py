@@ -20,10 +20,10 @@ from tests.optim.cases import TRANSFORMS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-CASES = OPERATORS | ASCEND | TRANSFORMS | LAYERS
+CASES = ASCEND | OPERATORS | TRANSFORMS | LAYERS
 PUBLIC = {
     name: getattr(module, name)
-    for module in (npujax, compat, optim, nnx)
+    for module in (compat, npujax, optim, nnx)
     for name in module.__all__
     if callable(getattr(module, name)) and name not in ("CompensatedState", "kernels")
 }
@@ -40,7 +40,9 @@ def changes(value):
 
     def with_one(extreme):
         changed = value.copy()
-        changed.flat[0] = extreme
+        changed.flat[0] = (
+            extreme if value.dtype.kind == "f" else np.clip(np.nan_to_num(extreme), -9, 9)
+        )
         return changed
 
     kinds = [int, bool, complex, object, str, np.float16, np.longdouble, jnp.float8_e5m2, ">f4"]
@@ -61,12 +63,12 @@ def valid_arguments(name):
 
 def for_reference(name, key, value):
     """An accepted argument as the reference takes it."""
-    if key in CASES[name].shapes or key in ("indices", "out"):
+    if key in (*CASES[name].shapes, *CASES[name].per_token, "indices", "out"):
         return copy.deepcopy(value)  # It may be written.
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
-    is_count = key.startswith("num_") or key.endswith("features")
-    return int(value) if is_count and isinstance(value, float) and value.is_integer() else value
+    is_whole = re.fullmatch("num_.*|.*features|axis|dim", key) and isinstance(value, float | bool)
+    return int(value) if is_whole and float(value).is_integer() else value
 
 
 def check(name, arguments, key=None):
@@ -78,8 +80,8 @@ def check(name, arguments, key=None):
     unwritten = [a.copy() for a in written]
     try:
         result = jax.block_until_ready(CASES[name].f(**arguments))
-    except (TypeError, ValueError, IndexError) as error:
-        named = "indices" if isinstance(error, IndexError) else key
+    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+        named = "indices" if isinstance(error, IndexError) and "indices" in arguments else key
         assert re.search(rf"\b{named}\b", str(error), re.IGNORECASE), repr(error)
         assert all((bits(a) == bits(b)).all() for a, b in zip(written, unwritten, strict=True))
         return
@@ -89,6 +91,9 @@ def check(name, arguments, key=None):
 
 def assert_close(expected, got):
     if expected is None:
+        return
+    if jnp.issubdtype(got.dtype, jnp.integer):
+        np.testing.assert_array_equal(got, expected)
         return
     # Where the formula is not finite, another order of its operations may give NaN for inf.
     finite = np.isfinite(expected)
@@ -116,7 +121,9 @@ def test_one_spoiled_argument(name, data):
     check(name, arguments, key)
 
 
-@pytest.mark.parametrize("name", reference.__all__)
+@pytest.mark.parametrize(
+    "name", sorted(set(reference.__all__) - {"fast_gelu"})
+)  # Any shape suits it.
 def test_a_huge_array_of_the_wrong_shape_is_refused_before_it_is_copied(name):
     arguments = valid_arguments(name)
     key = next(iter(CASES[name].shapes))

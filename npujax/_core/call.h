@@ -10,7 +10,7 @@
 namespace npujax {
 
 // `native.py` repeats this order, and the fields of `Array` and `Number`.
-enum class Dtype : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64 };
+enum class Dtype : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kBool };
 
 // The values are contiguous, in row-major order. An array that was not given has no `data`.
 struct Array {

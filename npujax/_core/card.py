@@ -11,10 +11,26 @@ class Operator(NamedTuple):
     """`schema` is PyTorch's, and names a function of `compat`. Without a result, it writes `out`.
 
     `limits` takes the arguments by name, and raises for what npujax computes but a card cannot.
+
+    Attributes:
+        differentiable: How many results, from the first, carry a gradient. None means all.
+        gradients: From `grad`, the first result's gradient, a dict of the arguments' gradients. It
+            takes the arguments and the results that `schema` names, and is for an operator whose
+            results spare it the forward pass. Otherwise JAX differentiates the function.
+        unsaved: From the arguments by name, the names of those that no gradient reads.
+        draws: From the arguments by name, whether the device must supply `seed` and `offset`.
     """
 
     schema: str
     limits: Callable[..., None] | None = None
+    differentiable: int | None = None
+    gradients: Callable[..., dict[str, Any]] | None = None
+    unsaved: Callable[..., list[str]] | None = None
+    draws: Callable[..., bool] | None = None
+
+
+class DrawnSeed(int):
+    """A seed from the device's generator. It is a seed even if it is 0, which otherwise is none."""
 
 
 def require(holds: bool, rule: str, got: Any) -> None:
@@ -33,6 +49,10 @@ def dtypes(*allowed: str, **tensors: Any) -> None:
             require(dtype_name(tensor) in allowed, rule, tensor.dtype)
 
 
+def floats(**tensors: Any) -> None:
+    dtypes("float16", "bfloat16", "float32", **tensors)
+
+
 def ranks(*allowed: int, **tensors: Any) -> None:
     for name, tensor in tensors.items():
         rule = f"{name} dim must be {' or '.join(map(str, allowed))}"
@@ -45,8 +65,8 @@ def shape(name: str, tensor: Any, *expected: int) -> None:
         require(tensor.shape == expected, rule, tuple(tensor.shape))
 
 
-def not_empty(x: Any) -> None:
-    require(0 not in x.shape, "x must not be empty", tuple(x.shape))
+def not_empty(x: Any, name: str = "x") -> None:
+    require(0 not in x.shape, f"{name} must not be empty", tuple(x.shape))
 
 
 def stream_count(n: int) -> None:

@@ -81,7 +81,7 @@ def float_dtype(name: str, value: Any) -> np.dtype:
     raise TypeError(f"{name} must be {FLOAT_NAMES}, got {value!r}")
 
 
-def shape(name: str, value: Array, expected: tuple[int, ...], why: str, **given: Array) -> None:
+def shape(name: str, value: Array, expected: tuple[int, ...], why: str, /, **given: Array) -> None:
     """`given` holds the arrays from which `expected` follows."""
     if value.shape != expected:
         shapes = " and ".join(f"{other} of shape {array.shape}" for other, array in given.items())
@@ -103,6 +103,15 @@ def rank(name: str, value: Array, *axes: str) -> None:
     fits = value.ndim >= len(axes) - 1 if axes[0] == "..." else value.ndim == len(axes)
     if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {value.shape}")
+
+
+def broadcasts(name: str, value: Array, expected: tuple[int, ...], why: str) -> None:
+    """Each axis is the expected one or 1, and leading ones may be absent."""
+    pairs = zip(reversed(value.shape), reversed(expected), strict=False)
+    if value.ndim > len(expected) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"{name} must have shape {expected} ({why}), where any axis may be 1, got {value.shape}"
+        )
 
 
 def same_dtype(name: str, value: Array, other_name: str, other: Array) -> None:
@@ -161,14 +170,33 @@ def static_number(name: str, value: Any) -> float:
     return float(result)
 
 
-def count(name: str, value: Any, most: int = 2**31 - 1) -> int:
-    """A static whole number, from 1."""
-    if type(value) is int and 1 <= value <= most:
+def whole(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1) -> int:
+    """A static whole number."""
+    if type(value) is int and least <= value <= most:
         return value
     result = static_number(name, value)
-    if not (result.is_integer() and 1 <= result <= most):
-        raise ValueError(f"{name} must be a whole number from 1 to {most}, got {value}")
-    return int(result)
+    if result.is_integer():
+        exact = int(np.asarray(value).item())  # A float would round a 64-bit seed.
+        if least <= exact <= most:
+            return exact
+    raise ValueError(f"{name} must be a whole number from {least} to {most}, got {value}")
+
+
+def count(name: str, value: Any, most: int = 2**31 - 1) -> int:
+    return whole(name, value, 1, most)
+
+
+def choice(name: str, value: Any, *allowed: str) -> str:
+    if not (isinstance(value, str) and value in allowed):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
+    return value
+
+
+def out_of_scope(**arguments: Any) -> None:
+    """Arguments of Ascend's that must be left as None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(f"{name} is not implemented in npujax, and must be None")
 
 
 def flag(name: str, value: Any) -> bool:
@@ -196,13 +224,81 @@ def _is_integer(value: Array) -> bool:
     return jax.dtypes.issubdtype(value.dtype, np.integer)
 
 
+def booleans(name: str, value: Any, *also: type) -> None:
+    """An array of bool, or of a dtype that is `also` allowed."""
+    dtypes = [np.dtype(kind) for kind in (bool, *also)]
+    if not (_is_array(value) and value.dtype in dtypes) or type(value) is np.ma.MaskedArray:
+        _refuse_ref(name, value)
+        allowed = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must be a JAX or NumPy array of {allowed}, got {_describe(value)}")
+
+
+def integers(name: str, value: Any) -> Array:
+    """An array or a list of integers, as an array that is as wide as they were."""
+    if not _is_array(value):
+        _refuse_ref(name, value)
+        value = _integers_from_python(name, value)
+    if not _is_integer(value):
+        raise TypeError(f"{name} must have an integer dtype, got {value.dtype}")
+    return value
+
+
+def _integers_from_python(name: str, value: Any) -> Array:
+    leaves = jax.tree.leaves(value, is_leaf=lambda leaf: leaf is None)
+    try:
+        array = jnp.asarray(value) if any(map(is_traced, leaves)) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular list of integers: {error}") from None
+    if array.dtype == object:
+        raise TypeError(f"{name} must be an array or a list of integers, got {_describe(value)}")
+    return array if array.size else array.astype(index_dtype())
+
+
+def as_int32(value: Array) -> Array:
+    """Integers of any dtype. Those that do not fit become the nearest that do, and do not wrap."""
+    if value.dtype == np.int32:
+        return value
+    own, narrowed = jnp.iinfo(value.dtype), jnp.iinfo(np.int32)
+    bounds = max(own.min, narrowed.min), min(own.max, narrowed.max)
+    return value.clip(*map(value.dtype.type, bounds)).astype(np.int32)
+
+
+def naturals(name: str, value: Any) -> Array:
+    """Integers as int32. Concrete ones must not be negative."""
+    array = integers(name, value)
+    if not is_traced(array) and (least := np.asarray(array).min(initial=0)) < 0:
+        raise ValueError(f"{name} must not be negative, got {least}")
+    return as_int32(array)
+
+
+def lengths(name: str, value: Any, rows: int, of: str) -> Array:
+    """Counts of consecutive rows of `of`, as int32. Concrete ones must fit in its `rows`."""
+    array = integers(name, value)
+    rank(name, array, "count")
+    if not is_traced(array) and is_static(rows):
+        total = sum(np.asarray(array).tolist())
+        if total > rows:
+            raise ValueError(f"{name} must total at most the {rows} rows of {of}, got {total}")
+    return naturals(name, array)
+
+
+def between_ends(name: str, ends: Array) -> Array:
+    """The lengths of consecutive runs, from their cumulative ends. Concrete ends must not fall."""
+    if is_traced(ends):
+        return jnp.diff(ends, prepend=np.int32(0))
+    lengths = np.diff(ends, prepend=np.int32(0))
+    if (lengths < 0).any():
+        raise ValueError(f"{name} holds cumulative ends, which must not fall, got {ends}")
+    return lengths
+
+
 def indices(value: Any, rows: int) -> Array:
     """Row numbers as an array. Concrete ones are checked against `rows` before they narrow."""
-    if not _is_array(value):
-        _refuse_ref("indices", value)
-        value = _indices_from_python(value, rows)
-    if not _is_integer(value):
-        raise TypeError(f"indices must have an integer dtype, got {value.dtype}")
+    if not _is_array(
+        value
+    ):  # NumPy would turn an integer beyond 64 bits into a float or an object.
+        _in_range(rows, *(leaf for leaf in jax.tree.leaves(value) if type(leaf) is int))
+    value = integers("indices", value)
     if is_traced(value):
         return value
     host = np.asarray(value)
@@ -220,16 +316,3 @@ def _in_range(rows: int, *indices: int) -> None:
     for index in indices:
         if not -limit <= index < limit:
             raise IndexError(f"indices holds {index}, out of range for a table of {rows} rows")
-
-
-def _indices_from_python(value: Any, rows: int) -> Array:
-    leaves = jax.tree.leaves(value, is_leaf=lambda leaf: leaf is None)
-    # NumPy would turn an integer beyond 64 bits into a float or an object.
-    _in_range(rows, *(leaf for leaf in leaves if type(leaf) is int))
-    try:
-        array = jnp.asarray(value) if any(map(is_traced, leaves)) else np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"indices must be a rectangular list of integers: {error}") from None
-    if array.dtype == object:
-        raise TypeError(f"indices must be an array or a list of integers, got {_describe(value)}")
-    return array if array.size else array.astype(index_dtype())

@@ -51,7 +51,11 @@ class Pass:
         forms = _Forms(self.formula.__name__, choice, formula=jax.jit(jaxpr_as_fun(jaxpr)))
         if self.accelerator:
             forms = replace(forms, accelerator=partial(flattened, self.accelerator))
-        if self.kernel and choice.instruction_set and self._suits_kernel(operands):
+        if (
+            self.kernel
+            and choice.instruction_set
+            and self._suits_kernel(operands + jaxpr.out_avals)
+        ):
             kernel, instruction_set = self.kernel, choice.instruction_set
 
             def call_kernel(kept: tuple[int, ...], *operands: jax.Array) -> list[jax.Array]:
@@ -70,9 +74,9 @@ class Pass:
         return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
     @staticmethod
-    def _suits_kernel(operands: list[jax.Array]) -> bool:
+    def _suits_kernel(arrays: list[Any]) -> bool:
         return all(
-            a.dtype in native.DTYPES and checks.is_static(*a.shape) and a.size > 0 for a in operands
+            a.dtype in native.DTYPES and checks.is_static(*a.shape) and a.size > 0 for a in arrays
         )
 
     def _is_shared(self, arguments: tuple[Any, ...]) -> tuple[bool, ...] | None:

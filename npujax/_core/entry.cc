@@ -29,6 +29,7 @@ Dtype DtypeOf(ffi::DataType type) {
   if (type == ffi::F16) return Dtype::kFloat16;
   if (type == ffi::S32) return Dtype::kInt32;
   if (type == ffi::S64) return Dtype::kInt64;
+  if (type == ffi::PRED) return Dtype::kBool;
   throw std::invalid_argument("an array has an unsupported dtype");
 }
 

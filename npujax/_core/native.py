@@ -14,7 +14,7 @@ import numpy as np
 from npujax import _core
 
 # In the order of `Dtype` in call.h.
-DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.int64)))
+DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.int64, bool)))
 
 Named = dict[str, Any]
 

@@ -1,5 +1,7 @@
 """The result shardings that explicit mesh axes need stated, and the sums that gradients need."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,8 +35,23 @@ def with_spec(array: jax.Array, spec: tuple, *operands: jax.Array) -> jax.Array:
 def broadcast_param_like(param: jax.Array, like: jax.Array) -> jax.Array:
     """`param` with the leading axes of `like`, of size 1, and split as its last ones are."""
     leading_axes = like.ndim - param.ndim
-    param = with_spec(param, spec_of(like)[leading_axes:], like)
+    axes = zip(spec_of(like)[leading_axes:], param.shape, strict=True)
+    param = with_spec(param, tuple(None if size == 1 else axis for axis, size in axes), like)
     return jnp.expand_dims(param, range(leading_axes))
+
+
+def automatically_sharded(f: Callable[..., Any], specs: Any, *arguments: Any) -> Any:
+    """`f(*arguments)`, with explicit mesh axes left to the compiler until the results.
+
+    It is for code that gathers or reshapes too freely to state each sharding. `specs` is a
+    `PartitionSpec` for each result.
+    """
+    sharding = explicit_out_sharding((), *jax.tree.leaves(arguments))
+    if sharding is None:
+        return f(*arguments)
+    shardings = jax.tree.map(partial(NamedSharding, sharding.mesh), specs)
+    axes = sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(f, axes=axes, out_sharding=shardings)(*arguments)
 
 
 def varying_axes(array: jax.Array) -> frozenset:
@@ -47,11 +64,17 @@ def vary_as(array: jax.Array, *others: jax.Array) -> jax.Array:
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
+def vary_alike(tree: Any) -> Any:
+    """Inside `shard_map`, each array as differing along every mesh axis along which any does."""
+    arrays = jax.tree.leaves(tree)
+    return jax.tree.map(lambda array: vary_as(array, *arrays), tree)
+
+
 def gradient_of(primal: jax.Array, terms: jax.Array) -> jax.Array:
     """The last step of a backward rule: sums `terms` wherever `primal` is shared, and rounds once.
 
-    It is shared along the leading axes that it lacks and, inside `shard_map`, along the mesh axes
-    over which it does not vary. Transposing a broadcast addition finds both.
+    It is shared along its axes of size 1, the leading axes that it lacks and, inside `shard_map`,
+    the mesh axes over which it does not vary. Transposing a broadcast addition finds them all.
     """
 
     def broadcast(primal: jax.Array) -> jax.Array:

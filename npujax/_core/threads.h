@@ -78,6 +78,18 @@ struct Threads {
     while (progress->finished < chunks) std::this_thread::yield();
     if (progress->failed) std::rethrow_exception(progress->error);
   }
+
+  // Calls `body(scratch, task)` for each task of [0, size). A thread's tasks share one `scratch`,
+  // which it gets from `make_scratch()`.
+  template <class MakeScratch, class Body>
+  void ForTasks(int64_t size, MakeScratch make_scratch, Body body) const {
+    std::atomic<int64_t> taken{0};
+    ForChunks(std::min(std::max<int64_t>(count, 1), size), 1, [&](int64_t, int64_t) {
+      if (taken >= size) return;
+      auto scratch = make_scratch();
+      for (int64_t task = taken++; task < size; task = taken++) body(scratch, task);
+    });
+  }
 };
 
 }  // namespace npujax

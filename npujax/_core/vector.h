@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "npujax/_core/call.h"
 
@@ -14,6 +16,14 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// The lanes of `a` and then `b` that have these constant numbers.
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
 
 namespace npujax {
 
@@ -31,6 +41,10 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
+using LaneNumbers = std::make_integer_sequence<int, kLanes>;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 
@@ -39,6 +53,28 @@ INLINE Vec Abs(Vec a) { return (Vec)((Bits)a & 0x7fffffff); }
 // Both give `b` where either is NaN.
 INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec Min(Vec a, Vec b) { return a < b ? a : b; }
+
+template <int... kLane>
+INLINE Ints Numbered(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+
+// The first `count` lanes of `a`, and `rest` in the others.
+INLINE Vec FirstLanes(Vec a, int64_t count, float rest) {
+  if (count == kLanes) return a;
+  return Numbered(LaneNumbers()) < static_cast<int32_t>(count) ? a : Splat(rest);
+}
+
+// exp(a) for a up to 88, within a unit in the last place. With a = k ln 2 + r, it is 2^k exp(r).
+INLINE Vec Exp(Vec a) {
+  const Vec shifted = a * 1.44269504f + 0x1.8p23f;  // Its last bits are k, rounded to nearest.
+  const Vec k = shifted - 0x1.8p23f;
+  const Vec r = (a - k * 0.693359375f) + k * 2.12194440e-4f;  // ln 2 in two parts, the first exact.
+  const Vec tail = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
+  const Vec series = (((tail * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
+  const Vec power = (Vec)(((Bits)shifted << 23) + (127 << 23));
+  return a < -87.4f ? Vec{} : series * power;
+}
 
 // What the compilers' generic vectors lack, or compile badly. The AVX-512 forms have a full mask
 // because GCC 12 warns falsely about those that have none.

@@ -34,6 +34,7 @@ def register(aten: torch.library.Library, anything: torch.library.Library) -> No
         # Lets `p.data = p.npu()` move a parameter, which is what keeps shared weights tied.
         torch.ops.aten._has_compatible_shallow_copy_type.default: _both_dense,
         torch.ops.aten.record_stream.default: lambda self, stream: None,
+        torch.ops.aten.histc.default: _histc,
     }
     own = {torch.ops.aten.embedding_renorm_.default, *special}
     # Composite kernels are replaced too. Left alone they would take several trips through Python,
@@ -51,6 +52,12 @@ def register(aten: torch.library.Library, anything: torch.library.Library) -> No
     anything.fallback(run_on_host, "PrivateUse1")
     for layout in ("Sparse", "SparseCsr", "Quantized", "NestedTensor"):
         anything.fallback(_memory.refuse_layout, f"{layout}PrivateUse1")
+
+
+def _histc(self: Tensor, *bins_and_range: Any) -> Tensor:
+    """A card counts integers too, and frameworks count each expert's tokens so. The CPU does not."""
+    values = self if self.is_floating_point() else self.double()
+    return run_on_host(torch.ops.aten.histc.default, values, *bins_and_range).to(self.dtype)
 
 
 def _both_dense(self: Tensor, other: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The two `npu` devices: which one is current, and their random generators."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,15 @@ from torch.utils._device import DeviceContext
 COUNT = 2
 
 generators = [torch.Generator().manual_seed(torch.initial_seed()) for _ in range(COUNT)]
+# How many of Ascend's operators have drawn dropout from each generator since it was seeded.
+offsets = [0] * COUNT
 _thread = threading.local()
+
+
+def next_dropout_stream(index: int) -> tuple[int, int]:
+    """Its seed, as the signed 64 bits that a schema's `int` holds, and its offset."""
+    offsets[index] += 1
+    return ctypes.c_int64(generators[index].initial_seed()).value, offsets[index] - 1
 
 
 def current() -> int:

@@ -9,6 +9,7 @@ from jax import ShapeDtypeStruct as Spec
 from jax import export
 from jax.sharding import PartitionSpec as P
 
+from tests.case import floats_of
 from tests.helpers import NATIVE_DTYPES, assert_same, kernels_in
 from tests.ops.table import OPERATORS
 
@@ -24,11 +25,24 @@ KERNELS = {
     "mhc_post": ({"mhc_post_forward"}, {"mhc_post_backward"}),
     "mhc_pre": ({"mhc_pre_forward"}, PRE_BACKWARD),
     "mhc_sinkhorn": ({"sinkhorn_forward"}, {"sinkhorn_backward"}),
+    **dict.fromkeys(["rms_norm", "add_rms_norm"], ({"rms_norm_forward"}, {"rms_norm_backward"})),
+    **dict.fromkeys(
+        ["swiglu", "geglu", "fast_gelu"], ({"activation_forward"}, {"activation_backward"})
+    ),
+    **dict.fromkeys(
+        ["attention", "packed_attention"], ({"attention_forward"}, {"attention_backward"})
+    ),
+    "cross_entropy": ({"cross_entropy_forward"}, {"cross_entropy_backward"}),
+    "grouped_matmul": ({"grouped_rows"}, {"grouped_outer"}),
+    "moe_permute": ({"moe_sort", "moe_combine_forward"}, {"moe_combine_backward"}),
+    "moe_unpermute": ({"moe_combine_forward"}, {"moe_combine_backward"}),
+    "rotary_mul": ({"rotary"}, set()),
+    "scaled_masked_softmax": (set(), set()),
 }
 
 
 def both_ways(op, *arrays):
-    y, pull = jax.vjp(op, *arrays)
+    y, pull = jax.vjp(lambda *arrays: floats_of(op(*arrays)), *arrays)
     return y, pull(y)
 
 
@@ -71,7 +85,7 @@ def test_exports_other_platforms_and_float64_get_no_kernel(name):
     assert "custom_call" not in for_gpu.as_text()
     assert "custom_call @npujax" not in export.export(f)(*op.arrays()).mlir_module()
     with jax.enable_x64():
-        assert not kernels_in(f, *op.arrays(dtype=jnp.float64))
+        assert kernels_in(f, *op.arrays(dtype=jnp.float64)) <= {"moe_sort"}  # It has no floats.
 
 
 @pytest.mark.usefixtures("default_choice")

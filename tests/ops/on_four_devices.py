@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import npujax
 from npujax import compat
 from npujax import nnx as layers
+from tests.case import floats_of
 from tests.helpers import assert_same, f64, kernels_in, normal
 from tests.ops.table import OPERATORS
 
@@ -44,7 +45,9 @@ def make_mesh(mode):
 
 
 def both_ways(f, *arrays):
-    y, pull = jax.vjp(f, *arrays)
+    """Any arrays of integers come last."""
+    count = sum(bool(floats_of(array)) for array in arrays)
+    y, pull = jax.vjp(lambda *floats: f(*floats, *arrays[count:]), *arrays[:count])
     return y, pull(y)
 
 
@@ -90,9 +93,50 @@ ALL = "a", "b"
 def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode, name):
     op = OPERATORS[name]
     specs = [P(ALL) if axes.startswith("t") else P() for axes in op.shapes.values()]
-    program = check(mode, op.__call__, op.arrays(tokens=8), specs, P(ALL))
+    arrays = op.arrays(tokens=8)
+    # Integers that come with the tokens are split with them.
+    integers = {key: op.arguments(arrays)[key] for key in op.per_token}
+
+    def f(*arguments):
+        given = dict(zip(integers, arguments[len(arrays) :], strict=True))
+        return op(*arguments[: len(arrays)], **given)
+
+    program = check(mode, f, [*arrays, *integers.values()], specs + [P(ALL)] * len(integers), P(ALL))
     assert not MOVES_DATA.search(program)
-    assert ('custom_call_target="npujax' in program) == (mode == "manual" and name != "linear")
+    has_kernel = name not in ("linear", "scaled_masked_softmax")
+    assert ('custom_call_target="npujax' in program) == (mode == "manual" and has_kernel)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("packed", [False, True])
+def test_attention_with_batch_and_heads_split_gathers_nothing(mode, packed):
+    def f(query, key, value, sink):
+        options = {"is_causal": True, "sink": sink, "return_residual": True}
+        if packed:
+            return npujax.packed_attention(query, key, value, [100, 0, 190], **options)
+        return npujax.attention(query, key, value, **options)
+
+    lead, spec = ((), P(None, "b")) if packed else ((2,), P("a", None, "b"))
+    arrays = [normal(seed, (*lead, 300, heads, 8)) for seed, heads in enumerate((4, 2, 2))]
+    program = check(mode, f, [*arrays, normal(3, 4)], [spec] * 3 + [P("b")], (spec, spec))
+    assert not MOVES_DATA.search(program)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_cross_entropy_with_the_classes_split_gathers_nothing(mode):
+    f = partial(npujax.cross_entropy, labels=np.arange(4) * 3, label_smoothing=0.1)
+    assert not MOVES_DATA.search(check(mode, f, [normal(0, (4, 10))], [P("a", "b")], P("a")))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_layer_of_experts_with_tokens_split(mode):
+    def f(tokens, weights, probs, ids):
+        copies, positions, sizes = npujax.moe_permute(tokens, ids, 3)
+        return npujax.moe_unpermute(npujax.grouped_matmul(copies, weights, sizes), positions, probs)
+
+    ids = np.arange(16, dtype=np.int32).reshape(8, 2) % 4
+    arrays = [normal(0, (8, 5)), normal(1, (3, 5, 6)), normal(2, (8, 2)), ids]
+    check(mode, f, arrays, [P(ALL), P(), P(ALL), P(ALL)], P(ALL))
 
 
 @pytest.mark.usefixtures("widest_kernel")

@@ -12,6 +12,7 @@ from jax import export, lax
 from jax.test_util import check_grads
 
 import npujax
+from tests.case import floats_of
 from tests.helpers import assert_rounded_once, assert_same, bits, f64, quick_and_slow
 from tests.ops.table import OPERATORS
 
@@ -20,18 +21,20 @@ from tests.ops.table import OPERATORS
 WITH_NUMBERS = [name for name, op in OPERATORS.items() if op.numbers]
 
 
-# The others run the same passes as `bert_apply_adam` and `mhc_pre`.
-DISTINCT = [name for name in OPERATORS if name not in ("apply_adam", "apply_adam_w", "mhc_head")]
+# One dispatch serves them all, so `make test` takes one of each kind.
+QUICK = ["bert_apply_adam", "linear", "mhc_post", "rms_norm", "attention"]
+
+SMOOTH = [name for name in OPERATORS if not re.search("adam|renorm|linear|mhc_post", name)]
 
 
-@pytest.fixture(params=quick_and_slow(OPERATORS, *DISTINCT))
+@pytest.fixture(params=quick_and_slow(OPERATORS, *QUICK))
 def op(request):
     return OPERATORS[request.param]
 
 
 def backward(op):
     def gradients(*arrays):
-        y, pull = jax.vjp(op, *arrays)
+        y, pull = jax.vjp(op.floats, *arrays)
         return pull(y)
 
     return gradients
@@ -55,7 +58,10 @@ def test_the_table_has_every_operator():
 def test_the_values_are_the_references(op):
     arrays = op.arrays()
     for got, exact in zip(*map(jax.tree.leaves, (op(*arrays), op.expected(*arrays))), strict=True):
-        assert_rounded_once(got, exact, np.abs(exact).max())
+        if got.dtype == np.int32:
+            np.testing.assert_array_equal(got, exact)
+        else:
+            assert_rounded_once(got, exact, np.abs(exact).max())
 
 
 @pytest.mark.parametrize("kind", quick_and_slow([jnp.float32, jnp.bfloat16], jnp.float32))
@@ -87,6 +93,7 @@ def test_jit_vmap_scan_and_checkpoint(op, f, kind):
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_gradient_from_outside_a_transformation(op, wrap):
     batch = [op.arrays(seed) for seed in range(2)]
+    op = op.floats
 
     def gradient(g, arrays):
         return jax.grad(lambda a: sum(jnp.sum(y * y) for y in jax.tree.leaves(g(*a))))(arrays)
@@ -153,7 +160,7 @@ def test_empty_arrays(op, dtype):
 
     got = jax.tree.leaves(f(*op.arrays(dtype=dtype, tokens=0)))
     full = jax.tree.leaves(jax.eval_shape(f, *op.arrays(dtype=dtype, tokens=7)))
-    assert [a.shape for a in got] == [tuple(0 if n == 7 else n for n in a.shape) for a in full]
+    assert [a.shape for a in got] == [tuple(n % 7 and n for n in a.shape) for a in full]
     assert [a.dtype for a in got] == [a.dtype for a in full]
     assert not any(f64(a).any() for a in got)
 
@@ -176,7 +183,7 @@ SPELLINGS = [
 def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
     op = OPERATORS[name]
     with jax.enable_x64(x64), jax.log_compiles():
-        tokens = 11 + WITH_NUMBERS.index(name)  # A new shape, since the Adams share a program.
+        tokens = 21 + WITH_NUMBERS.index(name)  # A new shape, since the Adams share a program.
         arrays = op.arrays(tokens=tokens)
         expected = op(*arrays)
         for spell in SPELLINGS:
@@ -184,7 +191,7 @@ def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
         for key, value in op.numbers.items():
             op(*arrays, **{key: value + 0.0625})
     compiled = [m for m in caplog.messages if m.startswith("Compiling") and f"[{tokens}," in m]
-    cores = [m for m in compiled if re.search(r"jit\((step|_renorm|_pre|_head|_core)\)", m)]
+    cores = [m for m in compiled if re.search(r"jit\((step|_renorm|_pre|_head|_?core)\)", m)]
     assert len(cores) == 1
 
 
@@ -235,16 +242,17 @@ def test_second_derivatives_and_forward_mode(name):
         np.testing.assert_allclose(forward, (along(1) - along(-1)) / 2, rtol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["mhc_sinkhorn", "mhc_pre", "mhc_head"])
+@pytest.mark.parametrize("name", SMOOTH)
 @pytest.mark.slow
 def test_derivatives_to_second_order_in_arrays_and_numbers(name):
     op = OPERATORS[name]
     with jax.enable_x64():
         numbers = dict.fromkeys(op.numbers, jnp.float64(0.1))
-        check_grads(lambda a, n: op(*a, **n), (op.arrays(dtype=np.float64), numbers), 2, ["rev"])
+        f = jax.jit(lambda arrays, numbers: op.floats(*arrays, **numbers))
+        check_grads(f, (op.arrays(dtype=np.float64), numbers), 2, ["rev"])
 
 
-@pytest.mark.parametrize("name", ["mhc_sinkhorn", "mhc_pre", "mhc_head"])
+@pytest.mark.parametrize("name", SMOOTH)
 @pytest.mark.slow
 def test_hessian_against_differences_of_the_reference(name):
     op = OPERATORS[name]
@@ -253,11 +261,13 @@ def test_hessian_against_differences_of_the_reference(name):
 
         def along(f, t):
             results = f(*(a + t * d for a, d in zip(arrays, tangents, strict=True)))
-            return sum((y * y).sum() for y in jax.tree.leaves(results))
+            return sum((y * y).sum() for y in floats_of(results))
 
         exact = op.expected
         curvature = (along(exact, 1e-4) - 2 * along(exact, 0) + along(exact, -1e-4)) / 1e-8
-        assert jax.hessian(lambda t: along(op, t))(0.0) == pytest.approx(curvature, rel=1e-5)
+        assert jax.jit(jax.hessian(lambda t: along(op.floats, t)))(0.0) == pytest.approx(
+            curvature, rel=1e-5
+        )
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name != "linear"])
@@ -267,8 +277,8 @@ def test_a_kernel_has_the_second_derivatives_of_its_formula(name, widest_kernel)
     arrays, tangents = op.arrays(0), op.arrays(1)
 
     def total(t):
-        results = op(*(a + t * d for a, d in zip(arrays, tangents, strict=True)))
-        return sum((y * y).sum() for y in jax.tree.leaves(results))
+        results = op.floats(*(a + t * d for a, d in zip(arrays, tangents, strict=True)))
+        return sum((y * y).sum() for y in results)
 
     both_ways = jax.jit(lambda t: (jax.hessian(total)(t), jax.grad(jax.grad(total))(t)))
     with npujax.kernels(False):

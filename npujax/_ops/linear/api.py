@@ -1,13 +1,11 @@
 """`linear`: a matrix product and a bias, rounded once."""
 
-from collections.abc import Hashable
-from typing import Any
-
 import jax
 from jax import lax
 
 from npujax._core import checks
 from npujax._core.checks import Array
+from npujax._core.products import resolve_precision
 from npujax._ops.linear import formula
 
 
@@ -25,12 +23,12 @@ def linear(
     Array([11.5], dtype=float32)
     """
     check_inputs("x", x, weight, bias)
-    return _core(x, weight, bias, _resolve(precision))
+    return _core(x, weight, bias, resolve_precision(precision))
 
 
 def linear_backward(grad: Array, x: Array, weight: Array) -> tuple[jax.Array, jax.Array]:
     """The gradients of `x` and `weight`, from checked arrays, with no forward pass."""
-    dx, dweight, _ = _core_backward(_resolve(None), (x, weight, None), grad)
+    dx, dweight, _ = _core_backward(resolve_precision(None), (x, weight, None), grad)
     return dx, dweight
 
 
@@ -45,16 +43,6 @@ def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None
         checks.floats(bias=bias)
         checks.shape("bias", bias, weight.shape[:1], "[out]", weight=weight)
         checks.same_dtype("bias", bias, name, x)
-
-
-def _resolve(precision: Any) -> lax.PrecisionLike:
-    """Read at the call, so that a backward pass traced later has the same precision."""
-    if precision is None:
-        return jax.default_matmul_precision.value or "highest"
-    parts = tuple(precision) if isinstance(precision, list | tuple) else None
-    if not all(isinstance(part, Hashable) for part in parts or [precision]):
-        raise TypeError(f"precision must be a lax.Precision, its name or a pair, got {precision!r}")
-    return precision if parts is None else parts
 
 
 def _forward_and_save(

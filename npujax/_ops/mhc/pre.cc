@@ -3,6 +3,7 @@
 #include <cmath>
 #include <vector>
 
+#include "npujax/_core/matrix.h"
 #include "npujax/_ops/mhc/products.h"
 
 namespace npujax {
@@ -73,62 +74,19 @@ void GateGradient(const Call& call, const T* x) {
   });
 }
 
-struct Matrix {
-  const float* data;
-  int64_t row_stride, column_stride;
-};
-
-// Scratch rows of float32, zero at first and padded to whole vectors. They lie an odd number of
-// cache lines apart, since rows that are a power of two apart would evict one another.
-class Block {
- public:
-  Block(int64_t rows, int64_t columns)
-      : columns_(CeilDiv(columns, kLanes) * kLanes),
-        stride_(CeilDiv(columns, 32) * 32 + 16),
-        vectors_(rows * stride_ / kLanes) {}
-
-  auto Rows() { return RowsOf(reinterpret_cast<float*>(vectors_.data()), stride_); }
-
-  // Adds `left @ right` to the first `rows`, where `left` is [rows, inner]. Inlined, it would share
-  // its registers with the caller, and its sums would spill.
-  __attribute__((noinline)) void AddProduct(int64_t rows, int64_t inner, Matrix left,
-                                            Block& right) {
-    Mix<6>(
-        right.Rows(), {0, inner}, {0, rows}, {0, columns_},
-        [=](int64_t i, int64_t row) {
-          return left.data[row * left.row_stride + i * left.column_stride];
-        },
-        [totals = Rows()](int64_t row, int64_t column, int64_t, Vec sum) {
-          Store(totals(row) + column, kLanes, sum + Load(totals(row) + column, kLanes));
-        });
-  }
-
- private:
-  int64_t columns_, stride_;
-  std::vector<Vec> vectors_;
-};
-
-template <class T>
-void Convert(const float* from, int64_t size, T* to) {
-  ForVectors(0, size,
-             [=](int64_t i, int64_t count) { Store(to + i, count, Load(from + i, count)); });
-}
-
 // `dx` and `dweight` for one strip of columns, the second summed over `tokens` alone.
 template <class T>
 void StripGradients(const Call& call, const T* x, Range tokens, Range strip, float* dweight) {
   const int64_t n = call.Size("n"), width = call.Size("width"), size = n * width;
   const int64_t k = call["weight"].size / size, left = strip.begin, columns = strip.end - left;
-  const float *weight = call["weight"].As<float>(), *h_pre = call["h_pre"].As<float>();
+  const float* h_pre = call["h_pre"].As<float>();
   const float *dh_mix = call["dh_mix"].As<float>(), *x_factor = call["x_factor"].As<float>();
   const T* dh_in = call["dh_in"].As<T>();
-  T* dx = call["dx"].As<T>();
-  const Array dx_added = call["dx_added"];
+  const Array dx = call["dx"], dx_added = call["dx_added"];
 
-  Block weight_block(k, columns), dweight_block(k, columns);
-  Block x_block(kBlockTokens, columns), dx_block(kBlockTokens, columns);
-  const auto weights = weight_block.Rows(), dweights = dweight_block.Rows();
-  const auto xs = x_block.Rows(), dxs = dx_block.Rows();
+  const Block weights(k, columns), dweights(k, columns);
+  const Block x_block(kBlockTokens, columns), dx_block(kBlockTokens, columns);
+  const Matrix xs = x_block.From(0, 0), dxs = dx_block.From(0, 0);
 
   // Copies a token to row `t` of `xs`, and starts that of `dxs` with the terms outside the product.
   const auto read_token = [&](int64_t token, int64_t t) {
@@ -142,26 +100,23 @@ void StripGradients(const Call& call, const T* x, Range tokens, Range strip, flo
         __builtin_prefetch(dh_in + next * width + (column - i * width));
         Vec sum = factor * value + gate * Load(dh_in + token * width + (column - i * width), count);
         if (dx_added.data) sum += Load(dx_added, token * size + column, count);
-        Store(xs(t) + (column - left), count, value);
-        Store(dxs(t) + (column - left), count, sum);
+        Store(xs[t] + (column - left), count, value);
+        Store(dxs[t] + (column - left), count, sum);
       });
     }
   };
 
-  for (int64_t row = 0; row < k; ++row) {
-    std::copy_n(weight + row * size + left, columns, weights(row));
-  }
+  Read({call["weight"], left, size}, {k, columns}, weights);
   for (int64_t first = tokens.begin; first < tokens.end; first += kBlockTokens) {
     const int64_t block_size = std::min(kBlockTokens, tokens.end - first);
     for (int64_t t = 0; t < block_size; ++t) read_token(first + t, t);
-    dx_block.AddProduct(block_size, k, {dh_mix + first * k, k, 1}, weight_block);
-    dweight_block.AddProduct(k, block_size, {dh_mix + first * k, 1, k}, x_block);
-    for (int64_t t = 0; t < block_size; ++t) {
-      Convert(dxs(t), columns, dx + (first + t) * size + left);
-    }
+    const Strided dh_mix_block{dh_mix + first * k, k, 1};
+    AddProduct(dxs, {block_size, columns}, dh_mix_block, weights, k);
+    AddProduct(dweights, {k, columns}, dh_mix_block.Transposed(), xs, block_size);
+    Write(dxs, {block_size, columns}, {dx, first * size + left, size});
   }
   for (int64_t row = 0; row < k; ++row) {
-    std::copy_n(dweights(row), columns, dweight + row * size + left);
+    std::copy_n(dweights[row], columns, dweight + row * size + left);
   }
 }
 

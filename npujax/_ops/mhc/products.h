@@ -5,8 +5,6 @@
 
 #include "npujax/_core/vector.h"
 
-#define UNROLL _Pragma("GCC unroll 8")
-
 namespace npujax {
 
 // The tiles' widths, which leave a few registers for the operands.

@@ -6,19 +6,6 @@
 namespace npujax {
 namespace {
 
-// exp(a) for a <= 0, within a unit in the last place. With a = k ln 2 + r, it is 2^k exp(r).
-Vec Exp(Vec a) {
-  const Vec shifted = a * 1.44269504f + 0x1.8p23f;  // Its last bits are k, rounded to nearest.
-  const Vec k = shifted - 0x1.8p23f;
-  const Vec r = (a - k * 0.693359375f) + k * 2.12194440e-4f;  // ln 2 in two parts, the first exact.
-  Vec series = Splat(1);
-  for (int term = 7; term > 0; --term) {
-    series = 1 + series * (r * (1.0f / static_cast<float>(term)));
-  }
-  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
-  return a < -87.4f ? Vec{} : series * power;
-}
-
 // Sinkhorn's iteration on up to `kLanes` tokens at a time. The matrices are [n * n] vectors.
 class Iteration {
  public:

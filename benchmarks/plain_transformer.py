@@ -1,0 +1,40 @@
+"""The transformer's operators as one would write them in JAX without npujax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.dot(x, weight.T, precision="highest")
+
+
+def rms_norm(x: jax.Array, gamma: jax.Array, epsilon: float = 1e-6) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    rstd = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon)
+    return (wide * rstd * gamma).astype(x.dtype)
+
+
+def swiglu(x: jax.Array) -> jax.Array:
+    a, b = jnp.split(x, 2, -1)
+    return jax.nn.silu(a) * b
+
+
+def rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    a, b = jnp.split(x, 2, -1)
+    return (x * cos + jnp.concatenate([-b, a], -1) * sin).astype(x.dtype)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array, reduction: str = "none") -> jax.Array:
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
+    return losses.mean() if reduction == "mean" else losses
+
+
+def attention(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
+    return jax.nn.dot_product_attention(query, key, value, **options)
+
+
+def grouped_matmul(lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    return jax.lax.ragged_dot(lhs, rhs, group_sizes, precision="highest")

@@ -1,0 +1,112 @@
+"""Reads and writes the folders in which Hugging Face keeps models."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from llama import Params
+from llama_settings import Stored, completed, config_of, layout_of
+from tokenizers import Tokenizer
+
+# They go with the model when it is saved.
+COMPANIONS = [
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+]
+INDEX = "model.safetensors.index.json"
+
+
+class Pretrained:
+    """A model in a folder or on the hub. Its weights are not fetched until `load` is called."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.folder = self._fetch("config.json", *COMPANIONS)
+        self.stored_settings = self._json("config.json")
+        settings = completed(self.stored_settings)
+        self.config, self.layout = config_of(settings), layout_of(settings)
+
+    def _fetch(self, *patterns: str) -> Path:
+        if Path(self.source).is_dir():
+            return Path(self.source)
+        try:
+            return Path(huggingface_hub.snapshot_download(self.source, allow_patterns=[*patterns]))
+        except Exception as error:  # The hub's errors and its HTTP client's share no other base.
+            cause = " ".join(str(error).split())
+            raise ValueError(
+                f"{self.source} is no folder, and the hub gave none: {cause}"
+            ) from None
+
+    def _json(self, name: str) -> Any:
+        try:
+            return json.loads((self.folder / name).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{self.folder / name} is not JSON: {error}") from None
+
+    def tokenizer(self) -> Tokenizer:
+        path = self.folder / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_buffer(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} cannot be read: {error}") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def load(self, dtype: Any) -> Params:
+        self.folder = self._fetch("model*.safetensors", INDEX)
+        names = {"model.safetensors"}
+        if (self.folder / INDEX).exists() and not (self.folder / "model.safetensors").exists():
+            names = set(self._json(INDEX)["weight_map"].values())
+        tensors = {}
+        for name in sorted(names):
+            try:
+                tensors |= safetensors.numpy.load_file(self.folder / name)
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{self.folder / name} cannot be read: {error}") from None
+
+        def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            if name not in tensors or tensors[name].shape != shape:
+                found = tensors[name].shape if name in tensors else "none"
+                raise ValueError(f"{self.source} needs a {name} of shape {shape}, and has {found}")
+            return tensors.pop(name)
+
+        def param(stored: Stored) -> jax.Array:
+            parts = [take(name, stored.shape) for name in stored.all_names()]
+            return jnp.array(stored.join(parts).astype(dtype))
+
+        return jax.tree.map(param, self.layout)
+
+    def tensors(self, params: Params) -> dict[str, np.ndarray]:
+        """The parameters, or their gradients, under the checkpoint's names."""
+        named: dict[str, np.ndarray] = {}
+        for stored, param in zip(*map(jax.tree.leaves, (self.layout, params)), strict=True):
+            named |= zip(stored.all_names(), stored.split(np.asarray(param)), strict=True)
+        return named
+
+    def save(self, params: Params, folder: Path) -> None:
+        """No file in `folder` is replaced until all the new ones are written."""
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = {k: v for k, v in self.stored_settings.items() if k != "torch_dtype"}
+        settings["dtype"] = params["embedding"].dtype.name
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            staging = Path(temporary)
+            (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+            weights = staging / "model.safetensors"
+            safetensors.numpy.save_file(self.tensors(params), weights, {"format": "pt"})
+            for path in (path for pattern in COMPANIONS for path in self.folder.glob(pattern)):
+                shutil.copyfile(path, staging / path.name)
+            for path in list(staging.iterdir()):
+                path.replace(folder / path.name)

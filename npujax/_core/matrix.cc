@@ -1,0 +1,150 @@
+#include "npujax/_core/matrix.h"
+
+#include <utility>
+
+namespace npujax {
+namespace {
+
+// A tile of sums stays in registers, and leaves a few for the operands. Its width counts vectors.
+constexpr int kTileHeight = 6;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kTileWidth = 4;
+#else
+constexpr int kTileWidth = 2;
+#endif
+
+template <int kHeight, int kWidth>
+__attribute__((noinline)) void Tile(Matrix out, Strided left, Matrix right, int64_t inner,
+                                    bool adds) {
+  Vec sums[kHeight][kWidth];
+  UNROLL for (int i = 0; i < kHeight; ++i) {
+    UNROLL for (int v = 0; v < kWidth; ++v) {
+      sums[i][v] = Vec{};
+      __builtin_prefetch(out[i] + v * kLanes);
+    }
+  }
+  for (int64_t k = 0; k < inner; ++k) {
+    Vec values[kWidth];
+    UNROLL for (int v = 0; v < kWidth; ++v) values[v] = Load(right[k] + v * kLanes, kLanes);
+    UNROLL for (int i = 0; i < kHeight; ++i) {
+      const float factor = left.data[i * left.row_stride + k * left.column_stride];
+      UNROLL for (int v = 0; v < kWidth; ++v) sums[i][v] += factor * values[v];
+    }
+  }
+  UNROLL for (int i = 0; i < kHeight; ++i) {
+    UNROLL for (int v = 0; v < kWidth; ++v) {
+      float* total = out[i] + v * kLanes;
+      Store(total, kLanes, adds ? sums[i][v] + Load(total, kLanes) : sums[i][v]);
+    }
+  }
+}
+
+// The tile of that height and width, which are at most these.
+template <int kHeight = kTileHeight, int kWidth = kTileWidth>
+INLINE auto TileOf(int64_t height, int64_t width) {
+  if constexpr (kHeight > 1) {
+    if (height < kHeight) return TileOf<kHeight - 1, kWidth>(height, width);
+  }
+  if constexpr (kWidth > 1) {
+    if (height >= kHeight && width < kWidth) return TileOf<kHeight, kWidth - 1>(kHeight, width);
+  }
+  return &Tile<kHeight, kWidth>;
+}
+
+void Product(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner, bool adds) {
+  const int64_t vectors = CeilDiv(shape.columns, kLanes);
+  for (int64_t v = 0; v < vectors; v += kTileWidth) {
+    for (int64_t row = 0; row < shape.rows; row += kTileHeight) {
+      const Strided rows{left.data + row * left.row_stride, left.row_stride, left.column_stride};
+      const auto tile = TileOf(shape.rows - row, vectors - v);
+      tile(out.From(row, v * kLanes), rows, right.From(0, v * kLanes), inner, adds);
+    }
+  }
+}
+
+// The lanes of `a` and `b` in turn, from lane `kFirst` of each.
+template <int kFirst, int... kLane>
+INLINE Vec Zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return SHUFFLE(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+}
+
+// Zipping the upper rows with the lower, log2(kLanes) times over, transposes a square.
+INLINE void TransposeSquare(Vec (&rows)[kLanes]) {
+  UNROLL for (int64_t round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+    UNROLL for (int64_t i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = Zip<0>(rows[i], rows[i + kLanes / 2], LaneNumbers());
+      zipped[2 * i + 1] = Zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], LaneNumbers());
+    }
+    UNROLL for (int64_t i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+template <class T>
+void TransposeRows(const T* from, int64_t stride, Shape shape, Matrix to) {
+  for (int64_t top = 0; top < shape.rows; top += kLanes) {
+    const int64_t last = shape.rows - 1;  // It stands in for the rows after it.
+    ForVectors(0, shape.columns, [=](int64_t column, int64_t count) {
+      Vec square[kLanes];
+      UNROLL for (int64_t i = 0; i < kLanes; ++i) {
+        square[i] = Load(from + std::min(top + i, last) * stride + column, count);
+      }
+      TransposeSquare(square);
+      UNROLL for (int64_t i = 0; i < kLanes; ++i) Store(to[column + i] + top, kLanes, square[i]);
+    });
+  }
+}
+
+}  // namespace
+
+Block::Block(int64_t rows, int64_t columns) : Matrix{nullptr, CeilDiv(columns, 32) * 32 + 16} {
+  vectors_.resize(CeilDiv(rows, kLanes) * stride);
+  data = reinterpret_cast<float*>(vectors_.data());
+}
+
+void SetProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner) {
+  Product(out, shape, left, right, inner, false);
+}
+
+void AddProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner) {
+  Product(out, shape, left, right, inner, true);
+}
+
+void Read(Slice from, Shape shape, Matrix to) {
+  WithData(from.array, [=](auto* data) {
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      const auto* values = data + from.From(row, 0).offset;
+      ForVectors(0, shape.columns, [=](int64_t i, int64_t count) {
+        Store(to[row] + i, kLanes, Load(values + i, count));
+      });
+    }
+  });
+}
+
+void ReadTransposed(Slice from, Shape shape, Matrix to) {
+  WithData(from.array,
+           [=](auto* data) { TransposeRows(data + from.offset, from.stride, shape, to); });
+}
+
+void Transpose(Matrix from, Shape shape, Matrix to) {
+  TransposeRows(from.data, from.stride, shape, to);
+}
+
+void Write(Matrix from, Shape shape, Slice to) {
+  WithData(to.array, [=](auto* data) {
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      auto* values = data + to.From(row, 0).offset;
+      ForVectors(0, shape.columns, [=](int64_t i, int64_t count) {
+        Store(values + i, count, Load(from[row] + i, kLanes));
+      });
+    }
+  });
+}
+
+void Fill(Matrix matrix, Shape shape, float value) {
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    for (int64_t i = 0; i < shape.columns; i += kLanes) Store(matrix[row] + i, kLanes, Splat(value));
+  }
+}
+
+}  // namespace npujax

@@ -1,0 +1,69 @@
+"""`swiglu`, `geglu` and `fast_gelu`."""
+
+from typing import Any
+
+import jax
+
+from npujax._core import checks
+from npujax._core.checks import Array
+from npujax._ops.activation import formula, passes
+from npujax._ops.activation.formula import Logistic, Unit
+
+
+def swiglu(x: Array, axis: int = -1) -> jax.Array:
+    """`silu(a) * b`, where `a` and `b` are the first and second halves of `x` along `axis`.
+
+    >>> import jax.numpy as jnp
+    >>> print(f"{swiglu(jnp.array([1.0, 2.0]))[0]:.4f}")
+    1.4621
+    """
+    return activate(x, Unit(formula.SILU, halved_axis("axis", axis, "x", x)))
+
+
+def geglu(
+    x: Array, axis: int = -1, *, approximate: bool | str = True, activate_left: bool = False
+) -> jax.Array:
+    """`a * gelu(b)` for the halves of `x`: not the half that `swiglu` activates.
+
+    `activate_left` gives `gelu(a) * b`. `approximate` is True or "tanh" for GELU's tanh form, and
+    False or "none" for erf.
+
+    >>> import jax.numpy as jnp
+    >>> print(f"{geglu(jnp.array([1.0, 2.0]))[0]:.4f}")
+    1.9546
+    """
+    halved = halved_axis("axis", axis, "x", x)
+    if isinstance(approximate, str):
+        approximate = checks.choice("approximate", approximate, "none", "tanh") == "tanh"
+    return activate(
+        x, Unit(gelu_gate(approximate), halved, checks.flag("activate_left", activate_left))
+    )
+
+
+def fast_gelu(x: Array) -> jax.Array:
+    """`x * sigmoid(1.702 * x)`."""
+    checks.floats(x=x)
+    return activate(x, Unit(formula.FAST_GELU))
+
+
+def gelu_gate(approximate: Any) -> Logistic | None:
+    return formula.TANH_GELU if checks.flag("approximate", approximate) else formula.ERF_GELU
+
+
+def halved_axis(name: str, axis: Any, x_name: str, x: Array) -> int:
+    """Checks both, and gives the axis as a number from 0."""
+    checks.floats(**{x_name: x})
+    checks.rank(x_name, x, "...", "2 * width")
+    axis = checks.whole(name, axis, -x.ndim, x.ndim - 1)
+    if x.shape[axis] % 2 != 0:
+        raise ValueError(f"{x_name} must have an even length along {name} {axis}, got {x.shape}")
+    return axis % x.ndim
+
+
+_activate = jax.custom_vjp(passes.forward, nondiff_argnums=(1,))
+_activate.defvjp(
+    lambda x, unit: (passes.forward(x, unit), x),
+    lambda unit, x, grad: (passes.backward(grad, x, unit),),
+)
+activate = jax.jit(_activate, static_argnums=1)
+gradient = jax.jit(passes.backward, static_argnums=2)

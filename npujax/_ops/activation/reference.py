@@ -1,0 +1,35 @@
+"""The activations in float64 NumPy."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npujax._core.float64 import f64
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def gelu(x: ArrayLike, approximate: bool | str) -> np.ndarray:
+    x = f64(x)
+    if approximate in (True, "tanh"):
+        return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return x * np.vectorize(math.erfc, [np.float64])(-x / math.sqrt(2)) / 2
+
+
+def swiglu(x: ArrayLike, axis: int = -1) -> np.ndarray:
+    a, b = np.split(f64(x), 2, axis)
+    return a * _sigmoid(a) * b
+
+
+def geglu(
+    x: ArrayLike, axis: int = -1, *, approximate: bool | str = True, activate_left: bool = False
+) -> np.ndarray:
+    a, b = np.split(f64(x), 2, axis)
+    return gelu(a, approximate) * b if activate_left else a * gelu(b, approximate)
+
+
+def fast_gelu(x: ArrayLike) -> np.ndarray:
+    return f64(x) * _sigmoid(1.702 * f64(x))

@@ -1,0 +1,206 @@
+"""`attention` and `packed_attention`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax._core import checks
+from npujax._core.checks import Array, Indices, Number
+from npujax._core.products import resolve_precision
+from npujax._ops.attention import core, dropout
+from npujax._ops.attention.formula import Inputs, logits_shape
+from npujax._ops.attention.reach import Pattern, band
+
+Window = int | tuple[int | None, int | None] | None
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    scale: Number | None = None,
+    is_causal: bool = False,
+    local_window_size: Window = None,
+    align: str = "top_left",
+    sink: Array | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """Softmax attention with `jax.nn.dot_product_attention`'s conventions, in linear memory.
+
+    A query that sees no key gives zeros, and has no gradient.
+
+    Args:
+        query: `[B, Sq, N, D]`, where `B` may be absent.
+        key: `[B, Sk, K, D]`. `K` divides `N`, and head `h` reads key head `h // (N // K)`.
+        value: `[B, Sk, K, Dv]`. All three have one dtype.
+        bias: Added to the scaled logits. It is `[B, N, Sq, Sk]`, where any axis may be 1 and
+            leading ones absent.
+        mask: Booleans in such a shape. True shows.
+        scale: None means `D ** -0.5`.
+        is_causal: Caps the window's right side at 0.
+        local_window_size: `(left, right)`, or one number for both. Query `i` sees the keys from
+            `i - left` to `i + right`. A side may be negative, or None for no bound.
+        align: "bottom_right" moves that window by `Sk - Sq`, so that the last query is level with
+            the last key.
+        sink: `[N]`: one more logit for each head, which is not scaled and has no value.
+        dropout_rate: The share of the weights to drop. Above 0 it needs `dropout_key`.
+        dropout_key: A JAX random key.
+        return_residual: Gives `(out, lse)`, with the logits' log-sum-exp as `[B, Sq, N]`.
+
+    >>> import jax.numpy as jnp
+    >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([1.0, 2.0]).reshape(2, 1, 1)
+    >>> print(attention(zeros, zeros, values, is_causal=True).ravel())
+    [1.  1.5]
+    """
+    checks.floats(query=query)
+    axes = ("S",) if query.ndim == 3 else ("B", "S")
+    check_heads(query, key, value, *axes)
+    if bias is not None:
+        checks.floats(bias=bias)
+        checks.broadcasts("bias", bias, _with_batch(query, key), "[B, N, Sq, Sk]")
+    if mask is not None:
+        checks.booleans("mask", mask)
+        checks.broadcasts("mask", mask, _with_batch(query, key), "[B, N, Sq, Sk]")
+    inputs = checked_inputs(query, key, value, bias, sink, scale)
+    stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
+    pattern = Pattern(_band(is_causal, local_window_size, align), mask, stream=stream)
+    with_lse = checks.flag("return_residual", return_residual)
+    return _core(inputs, pattern, resolve_precision(None), with_lse)
+
+
+def packed_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    query_lengths: Indices,
+    key_lengths: Indices | None = None,
+    *,
+    mask: Array | None = None,
+    scale: Number | None = None,
+    is_causal: bool = False,
+    local_window_size: Window = None,
+    align: str = "top_left",
+    sink: Array | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """`attention` within each of several sequences, which lie end to end in `[T, N, D]` arrays.
+
+    The lengths are counts, and may be 0 or traced. `key_lengths=None` means `query_lengths`. Tokens
+    past the total see nothing and are not seen. Each sequence reads the top left corner of the 2-D
+    `mask`. The other keywords are `attention`'s, and hold within each sequence.
+
+    >>> import jax.numpy as jnp
+    >>> zeros, values = jnp.zeros((3, 1, 1)), jnp.array([1.0, 2.0, 4.0]).reshape(3, 1, 1)
+    >>> print(packed_attention(zeros, zeros, values, [2, 1]).ravel())
+    [1.5 1.5 4. ]
+    """
+    check_heads(query, key, value, "T")
+    key_name = "query_lengths" if key_lengths is None else "key_lengths"
+    of_queries = checks.lengths("query_lengths", query_lengths, query.shape[0], "query")
+    of_keys = of_queries if key_lengths is None else key_lengths
+    of_keys = checks.lengths(key_name, of_keys, key.shape[0], "key")
+    checks.shape("key_lengths", of_keys, of_queries.shape, "that of query_lengths")
+    if mask is not None:
+        checks.booleans("mask", mask)
+        check_corner("mask", mask, of_queries, of_keys)
+    inputs = checked_inputs(query, key, value, None, sink, scale)
+    stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
+    pattern = Pattern(_band(is_causal, local_window_size, align), mask, of_queries, of_keys, stream)
+    with_lse = checks.flag("return_residual", return_residual)
+    return _core(inputs, pattern, resolve_precision(None), with_lse)
+
+
+def check_heads(query: Any, key: Any, value: Any, *axes: str) -> None:
+    """`axes` names those before the heads. The last is the sequence's."""
+    checks.floats(query=query, key=key, value=value)
+    checks.same_dtype("key", key, "query", query)
+    checks.same_dtype("value", value, "query", query)
+    check_head_shapes(query, key, value, *axes)
+
+
+def check_head_shapes(query: Any, key: Any, value: Any, *axes: str) -> None:
+    checks.rank("query", query, *axes, "N", "D")
+    if key.ndim != query.ndim:
+        raise ValueError(f"key must have as many axes as query, {query.shape}, got {key.shape}")
+    checks.rank("value", value, *axes, "K", "Dv")
+    *batch, _, heads, width = query.shape
+    keys, key_heads = key.shape[-3:-1]
+    checks.shape("key", key, (*batch, keys, key_heads, width), "", query=query)
+    checks.shape("value", value, (*key.shape[:-1], value.shape[-1]), "", key=key)
+    if key_heads == 0 or heads % key_heads != 0:
+        raise ValueError(f"the {key_heads} heads of key must divide the {heads} heads of query")
+
+
+def check_corner(name: str, mask: Any, query_lengths: Any, key_lengths: Any) -> None:
+    checks.rank(name, mask, "Sq", "Sk")
+    for lengths, size in zip((query_lengths, key_lengths), mask.shape, strict=True):
+        if not checks.is_traced(lengths) and checks.is_static(size):
+            longest = np.asarray(lengths).max(initial=0)
+            if longest > size:
+                raise ValueError(
+                    f"{name} must cover the longest sequence, of {longest}, got shape {mask.shape}"
+                )
+
+
+def checked_inputs(query: Any, key: Any, value: Any, bias: Any, sink: Any, scale: Any) -> Inputs:
+    """The first four are already checked."""
+    heads, width = query.shape[-2:]
+    if sink is not None:
+        checks.floats(sink=sink)
+        checks.shape("sink", sink, (heads,), "[N]", query=query)
+    if scale is None:
+        scale = max(width, 1) ** -0.5 if checks.is_static(width) else jnp.asarray(width) ** -0.5
+    scale = checks.narrow(checks.number("scale", scale), checks.compute_dtype(query, bias, sink))
+    return Inputs(query, key, value, bias, sink, scale)
+
+
+def _with_batch(query: Array, key: Array) -> tuple[int, ...]:
+    return (1, *logits_shape(query, key))[-4:]
+
+
+def _band(is_causal: Any, window: Any, align: Any) -> np.ndarray:
+    sides = window if isinstance(window, list | tuple) else (window, window)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size must be one number or (left, right), got {window!r}")
+    left, right = (None if s is None else checks.whole("local_window_size", s) for s in sides)
+    if checks.flag("is_causal", is_causal):
+        right = 0 if right is None else min(right, 0)
+    return band(
+        left, right, checks.choice("align", align, "top_left", "bottom_right") != "top_left"
+    )
+
+
+def _stream(rate: Any, key: Any, dtype: np.dtype) -> dropout.Stream | None:
+    rate = checks.static_number("dropout_rate", rate)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    if rate == 0:
+        return None
+    if key is None:
+        raise ValueError(f"a dropout_rate of {rate} needs a dropout_key")
+    try:
+        return dropout.stream(1 - rate, dtype, key=dropout.key_from_jax(key))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"dropout_key must be one JAX random key: {error}") from None
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _core(inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike, with_lse: bool) -> Any:
+    query, key, value, *rest = inputs
+    if query.ndim == 3:
+        batched = Inputs(query[None], key[None], value[None], *rest)
+        results = jax.tree.map(lambda a: a[0], core.attend(batched, pattern, precision))
+    else:
+        results = core.attend(inputs, pattern, precision)
+    return (results.out, core.log_sum_exp(results)) if with_lse else results.out

@@ -1,0 +1,250 @@
+"""Attention's passes in plain JAX, for a block of queries at a time. They compute in `scale`'s dtype.
+
+In the products `b` is the batch, `q` and `k` a query and a key, `h` a key head, `g` one of the query
+heads that read it, and `d` a feature.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax._core import checks
+from npujax._core.sharding import vary_as
+from npujax._ops.attention.dropout import is_kept
+from npujax._ops.attention.reach import Reach
+
+
+class Inputs(NamedTuple):
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    bias: jax.Array | None  # With four axes, and every key.
+    sink: jax.Array | None
+    scale: jax.Array
+
+
+class Results(NamedTuple):
+    """The last two are `[B, Sq, N]`. Their derivatives take `largest` for a constant."""
+
+    out: jax.Array
+    largest: jax.Array  # Of the seen logits and the sink, but at least the lowest finite number.
+    total: jax.Array  # Of `exp(logit - largest)`, before dropout. It is 0 if there is no logit.
+
+
+class Terms(NamedTuple):
+    """The backward pass's results. The last three still have to be summed."""
+
+    dquery: jax.Array
+    dkey: jax.Array
+    dvalue: jax.Array
+    dlogits: jax.Array | None  # `[B, N, Sq, Sk]`, if it was asked for.
+    dscale: jax.Array  # `[B, Sq, N]`
+    mean_dweight: jax.Array  # `[B, Sq, N]`: what each weight's gradient is measured against.
+
+
+class Form(NamedTuple):
+    block: int
+    widens: bool  # A CPU multiplies float32 faster than 16 bits, and an accelerator slower.
+
+
+FOR_CPUS, FOR_ACCELERATORS = Form(block=128, widens=True), Form(block=1024, widens=False)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some consecutive queries, against every key."""
+
+    inputs: Inputs
+    reach: Reach
+    precision: lax.PrecisionLike
+    first: Any
+    size: Any
+
+    def rows(self, array: jax.Array, axis: int = 1) -> jax.Array:
+        if array.shape[axis] in (1, self.size):
+            return array
+        return lax.dynamic_slice_in_dim(array, self.first, self.size, axis)
+
+    def written(self, array: jax.Array, rows: jax.Array, axis: int = 1) -> jax.Array:
+        if array.shape == rows.shape:
+            return rows.astype(array.dtype)
+        return lax.dynamic_update_slice_in_dim(array, rows.astype(array.dtype), self.first, axis)
+
+    def product(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = a.astype(self.inputs.key.dtype), b.astype(self.inputs.key.dtype)
+        dtype = self.inputs.scale.dtype
+        return jnp.einsum(equation, a, b, precision=self.precision, preferred_element_type=dtype)
+
+    def grouped(self, array: jax.Array, axis: int) -> jax.Array:
+        """The query heads' `axis` as `h` and `g`."""
+        key_heads = self.inputs.key.shape[2]
+        heads = key_heads, array.shape[axis] // key_heads
+        return array.reshape(*array.shape[:axis], *heads, *array.shape[axis + 1 :])
+
+    def with_keys(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
+        """`[B, q, N, d]` and `[B, Sk, K, d]` to `[B, N, q, Sk]`."""
+        products = self.product("bqhgd,bkhd->bhgqk", self.grouped(per_query, 2), per_key)
+        return lax.collapse(products, 1, 3)
+
+    def over_keys(self, weights: jax.Array, per_key: jax.Array) -> jax.Array:
+        sums = self.product("bhgqk,bkhd->bqhgd", self.grouped(weights, 1), per_key)
+        return lax.collapse(sums, 2, 4)
+
+    def over_queries(self, weights: jax.Array, per_query: jax.Array) -> jax.Array:
+        operands = self.grouped(weights, 1), self.grouped(per_query, 2)
+        return self.product("bhgqk,bqhgd->bkhd", *operands)
+
+    def of_each_query(self, values: jax.Array) -> jax.Array:
+        return self.rows(values, 0)[None, None, :, None]
+
+    def key_numbers(self) -> jax.Array:
+        return jnp.arange(self.inputs.key.shape[1], dtype=jnp.int32)[None, None, None, :]
+
+    def seeing(self, array: jax.Array) -> jax.Array:
+        """These rows, but zero for a query with no span, which may be padding that holds NaN."""
+        has_span = self.rows(self.reach.begin < self.reach.end, 0)
+        return jnp.where(has_span[None, :, None, None], self.rows(array), 0)
+
+    def logits(self) -> jax.Array:
+        """`[B, N, q, Sk]`, and -inf where hidden."""
+        query, key, _, bias, _, scale = self.inputs
+        logits = scale * self.with_keys(self.seeing(query), key)
+        if bias is not None:
+            logits += self.rows(bias, 2).astype(scale.dtype)
+        keys, reach = self.key_numbers(), self.reach
+        seen = (self.of_each_query(reach.begin) <= keys) & (keys < self.of_each_query(reach.end))
+        if reach.mask is not None:
+            mask = self.rows(reach.mask, 2)
+            if reach.mask_shift is not None:
+                columns = keys - self.of_each_query(reach.mask_shift)
+                mask = jnp.take_along_axis(mask, columns, 3, mode="clip")
+            seen &= mask
+        return jnp.where(seen, logits, -jnp.inf)
+
+    def dropped_out(self, weights: jax.Array) -> jax.Array:
+        stream = self.reach.stream
+        if stream is None:
+            return weights
+        batch, heads = weights.shape[:2]
+        head = jnp.arange(batch * heads, dtype=jnp.int32).reshape(batch, heads, 1, 1)
+        places = head * self.of_each_query(self.reach.head_stride)
+        places += self.of_each_query(self.reach.place)
+        is_weight_kept = is_kept(stream, places + self.key_numbers())
+        return jnp.where(is_weight_kept, weights / stream.keep_prob, 0)
+
+
+def _over_blocks(
+    step: Callable[[_Block, Any], Any],
+    state: Any,
+    inputs: Inputs,
+    reach: Reach,
+    precision: lax.PrecisionLike,
+    form: Form,
+) -> Any:
+    """Passes `state` through `step(block, state)` for each block of queries."""
+    # Keys past the last that is seen may be padding that holds NaN.
+    is_used = jnp.arange(inputs.key.shape[1], dtype=jnp.int32) < reach.end.max(initial=0)
+    key, value = (jnp.where(is_used[None, :, None, None], a, 0) for a in (inputs.key, inputs.value))
+    if form.widens:
+        key, value = key.astype(inputs.scale.dtype), value.astype(inputs.scale.dtype)
+    inputs = inputs._replace(key=key, value=value)
+
+    def advance(first: Any, size: Any, state: Any) -> Any:
+        return step(_Block(inputs, reach, precision, first, size), state)
+
+    queries = inputs.query.shape[1]
+    state = jax.tree.map(lambda array: vary_as(array, inputs.query), state)
+    if not checks.is_static(queries) or queries <= form.block:
+        return advance(0, queries, state)
+    blocks, rest = divmod(queries, form.block)
+    state = lax.fori_loop(0, blocks, lambda i, s: advance(i * form.block, form.block, s), state)
+    return advance(queries - rest, rest, state) if rest else state
+
+
+def _by_head(per_query: jax.Array) -> jax.Array:
+    """`[B, q, N]` as `[B, N, q, 1]`."""
+    return per_query.transpose(0, 2, 1)[..., None]
+
+
+def inverse(total: jax.Array) -> jax.Array:
+    is_empty = total == 0
+    return jnp.where(is_empty, 0, 1 / jnp.where(is_empty, 1, total))
+
+
+def attention_forward(
+    inputs: Inputs, reach: Reach, *, precision: lax.PrecisionLike, form: Form = FOR_CPUS
+) -> Results:
+    query, _, value, _, sink, scale = inputs
+
+    def step(block: _Block, results: Results) -> Results:
+        logits = block.logits()
+        largest = logits.max(-1, initial=jnp.finfo(scale.dtype).min).transpose(0, 2, 1)
+        if sink is not None:
+            largest = jnp.maximum(largest, sink[None, None, :])
+        largest = lax.stop_gradient(largest)
+        weights = jnp.exp(logits - _by_head(largest))
+        total = weights.sum(-1).transpose(0, 2, 1)
+        if sink is not None:
+            total += jnp.exp(sink[None, None, :] - largest)
+        out = block.over_keys(block.dropped_out(weights), block.inputs.value)
+        out *= inverse(total)[..., None]
+        return Results(*map(block.written, results, (out, largest, total)))
+
+    per_query = jnp.zeros(query.shape[:3], scale.dtype)
+    out = jnp.zeros((*query.shape[:3], value.shape[3]), query.dtype)
+    return _over_blocks(step, Results(out, per_query, per_query), inputs, reach, precision, form)
+
+
+def attention_backward(
+    inputs: Inputs,
+    reach: Reach,
+    results: Results,
+    dout: jax.Array,
+    dlse: jax.Array,
+    *,
+    precision: lax.PrecisionLike,
+    wants_dlogits: bool,
+    form: Form = FOR_CPUS,
+) -> Terms:
+    """`results` may be those of more keys than `inputs` has, as in ring attention."""
+    query, key, value, _, _, scale = inputs
+    dtype = scale.dtype
+    mean_dweight = jnp.sum(dout.astype(dtype) * results.out.astype(dtype), -1) - dlse
+    largest = jnp.maximum(results.largest, jnp.finfo(dtype).min)
+
+    def step(block: _Block, terms: Terms) -> Terms:
+        weights = jnp.exp(block.logits() - _by_head(block.rows(largest)))
+        weights *= _by_head(inverse(block.rows(results.total)))
+        queries, douts = block.seeing(query), block.seeing(dout)
+        dweights = block.dropped_out(block.with_keys(douts, block.inputs.value))
+        mean = block.seeing(mean_dweight[..., None]).transpose(0, 2, 1, 3)
+        dlogits = weights * (dweights - mean)
+        unscaled = block.over_keys(dlogits, block.inputs.key)
+        return terms._replace(
+            dquery=block.written(terms.dquery, scale * unscaled),
+            dkey=terms.dkey + scale * block.over_queries(dlogits, queries),
+            dvalue=terms.dvalue + block.over_queries(block.dropped_out(weights), douts),
+            dlogits=None if terms.dlogits is None else block.written(terms.dlogits, dlogits, 2),
+            dscale=block.written(terms.dscale, jnp.sum(queries.astype(dtype) * unscaled, -1)),
+        )
+
+    zeros = Terms(
+        dquery=jnp.zeros_like(query),
+        dkey=jnp.zeros_like(key, dtype),
+        dvalue=jnp.zeros_like(value, dtype),
+        dlogits=jnp.zeros(logits_shape(query, key), dtype) if wants_dlogits else None,
+        dscale=jnp.zeros_like(mean_dweight),
+        mean_dweight=mean_dweight,
+    )
+    terms = _over_blocks(step, zeros, inputs, reach, precision, form)
+    return terms._replace(dkey=terms.dkey.astype(key.dtype), dvalue=terms.dvalue.astype(key.dtype))
+
+
+def logits_shape(query: Any, key: Any) -> tuple[int, ...]:
+    """`[B, N, Sq, Sk]`, or the last three if there is no batch."""
+    *batch, queries, heads, _ = query.shape
+    return (*batch, heads, queries, key.shape[-3])

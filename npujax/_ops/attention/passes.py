@@ -1,0 +1,78 @@
+"""The passes, each with its call of forward.cc or backward.cc."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import ShapeDtypeStruct
+
+from npujax._core.dispatch import Pass
+from npujax._core.native import Run
+from npujax._ops.attention import formula
+from npujax._ops.attention.formula import FOR_ACCELERATORS, Inputs, Results, Terms
+from npujax._ops.attention.reach import Reach
+
+
+def _arrays(inputs: Inputs, reach: Reach) -> dict[str, Any]:
+    arrays = inputs._asdict()
+    arrays |= {name: getattr(reach, name) for name in ("begin", "end", "mask", "mask_shift")}
+    if stream := reach.stream:
+        arrays |= {"stream_key": stream.key, "threshold": stream.threshold}
+        arrays |= {"keep_prob": stream.keep_prob}
+        arrays |= {"head_stride": reach.head_stride, "place": reach.place}
+    return arrays
+
+
+def _sizes(inputs: Inputs, reach: Reach) -> dict[str, Any]:
+    batch, queries, heads, width = inputs.query.shape
+    _, keys, key_heads, value_width = inputs.value.shape
+    sizes = {"batch": batch, "queries": queries, "heads": heads, "width": width}
+    sizes |= {"keys": keys, "key_heads": key_heads, "value_width": value_width}
+    for name, array in (("bias", inputs.bias), ("mask", reach.mask)):
+        shape = (1, 1, 1, keys) if array is None else array.shape
+        sizes |= {f"{name}_{axis}": size for axis, size in enumerate(shape)}
+    return sizes
+
+
+def _forward_kernel(run: Run, inputs: Inputs, reach: Reach, *, precision: Any) -> Results:
+    per_query = ShapeDtypeStruct(inputs.query.shape[:3], inputs.scale.dtype)
+    out = ShapeDtypeStruct((*per_query.shape, inputs.value.shape[3]), inputs.query.dtype)
+    results = {"out": out, "largest": per_query, "total": per_query}
+    arrays, sizes = _arrays(inputs, reach), _sizes(inputs, reach)
+    return Results(*run("attention_forward", inputs=arrays, results=results, **sizes))
+
+
+def _backward_kernel(
+    run: Run,
+    inputs: Inputs,
+    reach: Reach,
+    results: Results,
+    dout: jax.Array,
+    dlse: jax.Array,
+    *,
+    precision: Any,
+    wants_dlogits: bool,
+) -> Terms:
+    logits = ShapeDtypeStruct(formula.logits_shape(inputs.query, inputs.key), dlse.dtype)
+    terms = {
+        "dquery": inputs.query,
+        "dkey": inputs.key,
+        "dvalue": inputs.value,
+        "dlogits": logits if wants_dlogits else None,
+        "dscale": dlse,
+        "mean_dweight": dlse,
+    }
+    arrays = _arrays(inputs, reach) | results._asdict() | {"dout": dout, "dlse": dlse}
+    return Terms(*run("attention_backward", inputs=arrays, results=terms, **_sizes(inputs, reach)))
+
+
+forward = Pass(
+    formula.attention_forward,
+    _forward_kernel,
+    partial(formula.attention_forward, form=FOR_ACCELERATORS),
+)
+backward = Pass(
+    formula.attention_backward,
+    _backward_kernel,
+    partial(formula.attention_backward, form=FOR_ACCELERATORS),
+)

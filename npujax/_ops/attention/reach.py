@@ -1,0 +1,93 @@
+"""Windows, causality and packing all come to one thing: each query may see one span of keys."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax._core.segments import segments
+from npujax._ops.attention.dropout import Stream
+
+# No sequence is this long, and a position plus this still fits in int32.
+UNBOUNDED = 2**30
+
+
+class Pattern(NamedTuple):
+    """What a caller says about who sees whom. Another value of it compiles nothing."""
+
+    band: Any  # From `band`.
+    mask: Any = None
+    query_lengths: Any = None  # Both are None unless the sequences are packed.
+    key_lengths: Any = None
+    stream: Stream | None = None
+
+
+def band(left: int | None, right: int | None, bottom_right: bool) -> np.ndarray:
+    sides = [UNBOUNDED if side is None else side for side in (left, right)]
+    return np.array([*(min(max(s, -UNBOUNDED), UNBOUNDED) for s in sides), bottom_right], np.int32)
+
+
+class Reach(NamedTuple):
+    """Query `i` sees key `j` if `begin[i] <= j < end[i]` and `mask[b, h, i, j - mask_shift[i]]`.
+
+    Their weight's place in dropout's stream is `(b * N + h) * head_stride[i] + place[i] + j`.
+    """
+
+    begin: jax.Array
+    end: jax.Array
+    mask: jax.Array | None
+    mask_shift: jax.Array | None  # None for 0.
+    stream: Stream | None
+    head_stride: jax.Array
+    place: jax.Array
+
+
+def reach_of(pattern: Pattern, query: jax.Array, key: jax.Array) -> Reach:
+    _, queries, heads, _ = query.shape
+    keys = key.shape[1]
+    if pattern.query_lengths is not None:
+        return _packed(pattern, queries, keys, heads)
+    row = jnp.arange(queries, dtype=jnp.int32)
+    query_count, key_count = jnp.full_like(row, queries), jnp.full_like(row, keys)
+    begin, end = _span(pattern.band, row, query_count, key_count)
+    mask = None if pattern.mask is None else with_every_key(pattern.mask, keys)
+    return Reach(begin, end, mask, None, pattern.stream, query_count * key_count, row * key_count)
+
+
+def with_every_key(array: jax.Array, keys: Any) -> jax.Array:
+    """A bias or a mask with four axes, of which the last is whole."""
+    array = jnp.expand_dims(array, range(4 - array.ndim))
+    return jnp.broadcast_to(array, (*array.shape[:3], keys))
+
+
+def _span(
+    band: jax.Array, row: jax.Array, query_count: jax.Array, key_count: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    left, right, bottom_right = band
+    diagonal = row + bottom_right * (key_count - query_count)
+    return jnp.clip(diagonal - left, 0, key_count), jnp.clip(diagonal + right + 1, 0, key_count)
+
+
+def _packed(pattern: Pattern, queries: Any, keys: Any, heads: int) -> Reach:
+    # Tokens past the total go to one more sequence, which is empty.
+    of_queries = segments(jnp.pad(pattern.query_lengths, (0, 1)), queries)
+    of_keys = segments(jnp.pad(pattern.key_lengths, (0, 1)), keys)
+    token = jnp.arange(queries, dtype=jnp.int32)
+    sequence = jnp.minimum(of_queries.of(token), len(pattern.query_lengths))
+    row, first_key = token - of_queries.starts[sequence], of_keys.starts[sequence]
+    key_count = of_keys.lengths[sequence]
+    begin, end = _span(pattern.band, row, of_queries.lengths[sequence], key_count)
+
+    mask = mask_shift = None
+    if pattern.mask is not None:  # Traced lengths may pass its edges, and see nothing there.
+        rows, columns = pattern.mask.shape
+        end = jnp.where(row < rows, jnp.minimum(end, columns), 0)
+        if pattern.mask.size:
+            mask, mask_shift = pattern.mask.at[row].get(mode="clip")[None, None], first_key
+
+    areas = of_queries.lengths * of_keys.lengths
+    first_place = heads * (jnp.cumsum(areas, dtype=jnp.int32) - areas)
+    place = first_place[sequence] + row * key_count - first_key
+    spans = first_key + begin, first_key + end
+    return Reach(*spans, mask, mask_shift, pattern.stream, areas[sequence], place)

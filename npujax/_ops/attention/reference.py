@@ -1,0 +1,81 @@
+"""Attention in float64 NumPy.
+
+Where the operators take a `dropout_key`, these take the weights to `keep`, as booleans.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npujax._core.float64 import f64
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    local_window_size: Any = None,
+    align: str = "top_left",
+    sink: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    keep: ArrayLike = True,
+    return_residual: bool = False,
+) -> Any:
+    """`keep` is `[B, N, Sq, Sk]`."""
+    query = f64(query)
+    queries, heads, width = query.shape[-3:]
+    key, value = (np.repeat(f64(a), heads // np.shape(a)[-2], axis=-2) for a in (key, value))
+    keys = key.shape[-3]
+    logits = np.einsum("...qhd,...khd->...hqk", query, key)
+    logits *= width**-0.5 if scale is None else scale
+    if bias is not None:
+        logits = (logits + f64(bias)).reshape(logits.shape)
+
+    is_pair = isinstance(local_window_size, list | tuple)
+    left, right = local_window_size if is_pair else (local_window_size, local_window_size)
+    shift = keys - queries if align == "bottom_right" else 0
+    ahead = np.arange(keys) - np.arange(queries)[:, None] - shift
+    seen = (left is None or ahead >= -left) & (right is None or ahead <= right)
+    seen = seen & (not is_causal or ahead <= 0) & (mask is None or np.asarray(mask))
+    logits = np.where(seen, logits, -np.inf).reshape(logits.shape)
+
+    lse = np.logaddexp.reduce(logits, -1, initial=-np.inf)
+    if sink is not None:
+        lse = np.logaddexp(lse, f64(sink)[:, None])
+    weights = np.exp(logits - np.where(lse == -np.inf, 0, lse)[..., None])
+    out = np.einsum("...hqk,...khd->...qhd", weights * keep / (1 - dropout_rate), value)
+    return (out, lse.swapaxes(-1, -2)) if return_residual else out
+
+
+def packed_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    query_lengths: ArrayLike,
+    key_lengths: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    keep: Sequence[ArrayLike] | None = None,
+    return_residual: bool = False,
+    **options: Any,
+) -> Any:
+    """`keep` is an `[N, Sq, Sk]` for each sequence. The `options` are `attention`'s."""
+    query_ends = np.cumsum(query_lengths, dtype=int)
+    key_ends = query_ends if key_lengths is None else np.cumsum(key_lengths, dtype=int)
+    *queries, rest = np.split(f64(query), query_ends)
+    keys, values = (np.split(f64(a), key_ends)[:-1] for a in (key, value))
+    parts = []
+    for i, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
+        corner = None if mask is None else np.asarray(mask)[: len(q), : len(k)]
+        kept = True if keep is None else keep[i]
+        parts.append(attention(q, k, v, mask=corner, keep=kept, return_residual=True, **options))
+    parts.append(attention(rest, f64(key)[:0], f64(value)[:0], return_residual=True, **options))
+    out, lse = map(np.concatenate, zip(*parts, strict=True))
+    return (out, lse) if return_residual else out

@@ -1,0 +1,154 @@
+#include "npujax/_ops/attention/scores.h"
+
+namespace npujax::attention {
+
+Broadcast::Broadcast(const Call& call, const std::string& name) : array(call[name]) {
+  for (int axis = 0; axis < 4; ++axis) shape[axis] = call.Size(name + "_" + std::to_string(axis));
+}
+
+int64_t Broadcast::RowStart(const Column& column) const {
+  const int64_t index[] = {column.batch, column.head, column.position};
+  int64_t row = 0;
+  for (int axis = 0; axis < 3; ++axis) row = row * shape[axis] + (shape[axis] > 1 ? index[axis] : 0);
+  return row * shape[3];
+}
+
+Problem::Problem(const Call& call)
+    : batch(call.Size("batch")),
+      queries(call.Size("queries")),
+      heads(call.Size("heads")),
+      width(call.Size("width")),
+      keys(call.Size("keys")),
+      key_heads(call.Size("key_heads")),
+      value_width(call.Size("value_width")),
+      query(call["query"]),
+      key(call["key"]),
+      value(call["value"]),
+      bias(call, "bias"),
+      mask(call, "mask"),
+      begin(call["begin"].As<int32_t>()),
+      end(call["end"].As<int32_t>()),
+      mask_shift(call["mask_shift"].As<int32_t>()),
+      stream_key(call["stream_key"].As<uint32_t>()),
+      head_stride(call["head_stride"].As<uint32_t>()),
+      place(call["place"].As<uint32_t>()),
+      sink(call["sink"].As<float>()),
+      scale(*call["scale"].As<float>()) {
+  if (!stream_key) return;
+  keep_factor = 1 / *call["keep_prob"].As<float>();
+  threshold = *call["threshold"].As<int32_t>();
+}
+
+Column Problem::ColumnOf(int64_t pair, int64_t index) const {
+  const int64_t group = heads / key_heads, element = pair / key_heads;
+  const int64_t position = index / group, head = pair % key_heads * group + index % group;
+  const int64_t shift = mask_shift ? mask_shift[position] : 0;
+  const Span in_arrays = Span{0, keys}.Within({shift, shift + mask.shape[3]});
+  const Span seen = in_arrays.Within({begin[position], end[position]});
+  return {element, head, position, (element * queries + position) * heads + head, seen};
+}
+
+Slice Problem::KeyRows(const Array& array, int64_t pair, int64_t row_width) const {
+  const int64_t first_row = pair / key_heads * keys * key_heads + pair % key_heads;
+  return {array, first_row * row_width, key_heads * row_width};
+}
+
+Strip::Strip(const Problem& problem) : queries_transposed(problem.width, kStripColumns) {}
+
+void Strip::Locate(const Problem& problem, int64_t pair, int64_t index) {
+  const int64_t first = index * kStripColumns;
+  size = std::min(kStripColumns, problem.queries * (problem.heads / problem.key_heads) - first);
+  seen_by_any = {};
+  seen_by_all = {0, problem.keys};
+  for (int64_t c = 0; c < Vectors() * kLanes; ++c) {  // The last column fills its vector.
+    const Column& column = columns[c] = problem.ColumnOf(pair, first + std::min(c, size - 1));
+    seen_by_any = seen_by_any.Joined(column.seen);
+    seen_by_all = seen_by_all.Within(column.seen);
+    begin[c / kLanes][c % kLanes] = static_cast<int32_t>(column.seen.begin);
+    end[c / kLanes][c % kLanes] = static_cast<int32_t>(column.seen.end);
+    if (!problem.stream_key) continue;
+    const auto head = static_cast<uint32_t>(column.batch * problem.heads + column.head);
+    place[c / kLanes][c % kLanes] =
+        head * problem.head_stride[column.position] + problem.place[column.position];
+  }
+}
+
+void Strip::ReadRows(const Array& array, int64_t row_width, Matrix to) const {
+  for (int64_t c = 0; c < size; ++c) {
+    if (columns[c].seen.Size() == 0) {
+      Fill(to.From(c, 0), {1, row_width}, 0);
+    } else {
+      Read({array, columns[c].row * row_width, 0}, {1, row_width}, to.From(c, 0));
+    }
+  }
+}
+
+KeyBlock::KeyBlock(const Problem& problem)
+    : keys(std::min(kBlockKeys, problem.keys), problem.width),
+      values(std::min(kBlockKeys, problem.keys), problem.value_width) {}
+
+void KeyBlock::Load(const Problem& problem, int64_t pair, Span wanted) {
+  span = wanted;
+  const auto read = [&](const Array& array, int64_t row_width, Matrix to) {
+    Read(problem.KeyRows(array, pair, row_width).From(span.begin, 0), {span.Size(), row_width}, to);
+  };
+  read(problem.key, problem.width, keys);
+  read(problem.value, problem.value_width, values);
+}
+
+Logits::Logits(const Problem& problem)
+    : problem_(problem),
+      logits_(kBlockKeys, kStripColumns),
+      added_by_column_(kStripColumns, kBlockKeys + kLanes),
+      added_(kBlockKeys, kStripColumns) {}
+
+Matrix Logits::Of(const Strip& strip, const KeyBlock& block, Span keys) {
+  const Shape shape{keys.Size(), strip.size};
+  SetProduct(logits_, shape, block.KeysOf(keys).AsLeft(), strip.queries_transposed, problem_.width);
+  const bool adds = problem_.bias.array.data || problem_.mask.array.data;
+  if (adds) ReadBiasAndMask(strip, keys);
+  const bool hides = strip.seen_by_all.Within(keys).Size() < keys.Size();
+  const Matrix logits = logits_.From(0, 0), added = added_.From(0, 0);
+  const float scale = problem_.scale;
+  for (int64_t v = 0; v < strip.Vectors(); ++v) {
+    const Ints begin = strip.begin[v], end = strip.end[v];
+    for (int64_t j = 0; j < shape.rows; ++j) {
+      Vec logit = scale * Load(logits[j] + v * kLanes, kLanes);
+      if (adds) {
+        const Vec addend = Load(added[j] + v * kLanes, kLanes);
+        logit = addend == -kInfinity ? addend : logit + addend;
+      }
+      if (hides) {
+        const auto key = static_cast<int32_t>(keys.begin + j);
+        logit = begin <= key ? logit : Splat(-kInfinity);
+        logit = key < end ? logit : Splat(-kInfinity);
+      }
+      Store(logits[j] + v * kLanes, kLanes, logit);
+    }
+  }
+  return logits;
+}
+
+// Fills `added_` with the bias, or -inf where the mask hides, for what each column has in its span.
+void Logits::ReadBiasAndMask(const Strip& strip, Span keys) {
+  using Flags = uint8_t __attribute__((vector_size(kLanes)));
+  const Broadcast &bias = problem_.bias, &mask = problem_.mask;
+  for (int64_t c = 0; c < strip.size; ++c) {
+    const Column& column = strip.columns[c];
+    const int64_t shift = problem_.mask_shift ? problem_.mask_shift[column.position] : 0;
+    const int64_t bias_row = bias.RowStart(column), mask_row = mask.RowStart(column) - shift;
+    const Span seen = column.seen.Within(keys);
+    float* row = added_by_column_[c];
+    ForVectors(seen.begin, seen.end, [&](int64_t key, int64_t count) {
+      Vec addend = bias.array.data ? Load(bias.array, bias_row + key, count) : Vec{};
+      if (mask.array.data) {
+        const auto shown = ReadLanes<Flags>(mask.array.As<uint8_t>() + (mask_row + key), count);
+        addend = __builtin_convertvector(shown, Ints) != 0 ? addend : Splat(-kInfinity);
+      }
+      Store(row + (key - keys.begin), kLanes, addend);
+    });
+  }
+  Transpose(added_by_column_, {strip.size, keys.Size()}, added_);
+}
+
+}  // namespace npujax::attention

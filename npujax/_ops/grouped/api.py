@@ -1,0 +1,85 @@
+"""`grouped_matmul`: each group of rows times its own matrix."""
+
+from functools import partial
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from npujax._core import checks
+from npujax._core.checks import Array, Indices
+from npujax._core.products import resolve_precision
+from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
+from npujax._ops.grouped import formula, passes
+
+_Inputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
+
+
+def grouped_matmul(
+    lhs: Array,
+    rhs: Array,
+    group_sizes: Indices,
+    bias: Array | None = None,
+    *,
+    precision: lax.PrecisionLike = None,
+) -> jax.Array:
+    """`rows @ rhs[g] + bias[g]`, where group `g` is the next `group_sizes[g]` rows of `lhs`.
+
+    `lhs` is `[M, K]`, `rhs` `[G, K, N]` in the same dtype, and `bias` `[G, N]`. Groups may be
+    empty, and rows past their total are zero. `precision` and rounding are `linear`'s.
+
+    >>> import jax.numpy as jnp
+    >>> rows, weights = jnp.array([[1.0], [2.0], [3.0]]), jnp.array([[[10.0]], [[20.0]], [[30.0]]])
+    >>> print(grouped_matmul(rows, weights, [2, 0, 1]).ravel())
+    [10. 20. 90.]
+    """
+    checks.floats(lhs=lhs, rhs=rhs)
+    checks.rank("lhs", lhs, "M", "K")
+    checks.rank("rhs", rhs, "G", "K", "N")
+    groups, _, columns = rhs.shape
+    checks.shape("rhs", rhs, (groups, lhs.shape[1], columns), "[G, K, N]", lhs=lhs)
+    checks.same_dtype("rhs", rhs, "lhs", lhs)
+    sizes = checks.lengths("group_sizes", group_sizes, lhs.shape[0], "lhs")
+    checks.shape("group_sizes", sizes, (groups,), "[G]", rhs=rhs)
+    if bias is not None:
+        checks.floats(bias=bias)
+        checks.shape("bias", bias, (groups, columns), "[G, N]", rhs=rhs)
+    return _core(lhs, rhs, sizes, bias, resolve_precision(precision))
+
+
+@jax.jit
+def outer(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`lhs[group].T @ rhs[group]` for each group of rows, from checked arrays."""
+    product = partial(passes.outer, precision=resolve_precision(None))
+    return automatically_sharded(product, PartitionSpec(), *vary_alike((lhs, rhs, sizes)))
+
+
+@partial(jax.jit, static_argnums=4)
+def _core(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    bias: jax.Array | None,
+    precision: lax.PrecisionLike,
+) -> jax.Array:
+    if bias is not None:
+        bias = bias.astype(checks.compute_dtype(lhs, bias))
+    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:1], spec_of(rhs)[2]))
+    inputs = vary_alike((lhs, rhs, sizes, bias))
+    return automatically_sharded(partial(_grouped, precision), spec, inputs)
+
+
+def _forward(precision: lax.PrecisionLike, inputs: _Inputs) -> jax.Array:
+    return passes.rows(*inputs, transposed=False, precision=precision)
+
+
+def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> tuple:
+    lhs, rhs, sizes, bias = inputs
+    dlhs = passes.rows(grad, rhs, sizes, None, transposed=True, precision=precision)
+    drhs = passes.outer(lhs, grad, sizes, precision=precision)
+    dbias = None if bias is None else formula.group_sums(grad.astype(bias.dtype), sizes)
+    return ((dlhs, drhs, None, dbias),)
+
+
+_grouped = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_grouped.defvjp(lambda precision, inputs: (_forward(precision, inputs), inputs), _backward)

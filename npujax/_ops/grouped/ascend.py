@@ -1,0 +1,262 @@
+"""`grouped_matmul` as Ascend has it, with lists of arrays and three ways to group."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax._core import card, checks
+from npujax._core.out import Tensor, read
+from npujax._ops.grouped import api
+
+
+def npu_grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    bias: Sequence[Tensor] | None = None,
+    scale: None = None,
+    offset: None = None,
+    antiquant_scale: None = None,
+    antiquant_offset: None = None,
+    per_token_scale: None = None,
+    group_list: Tensor | None = None,
+    activation_input: None = None,
+    activation_quant_scale: None = None,
+    activation_quant_offset: None = None,
+    split_item: int | None = 0,
+    group_type: int | None = None,
+    group_list_type: int | None = 0,
+    act_type: int | None = 0,
+    tuning_config: Any = None,
+    output_dtype: Any = None,
+    x_dtype: None = None,
+    weight_dtype: None = None,
+    scale_dtype: None = None,
+    per_token_scale_dtype: None = None,
+) -> list[jax.Array]:
+    """A list of products. `group_type` is required, and says what the groups split.
+
+    -1 splits nothing: each array of `x` has its own weight. 0 splits the rows, as
+    `npujax.grouped_matmul` does, and 2 the summed axis, which gives the weights' gradient.
+    `group_list` holds cumulative ends, or counts with `group_list_type=1`.
+    """
+    checks.out_of_scope(
+        scale=scale,
+        offset=offset,
+        antiquant_scale=antiquant_scale,
+        antiquant_offset=antiquant_offset,
+        per_token_scale=per_token_scale,
+        activation_input=activation_input,
+        activation_quant_scale=activation_quant_scale,
+        activation_quant_offset=activation_quant_offset,
+        x_dtype=x_dtype,
+        weight_dtype=weight_dtype,
+        scale_dtype=scale_dtype,
+        per_token_scale_dtype=per_token_scale_dtype,
+    )
+    if _mode("act_type", act_type, 5) != 0:
+        raise NotImplementedError(f"act_type={act_type} is not implemented, only 0")
+    group_type = _group_type(group_type, split_item)
+    x, weight = _arrays("x", x), _arrays("weight", weight)
+    biases = None if bias is None else _arrays("bias", bias)
+    *_, group_list = read(*x, *weight, *biases or [], group_list)
+    for name, arrays in (("x", x), ("weight", weight)):
+        for array in arrays:
+            checks.same_dtype(name, array, "x[0]", x[0])
+    if output_dtype is not None and not _is_dtype_of(output_dtype, x[0]):
+        raise NotImplementedError(
+            f"an output_dtype other than x's is not implemented: {output_dtype}"
+        )
+    sizes = _group_sizes(group_list, group_list_type)
+
+    if group_type == -1:
+        checks.out_of_scope(**{"group_list with group_type=-1": group_list})
+        return _separately(x, weight, biases)
+    if group_type == 2:
+        checks.out_of_scope(**{"bias with group_type=2": bias})
+        return [_by_summed_axis(x, weight, sizes)]
+    if len(x) == 1 and sizes is not None:
+        return [_by_rows(x[0], weight, biases, sizes)]
+    return [_joined(x, weight, biases, sizes)]
+
+
+def _mode(name: str, value: Any, most: int) -> int:
+    return 0 if value is None else checks.whole(name, value, 0, most)
+
+
+def _group_type(group_type: Any, split_item: Any) -> int:
+    if group_type is None:
+        raise ValueError("Requires manual passing group_type, which is -1, 0 or 2")
+    group_type = checks.whole("group_type", group_type)
+    if group_type not in (-1, 0, 2):
+        raise ValueError(f"The group type must be -1, 0 or 2, but group_type is {group_type}")
+    has_one_result = _mode("split_item", split_item, 3) >= 2
+    if has_one_result == (group_type == -1):
+        raise NotImplementedError(
+            f"split_item={split_item} with group_type={group_type} is not implemented: -1 takes"
+            " 0 or 1, and the others 2 or 3"
+        )
+    return group_type
+
+
+def _arrays(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"{name} must be a list of arrays, got {type(values).__name__}")
+    if not values:
+        raise ValueError(f"{name} must not be an empty list")
+    arrays = read(*values)
+    for array in arrays:
+        dtype = array.dtype if isinstance(array, jax.Array | np.ndarray) else np.dtype(float)
+        if jnp.issubdtype(dtype, np.integer) or dtype.itemsize == 1:
+            raise NotImplementedError(f"{name} of {dtype} is not implemented: it must hold floats")
+        checks.floats(**{name: array})
+    return arrays
+
+
+def _is_dtype_of(dtype: Any, array: Any) -> bool:
+    try:
+        return jax.dtypes.canonicalize_dtype(dtype) == checks.dtype_of(array)
+    except (TypeError, ValueError):
+        return False
+
+
+def _group_sizes(group_list: Any, group_list_type: Any) -> Any:
+    list_type = _mode("group_list_type", group_list_type, 2)
+    if list_type == 2:
+        raise NotImplementedError("group_list_type=2 is not implemented, only 0 and 1")
+    if group_list is None:
+        return None
+    if isinstance(group_list, list | tuple):
+        raise NotImplementedError("a Python list as group_list is not implemented; pass an array")
+    entries = checks.naturals("group_list", group_list)
+    checks.rank("group_list", entries, "G")
+    return entries if list_type == 1 else checks.between_ends("group_list", entries)
+
+
+def _one_for_each(count: int, of: str, **lists: list[Any] | None) -> None:
+    for name, arrays in lists.items():
+        if arrays is not None and len(arrays) != count:
+            raise ValueError(f"{name} must hold {count} arrays, as {of} does, got {len(arrays)}")
+
+
+def _check_product(x: Any, weight: Any, bias: Any) -> None:
+    checks.rank("x", x, "...", "K")
+    checks.rank("weight", weight, "K", "N")
+    checks.shape("weight", weight, (x.shape[-1], weight.shape[1]), "[K, N]", x=x)
+    if bias is not None:
+        checks.shape("bias", bias, weight.shape[1:], "[N]", weight=weight)
+
+
+def _separately(xs: list[Any], weights: list[Any], biases: list[Any] | None) -> list[jax.Array]:
+    _one_for_each(len(xs), "x", weight=weights, bias=biases)
+    triples = list(itertools.zip_longest(xs, weights, biases or []))
+    for triple in triples:
+        _check_product(*triple)
+    return [_one_group(*triple) for triple in triples]
+
+
+@jax.jit
+def _one_group(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    rows = math.prod(x.shape[:-1])
+    biases = None if bias is None else bias[None]
+    out = api.grouped_matmul(x.reshape(rows, x.shape[-1]), weight[None], jnp.full(1, rows), biases)
+    return out.reshape(*x.shape[:-1], weight.shape[1])
+
+
+def _joined(xs: list[Any], weights: list[Any], biases: list[Any] | None, sizes: Any) -> jax.Array:
+    if len(xs) == 1 and (len(weights) > 1 or weights[0].ndim == 3):
+        raise ValueError("group_list is required to split one x among several weights")
+    if len(xs) > 1 and len(weights) == 1:
+        raise NotImplementedError("several arrays in x with one in weight is not implemented")
+    for x, weight in zip(xs, weights, strict=False):
+        checks.rank("x", x, "M", "K")
+        checks.rank("weight", weight, "K", "N")
+        checks.shape("weight", weight, (len(weight), weights[0].shape[1]), "one N for all")
+    if sizes is not None and not checks.is_traced(sizes):
+        rows = [len(x) for x in xs]
+        if np.asarray(sizes).tolist() != rows:
+            raise ValueError(f"group_list must agree with the rows of x, {rows}, got sizes {sizes}")
+    return jnp.concatenate(_separately(xs, weights, biases))
+
+
+def _by_rows(x: Any, weights: list[Any], biases: list[Any] | None, sizes: Any) -> jax.Array:
+    checks.rank("x", x, "M", "K")
+    sizes = checks.lengths("group_list", sizes, len(x), "x")
+    _one_for_each(len(weights), "weight", bias=biases)
+    if len(weights) == 1 and weights[0].ndim == 3:
+        weight, bias = weights[0], biases and biases[0]
+        checks.shape("weight", weight, (len(weight), x.shape[1], weight.shape[2]), "[G, K, N]", x=x)
+    else:
+        for one_weight, one_bias in itertools.zip_longest(weights, biases or []):
+            _check_product(x, one_weight, one_bias)
+            checks.shape("weight", one_weight, weights[0].shape, "that of weight[0]")
+        weight, bias = jnp.stack(weights), biases and jnp.stack(biases)
+    checks.shape("group_list", sizes, (len(weight),), "one entry for each matrix of weight")
+    return api.grouped_matmul(x, weight, sizes, bias)
+
+
+def _by_summed_axis(xs: list[Any], weights: list[Any], sizes: Any) -> jax.Array:
+    if len(xs) > 1 or len(weights) > 1:
+        raise NotImplementedError(
+            "group_type=2 with several arrays in x or weight is not implemented"
+        )
+    if sizes is None:
+        raise ValueError("group_list is required with group_type=2")
+    (x,), (weight,) = xs, weights
+    checks.rank("x", x, "M", "K")
+    _check_product(x, weight, None)
+    # Callers pass a transposed view, which this makes contiguous again without a copy.
+    return api.outer(x.T, weight, checks.lengths("group_list", sizes, len(weight), "weight"))
+
+
+def _limits(
+    x: list[Any],
+    weight: list[Any],
+    bias: list[Any] | None,
+    group_list: Any,
+    group_type: int | None,
+    group_list_type: int | None,
+    **_: Any,
+) -> None:
+    for name, arrays in {"x": x, "weight": weight, "bias": bias or []}.items():
+        card.require(len(arrays) <= 128, f"{name} must hold at most 128 tensors", len(arrays))
+    if not x or not x[0].is_floating_point() or x[0].element_size() == 1:
+        return  # The operator has its own error for these.
+    card.floats(x=x[0])
+    for one_bias in bias or []:
+        card.dtypes("float16" if card.dtype_name(x[0]) == "float16" else "float32", bias=one_bias)
+    if group_list is None or isinstance(group_list, list):
+        return
+    card.dtypes("int64", group_list=group_list)
+    if group_type not in (0, 2) or group_list_type == 2 or any(part.ndim != 2 for part in x):
+        return
+    card.ranks(1, group_list=group_list)
+    entries = group_list.tolist()
+    card.require(len(entries) <= 1024, "group_list must have at most 1024 groups", len(entries))
+    covered = sum(entries) if group_list_type == 1 else max(entries, default=0)
+    rows = x[0].shape[1] if group_type == 2 else sum(len(part) for part in x)
+    card.require(covered == rows, f"group_list must cover all {rows} rows", covered)
+
+
+_SCHEMA = (
+    "npu_grouped_matmul{overload}(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None,"
+    " Tensor[]? scale=None, Tensor[]? offset=None, Tensor[]? antiquant_scale=None,"
+    " Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None,"
+    " {group_list}? group_list=None, Tensor[]? activation_input=None,"
+    " Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None,"
+    " int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"
+    " int[]? tuning_config=None, ScalarType? output_dtype=None, int? x_dtype=None,"
+    " int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]"
+)
+_operator = partial(card.Operator, limits=_limits, differentiable=0)
+OPERATORS = [
+    _operator(_SCHEMA.format(overload="", group_list="Tensor")),
+    # Without this form a list would fail to match the schema, and not be told why.
+    _operator(_SCHEMA.format(overload=".List", group_list="int[]")),
+]

@@ -1,0 +1,47 @@
+"""The passes, each with its call of kernel.cc."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import ShapeDtypeStruct
+
+from npujax._core.dispatch import Pass
+from npujax._core.native import Run
+from npujax._ops.grouped import formula
+
+
+def _rows_kernel(
+    run: Run,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    bias: jax.Array | None,
+    *,
+    transposed: bool,
+    precision: Any,
+) -> jax.Array:
+    (out,) = run(
+        "grouped_rows",
+        inputs={"lhs": lhs, "rhs": rhs, "sizes": sizes, "bias": bias},
+        results={"out": ShapeDtypeStruct((len(lhs), rhs.shape[1 if transposed else 2]), lhs.dtype)},
+        rows=len(lhs),
+        transposed=transposed,
+    )
+    return out
+
+
+def _outer_kernel(
+    run: Run, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, precision: Any
+) -> jax.Array:
+    (out,) = run(
+        "grouped_outer",
+        inputs={"lhs": lhs, "rhs": rhs, "sizes": sizes},
+        results={"out": ShapeDtypeStruct((len(sizes), lhs.shape[1], rhs.shape[1]), lhs.dtype)},
+        rows=len(lhs),
+    )
+    return out
+
+
+rows = Pass(formula.grouped_rows, _rows_kernel, partial(formula.grouped_rows, widens=False))
+outer = Pass(formula.grouped_outer, _outer_kernel, partial(formula.grouped_outer, widens=False))

@@ -1,0 +1,126 @@
+"""`cross_entropy`, as PyTorch defines it."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax._core import checks
+from npujax._core.checks import Array, Indices, Number
+from npujax._core.sharding import explicit_out_sharding, spec_of, vary_alike
+from npujax._ops.loss import formula, passes
+from npujax._ops.loss.formula import Losses
+
+
+def cross_entropy(
+    logits: Array,
+    labels: Indices,
+    *,
+    weight: Array | None = None,
+    ignore_index: int = -100,
+    label_smoothing: Number = 0.0,
+    reduction: str = "none",
+) -> jax.Array:
+    """The loss of `[..., C]` logits for `[...]` integer labels, in at least float32.
+
+    `weight` is `[C]`. A label equal to `ignore_index` gives 0 and no gradient. Any other outside
+    `[0, C)` is an `IndexError`, or a NaN loss if it is traced. `reduction` is "none", "sum" or
+    "mean", which divides the sum by the total weight of the labels that count.
+
+    >>> import jax.numpy as jnp
+    >>> with jnp.printoptions(precision=3):
+    ...     print(cross_entropy(jnp.log(jnp.array([[1.0, 3.0], [1.0, 1.0]])), [1, -100]))
+    [0.288 0.   ]
+    """
+    names = "logits", "labels"
+    return core(*checked(names, logits, labels, weight, ignore_index, label_smoothing, reduction))
+
+
+def checked(
+    names: tuple[str, str],
+    logits: Array,
+    labels: Indices,
+    weight: Array | None,
+    ignore_index: int,
+    label_smoothing: Number,
+    reduction: str,
+) -> tuple:
+    """The arguments of `core`. `names` are the caller's for the first two."""
+    logits_name, labels_name = names
+    checks.floats(**{logits_name: logits})
+    checks.rank(logits_name, logits, "...", "C")
+    labels = checks.integers(labels_name, labels)
+    checks.shape(labels_name, labels, logits.shape[:-1], "", **{logits_name: logits})
+    if weight is not None:
+        checks.floats(weight=weight)
+        checks.shape("weight", weight, logits.shape[-1:], "[C]", **{logits_name: logits})
+    smoothing = checks.number("label_smoothing", label_smoothing)
+    if not checks.is_traced(smoothing) and not 0 <= float(smoothing) <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    ignore_index, classes = checks.whole("ignore_index", ignore_index), logits.shape[-1]
+    if not checks.is_traced(labels) and checks.is_static(classes):
+        host = np.asarray(labels)
+        outside = host[((host < 0) | (host >= classes)) & (host != ignore_index)]
+        if outside.size:
+            raise IndexError(
+                f"{labels_name} holds {outside[0]}, which is neither one of the {classes} classes of"
+                f" {logits_name} nor the ignore_index, {ignore_index}"
+            )
+    return (
+        logits,
+        checks.as_int32(labels),
+        weight,
+        np.int32(min(max(ignore_index, -(2**31)), 2**31 - 1)),
+        checks.narrow(smoothing, checks.compute_dtype(logits, weight)),
+        checks.choice("reduction", reduction, "none", "sum", "mean"),
+    )
+
+
+@partial(jax.jit, static_argnums=5)
+def core(
+    logits: jax.Array,
+    labels: jax.Array,
+    weight: jax.Array | None,
+    ignore_index: jax.Array,
+    smoothing: jax.Array,
+    reduction: str,
+) -> jax.Array:
+    classes, dtype = logits.shape[-1], smoothing.dtype
+    is_ignored = labels == ignore_index
+    is_class = (labels >= 0) & (labels < classes)
+    labels = jnp.where(is_class & ~is_ignored, labels, -1)
+    if weight is None or classes == 0:
+        weight, label_weight = jnp.ones(classes, dtype), jnp.ones_like(labels, dtype)
+    else:
+        weight, sharding = weight.astype(dtype), explicit_out_sharding(spec_of(labels), labels)
+        label_weight = weight.at[labels].get(out_sharding=sharding)
+    label_weight = jnp.where(labels >= 0, label_weight, 0)
+
+    of_label, of_all = _losses(*vary_alike((logits, labels, weight)))
+    # Without smoothing, a logit of -inf off the label must not give 0 * inf.
+    of_all = jnp.where((smoothing == 0) & ~jnp.isfinite(of_all), 0, of_all)
+    share = smoothing / jnp.maximum(jnp.asarray(classes, dtype), 1)
+    loss = (1 - smoothing) * label_weight * of_label + share * of_all
+    loss = jnp.where(is_class | is_ignored, loss, jnp.nan)
+    if reduction == "none":
+        return loss
+    return loss.sum() if reduction == "sum" else loss.sum() / label_weight.sum()
+
+
+@jax.custom_vjp
+def _losses(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Losses:
+    return passes.forward(logits, labels, weight)[0]
+
+
+def _losses_and_save(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> tuple[Losses, Any]:
+    losses, normalizer = passes.forward(logits, labels, weight)
+    return losses, (logits, labels, weight, normalizer)
+
+
+def _pullback(saved: Any, grads: Losses) -> tuple[jax.Array, None, jax.Array]:
+    return passes.backward(*saved, grads), None, formula.weight_gradient(*saved, grads)
+
+
+_losses.defvjp(_losses_and_save, _pullback)

@@ -1,0 +1,84 @@
+"""`cross_entropy` as Ascend has it."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._core import card, checks
+from npujax._core.checks import Number
+from npujax._core.out import Tensor, read
+from npujax._ops.loss import api
+
+
+def npu_cross_entropy_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: Number = 0.0,
+    lse_square_scale_for_zloss: float = 0.0,
+    return_zloss: bool = False,
+) -> tuple[jax.Array, ...]:
+    """`(loss, log_prob, zloss, lse_for_zloss)` for an `[N, C]` input, all in its dtype.
+
+    A reduced loss has shape `[1]`. The z-loss is not implemented, and the last two are empty.
+    """
+    if checks.static_number("lse_square_scale_for_zloss", lse_square_scale_for_zloss) != 0:
+        raise NotImplementedError("a nonzero lse_square_scale_for_zloss is not implemented")
+    if checks.flag("return_zloss", return_zloss):
+        raise NotImplementedError("return_zloss=True is not implemented")
+    logits, labels, weight = read(input, target, weight)
+    checks.floats(input=logits)
+    checks.rank("input", logits, "N", "C")
+    options = ignore_index, label_smoothing, reduction
+    return _results(*api.checked(("input", "target"), logits, labels, weight, *options))
+
+
+@partial(jax.jit, static_argnums=5)
+def _results(logits: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
+    loss = jnp.atleast_1d(api.core(logits, *arguments))
+    log_prob = jax.nn.log_softmax(logits.astype(checks.compute_dtype(logits)))
+    empty = jnp.zeros(0, logits.dtype)
+    return loss.astype(logits.dtype), log_prob.astype(logits.dtype), empty, empty
+
+
+def _limits(
+    input: Any,
+    target: Any,
+    weight: Any,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    **_: Any,
+) -> None:
+    card.floats(input=input)
+    card.ranks(2, input=input)
+    card.dtypes("int64", target=target)
+    card.dtypes("float32", weight=weight)
+    rows, classes = input.shape
+    card.require(rows <= 200_000, "N must be at most 200000", rows)
+    labels = target.cpu()
+    outside = labels[(labels < 0) | (labels >= classes)].tolist()
+    card.require(not outside, f"target must be in [0, {classes})", outside and outside[0])
+    if not input.requires_grad:
+        return
+    rule = "where input requires a gradient, "
+    card.require(label_smoothing == 0, rule + "label_smoothing must be 0", label_smoothing)
+    if reduction == "mean":
+        card.require(weight is None, rule + "the mean takes no weight", "one")
+        card.require(ignore_index == -100, rule + "the mean takes no ignore_index", ignore_index)
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None,"
+        " str reduction='mean', int ignore_index=-100, float label_smoothing=0.0,"
+        " float lse_square_scale_for_zloss=0.0, bool return_zloss=False)"
+        " -> (Tensor, Tensor, Tensor, Tensor)",
+        _limits,
+        differentiable=1,
+    )
+]

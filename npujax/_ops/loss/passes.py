@@ -1,0 +1,39 @@
+"""The passes, each with its call of kernel.cc."""
+
+import jax
+from jax import ShapeDtypeStruct
+
+from npujax._core.dispatch import Pass
+from npujax._core.native import Run
+from npujax._ops.loss import formula
+from npujax._ops.loss.formula import Losses, Normalizer
+
+
+def _forward_kernel(
+    run: Run, logits: jax.Array, labels: jax.Array, weight: jax.Array
+) -> tuple[Losses, Normalizer]:
+    per_row = ShapeDtypeStruct(labels.shape, weight.dtype)
+    of_label, of_all, largest, log_sum = run(
+        "cross_entropy_forward",
+        inputs={"logits": logits, "labels": labels, "weight": weight},
+        results=dict.fromkeys(Losses._fields + Normalizer._fields, per_row),
+    )
+    return Losses(of_label, of_all), Normalizer(largest, log_sum)
+
+
+def _backward_kernel(
+    run: Run,
+    logits: jax.Array,
+    labels: jax.Array,
+    weight: jax.Array,
+    normalizer: Normalizer,
+    grads: Losses,
+) -> jax.Array:
+    inputs = {"logits": logits, "labels": labels, "weight": weight, **normalizer._asdict()}
+    inputs |= {"dof_label": grads.of_label, "dof_all": grads.of_all}
+    (dlogits,) = run("cross_entropy_backward", inputs=inputs, results={"dlogits": logits})
+    return dlogits
+
+
+forward = Pass(formula.cross_entropy_forward, _forward_kernel, shared=("weight",))
+backward = Pass(formula.cross_entropy_backward, _backward_kernel, shared=("weight",))

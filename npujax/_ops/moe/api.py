@@ -1,0 +1,102 @@
+"""`moe_permute` and `moe_unpermute`: tokens to their experts, and back."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from npujax._core import checks
+from npujax._core.checks import Array, Indices
+from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
+from npujax._ops.moe import passes
+
+
+def moe_permute(
+    tokens: Array, expert_ids: Indices, num_experts: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A copy of each `[T, H]` token for each of its `[T, k]` or `[T]` experts, sorted by expert.
+
+    The result is `(permuted, positions, group_sizes)`: the `[T * k, H]` copies, the row to which
+    each went, in the shape of `expert_ids`, and each expert's count, for `grouped_matmul`. Ids of
+    `num_experts` or more sort last and are not counted, which drops those copies.
+
+    >>> import jax.numpy as jnp
+    >>> permuted, positions, sizes = moe_permute(jnp.array([[10.0], [20.0]]), [[2, 0], [1, 2]], 3)
+    >>> print(permuted.ravel(), positions.ravel(), sizes)
+    [10. 20. 10. 20.] [2 0 1 3] [1 1 2]
+    """
+    ids = checked_ids("expert_ids", expert_ids, tokens)
+    return permute(tokens, ids, checks.count("num_experts", num_experts))
+
+
+def moe_unpermute(permuted: Array, positions: Indices, probs: Array | None = None) -> jax.Array:
+    """For each token, the sum over its copies of `probs * permuted[positions]`: `[T, H]`.
+
+    `positions` is `[T, k]` or `[T]`. `probs` has that shape and any float dtype, and None means
+    ones. A position past the last row adds nothing.
+    """
+    checks.floats(permuted=permuted)
+    checks.rank("permuted", permuted, "rows", "H")
+    positions = checks.naturals("positions", positions)
+    if positions.ndim != 1:
+        checks.rank("positions", positions, "T", "k")
+    if probs is not None:
+        checks.floats(probs=probs)
+        checks.shape("probs", probs, positions.shape, "that of positions")
+    return _unpermute(permuted, positions, probs)
+
+
+def checked_ids(name: str, expert_ids: Indices, tokens: Array) -> Array:
+    checks.floats(tokens=tokens)
+    checks.rank("tokens", tokens, "T", "H")
+    ids = checks.naturals(name, expert_ids)
+    checks.shape(name, ids, (tokens.shape[0], *ids.shape[1:2]), "[T, k] or [T]", tokens=tokens)
+    return ids
+
+
+def _with_copies(per_token: jax.Array) -> jax.Array:
+    return per_token[:, None] if per_token.ndim == 1 else per_token
+
+
+@partial(jax.jit, static_argnums=2)
+def permute(tokens: jax.Array, ids: jax.Array, num_experts: int) -> Any:
+    def results(tokens: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        order, positions = passes.sort(ids)
+        copies = _with_copies(ids).shape[1]
+        permuted = _combine(tokens, (order // copies)[:, None], None, tokens.shape[0])
+        counts = jnp.zeros(num_experts, jnp.int32)
+        group_sizes = counts.at[ids].add(1, mode="drop", wrap_negative_indices=False)
+        return permuted, positions.reshape(ids.shape), group_sizes
+
+    specs = PartitionSpec(*spec_of(tokens)), PartitionSpec(*spec_of(ids)), PartitionSpec()
+    return automatically_sharded(results, specs, *vary_alike((tokens, ids)))
+
+
+@jax.jit
+def _unpermute(permuted: jax.Array, positions: jax.Array, probs: jax.Array | None) -> jax.Array:
+    positions, probs = jax.tree.map(_with_copies, (positions, probs))
+    spec = PartitionSpec(*append_axis_spec(spec_of(positions)[:1], spec_of(permuted)[1]))
+    combine = partial(_combine, row_count=permuted.shape[0])
+    return automatically_sharded(combine, spec, *vary_alike((permuted, positions, probs)))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _combine(rows: jax.Array, positions: jax.Array, probs: jax.Array | None, row_count: Any) -> Any:
+    return passes.forward(rows, positions, probs)
+
+
+def _combine_and_save(
+    rows: jax.Array, positions: jax.Array, probs: jax.Array | None, row_count: Any
+) -> tuple[jax.Array, Any]:
+    saved_rows = None if probs is None else rows
+    return passes.forward(rows, positions, probs), (saved_rows, positions, probs)
+
+
+def _pullback(row_count: Any, saved: Any, grad: jax.Array) -> tuple:
+    drows, dprobs = passes.backward(grad, *saved, row_count=row_count)
+    return drows, None, dprobs
+
+
+_combine.defvjp(_combine_and_save, _pullback)

@@ -1,0 +1,83 @@
+"""MoE routing as Ascend has it."""
+
+from typing import Any
+
+import jax
+
+from npujax._core import card, checks
+from npujax._core.out import Tensor, read
+from npujax._ops.moe import api
+
+
+def npu_moe_token_permute(
+    tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """`(permuted, sorted_indices)`. The second is `npujax.moe_permute`'s `positions`, flattened.
+
+    A nonzero `num_out_tokens` keeps `permuted[:num_out_tokens]`.
+    """
+    _refuse_padded(padded_mode)
+    tokens, indices = read(tokens, indices)
+    ids = api.checked_ids("indices", indices, tokens)
+    kept = 0 if num_out_tokens is None else checks.whole("num_out_tokens", num_out_tokens)
+    permuted, positions, _ = api.permute(tokens, ids, 1)
+    return permuted[:kept] if kept else permuted, positions.ravel()
+
+
+def npu_moe_token_unpermute(
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None = None,
+    padded_mode: bool = False,
+    restore_shape: Any = None,
+) -> jax.Array:
+    """`npujax.moe_unpermute` for flat positions. Without the `[T, k]` `probs`, `k` is 1."""
+    _refuse_padded(padded_mode)
+    permuted, indices, probs = read(permuted_tokens, sorted_indices, probs)
+    checks.floats(permuted_tokens=permuted)
+    checks.rank("permuted_tokens", permuted, "rows", "H")
+    positions = checks.naturals("sorted_indices", indices)
+    checks.rank("sorted_indices", positions, "T * k")
+    if probs is not None:
+        checks.floats(probs=probs)
+        checks.rank("probs", probs, "T", "k")
+        checks.shape("sorted_indices", positions, (probs.size,), "[T * k]", probs=probs)
+        positions = positions.reshape(probs.shape)
+    return api.moe_unpermute(permuted, positions, probs)
+
+
+def _refuse_padded(padded_mode: Any) -> None:
+    if checks.optional_flag("padded_mode", padded_mode):
+        raise NotImplementedError("padded_mode=True is not implemented")
+
+
+def _copies_limit(per_token: Any) -> None:
+    if per_token is not None and per_token.ndim == 2:
+        card.require(per_token.shape[1] <= 512, "k must be at most 512", per_token.shape[1])
+
+
+def _permute_limits(tokens: Any, indices: Any, **_: Any) -> None:
+    card.floats(tokens=tokens)
+    card.dtypes("int32", "int64", indices=indices)
+    _copies_limit(indices)
+
+
+def _unpermute_limits(permuted_tokens: Any, sorted_indices: Any, probs: Any, **_: Any) -> None:
+    card.floats(permuted_tokens=permuted_tokens, probs=probs)
+    card.dtypes("int32", "int64", sorted_indices=sorted_indices)
+    _copies_limit(probs)
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None,"
+        " bool padded_mode=False) -> (Tensor, Tensor)",
+        _permute_limits,
+    ),
+    card.Operator(
+        "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None,"
+        " bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
+        _unpermute_limits,
+        unsaved=lambda probs, **_: ["permuted_tokens"] if probs is None else [],
+    ),
+]

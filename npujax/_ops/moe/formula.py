@@ -1,0 +1,56 @@
+"""The passes of MoE routing in plain JAX. `positions` and `probs` are `[T, k]`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._core import checks
+
+
+def sort_copies(expert_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which copy each row of the result is, and its inverse. Traced negative ids sort last."""
+    ids = expert_ids.ravel()
+    copies = jnp.arange(ids.shape[0], dtype=jnp.int32)
+    _, order = jax.lax.sort_key_val(ids.astype(jnp.uint32), copies, is_stable=True)
+    return order, jnp.zeros_like(order).at[order].set(copies, unique_indices=True)
+
+
+def _rows_at(rows: jax.Array, positions: jax.Array) -> jax.Array:
+    """`[T, k, H]`, and zero where there is no such row."""
+    if rows.shape[0] == 0:
+        return jnp.zeros((*positions.shape, rows.shape[1]), rows.dtype)
+    return rows.at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _only_of_rows(values: jax.Array, positions: jax.Array, rows: Any) -> jax.Array:
+    return jnp.where((positions >= 0) & (positions < rows), values, 0)
+
+
+def combine_forward(rows: jax.Array, positions: jax.Array, probs: jax.Array | None) -> jax.Array:
+    if probs is None and positions.shape[1] == 1:
+        return _rows_at(rows, positions)[:, 0]
+    terms = _rows_at(rows, positions).astype(checks.compute_dtype(rows, probs))
+    if probs is not None:
+        terms *= _only_of_rows(probs, positions, rows.shape[0]).astype(terms.dtype)[..., None]
+    return terms.sum(1).astype(rows.dtype)
+
+
+def combine_backward(
+    grad: jax.Array,
+    rows: jax.Array | None,
+    positions: jax.Array,
+    probs: jax.Array | None,
+    *,
+    row_count: Any,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The gradients of `rows` and `probs`. Only the second reads `rows`."""
+    wide = grad.astype(checks.compute_dtype(grad, probs))[:, None, :]
+    terms, dprobs = jnp.broadcast_to(wide, (*positions.shape, grad.shape[1])), None
+    if probs is not None and rows is not None:
+        terms *= probs.astype(wide.dtype)[..., None]
+        products = jnp.sum(_rows_at(rows, positions).astype(wide.dtype) * wide, -1)
+        dprobs = _only_of_rows(products, positions, row_count).astype(probs.dtype)
+    drows = jnp.zeros((row_count, grad.shape[1]), wide.dtype)
+    drows = drows.at[positions].add(terms, mode="drop", wrap_negative_indices=False)
+    return drows.astype(grad.dtype), dprobs

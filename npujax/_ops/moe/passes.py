@@ -1,0 +1,48 @@
+"""The passes, each with its call of kernel.cc."""
+
+import jax
+from jax import ShapeDtypeStruct
+
+from npujax._core.dispatch import Pass
+from npujax._core.native import Run
+from npujax._ops.moe import formula
+
+
+def _sort_kernel(run: Run, expert_ids: jax.Array) -> tuple[jax.Array, ...]:
+    flat = ShapeDtypeStruct((expert_ids.size,), expert_ids.dtype)
+    return run("moe_sort", inputs={"ids": expert_ids}, results={"order": flat, "positions": flat})
+
+
+def _forward_kernel(
+    run: Run, rows: jax.Array, positions: jax.Array, probs: jax.Array | None
+) -> jax.Array:
+    (out,) = run(
+        "moe_combine_forward",
+        inputs={"rows": rows, "positions": positions, "probs": probs},
+        results={"out": ShapeDtypeStruct((len(positions), rows.shape[1]), rows.dtype)},
+        width=rows.shape[1],
+    )
+    return out
+
+
+def _backward_kernel(
+    run: Run,
+    grad: jax.Array,
+    rows: jax.Array | None,
+    positions: jax.Array,
+    probs: jax.Array | None,
+    *,
+    row_count: int,
+) -> tuple[jax.Array, ...]:
+    width = grad.shape[1]
+    return run(
+        "moe_combine_backward",
+        inputs={"grad": grad, "rows": rows, "positions": positions, "probs": probs},
+        results={"drows": ShapeDtypeStruct((row_count, width), grad.dtype), "dprobs": probs},
+        width=width,
+    )
+
+
+sort = Pass(formula.sort_copies, _sort_kernel)
+forward = Pass(formula.combine_forward, _forward_kernel)
+backward = Pass(formula.combine_backward, _backward_kernel)

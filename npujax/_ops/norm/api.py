@@ -1,0 +1,96 @@
+"""`rms_norm` and `add_rms_norm`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._core import checks
+from npujax._core.checks import Array, Number
+from npujax._core.sharding import gradient_of, vary_alike
+from npujax._ops.norm import passes
+from npujax._ops.norm.formula import Results
+
+
+def rms_norm(x: Array, gamma: Array, *, epsilon: Number = 1e-6) -> jax.Array:
+    """`x * rsqrt(mean(x * x) + epsilon) * gamma`, in `x`'s dtype and rounded once.
+
+    `gamma` has the shape of `x`'s last axis or axes, over which the mean runs, and any float dtype.
+
+    >>> import jax.numpy as jnp
+    >>> with jnp.printoptions(precision=3):
+    ...     print(rms_norm(jnp.array([3.0, 4.0]), jnp.array([1.0, 2.0])))
+    [0.849 2.263]
+    """
+    return normalize("x", x, None, gamma, epsilon).y
+
+
+def add_rms_norm(
+    x: Array, residual: Array, gamma: Array, *, epsilon: Number = 1e-6
+) -> tuple[jax.Array, jax.Array]:
+    """`(rms_norm(total, gamma), total)`, where `total` is the rounded `x + residual`.
+
+    The addends have one shape and one dtype.
+    """
+    checks.alike(x=x, residual=residual)
+    checks.same_dtype("residual", residual, "x", x)
+    y, _, total = normalize("x", x, residual, gamma, epsilon)
+    return y, total
+
+
+def normalize(name: str, x: Array, residual: Array | None, gamma: Array, epsilon: Number) -> Any:
+    """The `Results`. `name` is what the caller calls `x`, and `residual` is already checked."""
+    check_inputs(name, x, gamma)
+    epsilon = checks.narrow(checks.number("epsilon", epsilon), checks.compute_dtype(x, gamma))
+    return _core(x, residual, gamma, epsilon)
+
+
+def check_inputs(name: str, x: Array, gamma: Array) -> None:
+    checks.floats(**{name: x}, gamma=gamma)
+    if gamma.ndim == 0 or x.shape[-gamma.ndim :] != gamma.shape:
+        raise ValueError(
+            f"gamma must have the shape of the last axis or axes of {name}, {x.shape},"
+            f" got {gamma.shape}"
+        )
+
+
+@jax.jit
+def gradients(
+    dy: jax.Array, x: jax.Array, gamma: jax.Array, rstd: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`dx` and a wide `dgamma`, from checked arrays, with no forward pass."""
+    dtype = checks.compute_dtype(x, gamma)
+    gamma, rstd = gamma.astype(dtype), rstd.astype(dtype)
+    x, wide_gamma, rstd, dy = vary_alike((x, gamma, rstd, dy))
+    dx, dgamma, _ = passes.backward(x, wide_gamma, rstd, Results(dy, jnp.zeros_like(rstd), None))
+    return dx, gradient_of(gamma, dgamma)
+
+
+@jax.custom_vjp
+def _norm(
+    x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
+) -> Results:
+    return passes.forward(x, residual, gamma, epsilon)
+
+
+def _norm_and_save(
+    x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
+) -> tuple[Results, Any]:
+    results = passes.forward(x, residual, gamma, epsilon)
+    return results, (x if residual is None else results.total, gamma, results.rstd, epsilon)
+
+
+def _norm_pullback(saved: Any, grads: Results) -> tuple:
+    normalized, gamma, rstd, epsilon = saved
+    dx, dgamma, depsilon = passes.backward(normalized, gamma, rstd, grads)
+    return dx, None if grads.total is None else dx, dgamma, gradient_of(epsilon, depsilon)
+
+
+_norm.defvjp(_norm_and_save, _norm_pullback)
+
+
+@jax.jit
+def _core(
+    x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
+) -> Results:
+    return _norm(*vary_alike((x, residual, gamma.astype(epsilon.dtype), epsilon)))

@@ -1,0 +1,82 @@
+"""RMSNorm as Ascend has it."""
+
+from typing import Any
+
+import jax
+
+from npujax._core import card, checks
+from npujax._core.checks import Number
+from npujax._core.out import Tensor, read
+from npujax._ops.norm import api
+
+
+def npu_rms_norm(
+    self: Tensor, gamma: Tensor, epsilon: Number = 1e-6
+) -> tuple[jax.Array, jax.Array]:
+    """`(y, rstd)`: `npujax.rms_norm`, and its float32 factor with the normalized axes kept as 1."""
+    x, gamma = read(self, gamma)
+    y, rstd, _ = api.normalize("self", x, None, gamma, epsilon)
+    return y, rstd
+
+
+def npu_rms_norm_backward(
+    dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor
+) -> tuple[jax.Array, jax.Array]:
+    """`(dx, dgamma)`, from the `rstd` that it is given. `dgamma` is float32 whatever `gamma` is."""
+    dy, x, gamma, rstd = read(dy, self, gamma, rstd)
+    api.check_inputs("self", x, gamma)
+    checks.alike(self=x, dy=dy)
+    checks.same_dtype("dy", dy, "self", x)
+    checks.floats(rstd=rstd)
+    checks.shape("rstd", rstd, x.shape[: -gamma.ndim] + (1,) * gamma.ndim, "", self=x, gamma=gamma)
+    return api.gradients(dy, x, gamma, rstd)
+
+
+def npu_add_rms_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: Number = 1e-6
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`(y, rstd, x1 + x2)`, where the first two are `npu_rms_norm`'s of the rounded sum."""
+    x1, x2, gamma = read(x1, x2, gamma)
+    checks.alike(x1=x1, x2=x2)
+    checks.same_dtype("x2", x2, "x1", x1)
+    y, rstd, total = api.normalize("x1", x1, x2, gamma, epsilon)
+    return y, rstd, total
+
+
+def _gradients(grad: Any, self: Any, gamma: Any, rstd: Any, **_: Any) -> dict[str, jax.Array]:
+    dx, dgamma = npu_rms_norm_backward(grad, self, gamma, rstd)
+    return {"self": dx, "gamma": dgamma}
+
+
+def _limits(self: Any, gamma: Any, rstd: Any = None, **_: Any) -> None:
+    card.floats(self=self)
+    card.dtypes(*dict.fromkeys([card.dtype_name(self), "float32"]), gamma=gamma)
+    card.dtypes("float32", rstd=rstd)
+
+
+def _add_limits(x1: Any, x2: Any, gamma: Any, **_: Any) -> None:
+    card.floats(x1=x1)
+    card.dtypes(card.dtype_name(x1), x2=x2, gamma=gamma)
+    card.not_empty(x1, "x1")
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-6) -> (Tensor, Tensor rstd)",
+        _limits,
+        differentiable=1,
+        gradients=_gradients,
+    ),
+    card.Operator(
+        "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd)"
+        " -> (Tensor, Tensor)",
+        _limits,
+        differentiable=1,
+    ),
+    card.Operator(
+        "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-6)"
+        " -> (Tensor, Tensor, Tensor)",
+        _add_limits,
+        differentiable=0,
+    ),
+]

@@ -1,0 +1,55 @@
+"""RMSNorm's passes in plain JAX. They compute in `gamma`'s dtype, which is already wide."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax._core.sharding import broadcast_param_like, gradient_of
+
+
+class Results(NamedTuple):
+    y: jax.Array
+    rstd: jax.Array
+    total: jax.Array | None  # `x + residual`, if there is a residual.
+
+
+def _normalized_axes(gamma: jax.Array) -> tuple[int, ...]:
+    return tuple(range(-gamma.ndim, 0))
+
+
+def rms_norm_forward(
+    x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
+) -> Results:
+    wide, total = x.astype(gamma.dtype), None
+    if residual is not None:
+        # XLA would drop a cast to 16 bits and back, and normalize the unrounded sum.
+        wide = _rounded(wide + residual.astype(gamma.dtype), x.dtype)
+        total = wide.astype(x.dtype)
+    rstd = lax.rsqrt(jnp.mean(wide * wide, _normalized_axes(gamma), keepdims=True) + epsilon)
+    y = wide * rstd * broadcast_param_like(gamma, wide)
+    return Results(y.astype(x.dtype), rstd, total)
+
+
+def _rounded(wide: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    info = jnp.finfo(dtype)
+    # `reduce_precision` has no subnormals, and a sum of two that is one needs no rounding.
+    rounded = lax.reduce_precision(wide, info.nexp, info.nmant)
+    return jnp.where(jnp.abs(wide) < float(info.tiny), wide, rounded)
+
+
+def rms_norm_backward(
+    x: jax.Array, gamma: jax.Array, rstd: jax.Array, grads: Results
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`dx`, `dgamma` and each row's term of `depsilon`. `x` is what was normalized."""
+    normalized = x.astype(gamma.dtype) * rstd
+    dy = grads.y.astype(gamma.dtype)
+    dnormalized = dy * broadcast_param_like(gamma, dy)
+    # The gradient of log(rstd), through `y` and directly.
+    dlog_rstd = jnp.sum(dnormalized * normalized, _normalized_axes(gamma), keepdims=True)
+    dlog_rstd += grads.rstd * rstd
+    dx = rstd * (dnormalized - normalized * (dlog_rstd / jnp.asarray(gamma.size, gamma.dtype)))
+    if grads.total is not None:
+        dx += grads.total.astype(gamma.dtype)
+    return dx.astype(x.dtype), gradient_of(gamma, dy * normalized), -0.5 * rstd * rstd * dlog_rstd

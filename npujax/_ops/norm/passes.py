@@ -1,0 +1,33 @@
+"""The passes, each with its call of kernel.cc."""
+
+import jax
+from jax import ShapeDtypeStruct
+
+from npujax._core.dispatch import Pass
+from npujax._core.native import Run
+from npujax._ops.norm import formula
+from npujax._ops.norm.formula import Results
+
+
+def _forward_kernel(
+    run: Run, x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
+) -> Results:
+    rstd = ShapeDtypeStruct(x.shape[: -gamma.ndim] + (1,) * gamma.ndim, gamma.dtype)
+    inputs = {"x": x, "residual": residual, "gamma": gamma, "epsilon": epsilon}
+    results = {"y": x, "rstd": rstd, "total": residual}
+    return Results(*run("rms_norm_forward", inputs=inputs, results=results))
+
+
+def _backward_kernel(
+    run: Run, x: jax.Array, gamma: jax.Array, rstd: jax.Array, grads: Results
+) -> tuple[jax.Array, ...]:
+    dy, drstd, dtotal = grads
+    return run(
+        "rms_norm_backward",
+        inputs={"x": x, "gamma": gamma, "rstd": rstd, "dy": dy, "drstd": drstd, "dtotal": dtotal},
+        results={"dx": x, "dgamma": gamma, "depsilon": rstd},
+    )
+
+
+forward = Pass(formula.rms_norm_forward, _forward_kernel, shared=("gamma", "epsilon"))
+backward = Pass(formula.rms_norm_backward, _backward_kernel)

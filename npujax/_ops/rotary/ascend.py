@@ -1,0 +1,48 @@
+"""`rotary_mul` as Ascend has it."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+
+from npujax._core import card, checks
+from npujax._core.out import Tensor, read
+from npujax._ops.rotary import api
+
+
+def npu_rotary_mul(
+    self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: None = None
+) -> jax.Array:
+    """`npujax.rotary_mul`, with the cosines `r1` and sines `r2` first rounded to `self`'s dtype."""
+    checks.out_of_scope(rotate=rotate)
+    if not (isinstance(rotary_mode, str) and rotary_mode in ("half", "interleave")):
+        raise ValueError(
+            "The rotary_mode of npu_rotary_mul should be half or interleave, but got"
+            f" {rotary_mode}."
+        )
+    x, cos, sin = read(self, r1, r2)
+    api.check_inputs(self=x, r1=cos, r2=sin)
+    return _with_rounded_tables(x, cos, sin, rotary_mode == "interleave")
+
+
+@partial(jax.jit, static_argnums=3)
+def _with_rounded_tables(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> Any:
+    # Without the barrier XLA may skip the rounding, where the formula widens them again.
+    tables = lax.optimization_barrier((cos.astype(x.dtype), sin.astype(x.dtype)))
+    return api.core(x, *tables, interleaved)
+
+
+def _limits(self: Any, r1: Any, r2: Any, **_: Any) -> None:
+    card.floats(self=self, r1=r1, r2=r2)
+    card.ranks(3, 4, self=self)
+    card.require(self.shape[-1] < 896, "D must be below 896", self.shape[-1])
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
+        " Tensor? rotate=None) -> Tensor",
+        _limits,
+    )
+]

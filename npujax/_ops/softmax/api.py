@@ -1,0 +1,53 @@
+"""`scaled_masked_softmax`, in plain JAX."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._core import checks
+from npujax._core.checks import Array, Number
+from npujax._core.sharding import broadcast_param_like
+
+HIDDEN_LOGIT = -10000
+
+
+def scaled_masked_softmax(
+    x: Array, mask: Array | None = None, *, scale: Number = 1.0, is_causal: bool = False
+) -> jax.Array:
+    """The softmax of `scale * x` along the last axis, with -10000 where `mask` is false.
+
+    `mask`'s axes are `x`'s or 1, and leading ones may be absent. `is_causal` also hides what is
+    above the diagonal of the last two axes. A row that is all hidden is uniform.
+
+    >>> import jax.numpy as jnp
+    >>> print(scaled_masked_softmax(jnp.zeros((2, 2)), is_causal=True))
+    [[1.  0. ]
+     [0.5 0.5]]
+    """
+    is_causal = checks.flag("is_causal", is_causal)
+    return core(*checked(x, mask, scale, "is_causal" if is_causal else None), is_causal)
+
+
+def checked(x: Array, mask: Array | None, scale: Number, causal_name: str | None) -> tuple:
+    """`causal_name` is the caller's flag for hiding the upper triangle, if it is set."""
+    checks.floats(x=x)
+    checks.rank("x", x, "...", "keys")
+    if mask is not None:
+        checks.booleans("mask", mask)
+        checks.broadcasts("mask", mask, x.shape, "that of x")
+    if causal_name and (x.ndim < 2 or x.shape[-2] != x.shape[-1]):
+        raise ValueError(f"with {causal_name}, x must have equal last two axes, got {x.shape}")
+    return x, mask, checks.narrow(checks.number("scale", scale), checks.compute_dtype(x))
+
+
+@partial(jax.jit, static_argnums=3)
+@jax.named_scope("npujax.scaled_masked_softmax")
+def core(x: jax.Array, mask: jax.Array | None, scale: jax.Array, is_causal: bool) -> Any:
+    logits = scale * x.astype(scale.dtype)
+    triangle = jnp.tri(x.shape[-1], dtype=bool) if is_causal else None
+    for shown in (mask, triangle):
+        if shown is not None:
+            logits = jnp.where(broadcast_param_like(shown, x), logits, HIDDEN_LOGIT)
+    return jax.nn.softmax(logits, axis=-1).astype(x.dtype)

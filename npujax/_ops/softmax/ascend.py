@@ -1,0 +1,40 @@
+"""`scaled_masked_softmax` as Ascend has it."""
+
+from typing import Any
+
+import jax
+
+from npujax._core import card, checks
+from npujax._core.checks import Number
+from npujax._core.out import Tensor, read
+from npujax._ops.softmax import api
+
+
+def npu_scaled_masked_softmax(
+    x: Tensor, mask: Tensor, scale: Number = 1, fixed_triu_mask: bool = False
+) -> jax.Array:
+    """`npujax.scaled_masked_softmax`, but here true in `mask` hides.
+
+    `fixed_triu_mask` hides what is above the diagonal, and `mask` is then not read.
+    """
+    x, mask = read(x, mask)
+    if checks.flag("fixed_triu_mask", fixed_triu_mask):
+        return api.core(*api.checked(x, None, scale, "fixed_triu_mask"), True)
+    checks.booleans("mask", mask)
+    x, hidden, scale = api.checked(x, mask, scale, None)
+    return api.core(x, ~hidden, scale, False)
+
+
+def _limits(x: Any, **_: Any) -> None:
+    card.floats(x=x)
+    card.ranks(4, x=x)
+    card.require(32 <= x.shape[-1] <= 4096, "x's last axis must be from 32 to 4096", x.shape[-1])
+
+
+OPERATORS = [
+    card.Operator(
+        "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1,"
+        " bool fixed_triu_mask=False) -> Tensor",
+        _limits,
+    )
+]

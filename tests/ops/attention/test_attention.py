@@ -1,0 +1,300 @@
+"""`attention` and `packed_attention`. Ascend's forms are in `test_fusion.py`."""
+
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import npujax
+from npujax import reference
+from tests.helpers import (
+    assert_near,
+    assert_rounded_once,
+    bits,
+    f64,
+    in_pytorch,
+    normal,
+    quick_and_slow,
+    run_python,
+    with_gradients,
+)
+
+
+def torch_attention(query, key, value, bias, sink, scale, seen, kept=1.0):
+    """`(out, lse)`, where `seen` says which keys each query sees."""
+    key, value = (a.repeat_interleave(query.shape[-2] // a.shape[-2], -2) for a in (key, value))
+    logits = scale * torch.einsum("...qhd,...khd->...hqk", query, key) + bias
+    logits = logits.masked_fill(~torch.as_tensor(seen), -torch.inf)
+    logits = torch.cat([logits, sink[:, None, None].expand(*logits.shape[:-1], 1)], -1)
+    weights = logits.softmax(-1)[..., :-1] * torch.as_tensor(kept)
+    return torch.einsum("...hqk,...khd->...qhd", weights, value), logits.logsumexp(-1).mT
+
+
+def in_window(queries, keys, left=np.inf, right=np.inf, shift=0):
+    return np.array(
+        [[-left <= j - i - shift <= right for j in range(keys)] for i in range(queries)], bool
+    ).reshape(queries, keys)
+
+
+def inputs(lead, queries, keys, heads=4, key_heads=2, width=5, value_width=3, dtype=np.float32):
+    shapes = (queries, heads, width), (keys, key_heads, width), (keys, key_heads, value_width)
+    return [normal(seed, (*lead, *shape), dtype) for seed, shape in enumerate(shapes)]
+
+
+def check(f, arrays, seen, bias_shape=None, kept=1.0):
+    """Results and gradients. `f` takes the arrays, a bias if there is one, `sink` and `scale`."""
+    query, _, value = arrays
+    dtype, wide = query.dtype, np.float64 if query.dtype == np.float64 else np.float32
+    bias = normal(3, bias_shape, dtype) if bias_shape else np.zeros((), dtype)
+    arguments = *arrays, bias, normal(4, query.shape[-2]), wide(query.shape[-1] ** -0.5)
+    grads = (
+        normal(5, (*query.shape[:-1], value.shape[-1]), dtype),
+        normal(6, query.shape[:-1], wide),
+    )
+
+    def ours(query, key, value, bias, sink, scale):
+        biases = {"bias": bias} if bias_shape else {}
+        return f(query, key, value, **biases, sink=sink, scale=scale, return_residual=True)
+
+    got = with_gradients(ours, grads, *arguments)
+    exact = in_pytorch(partial(torch_attention, seen=seen, kept=kept), grads, *arguments)
+    assert [a.dtype for a in jax.tree.leaves(got)] == [dtype, wide, *(a.dtype for a in arguments)]
+    # On accelerators the weights are rounded. Everywhere the backward pass reads the rounded result.
+    assert_near(got[: 5 if bias_shape else 4], exact[: 5 if bias_shape else 4], 8, True)
+    # These two are sums over every query, whose terms cancel. The second is `query . dquery / scale`.
+    terms = np.abs(f64(query) * exact[1]).sum() / arguments[-1]
+    from_rounded_out = 8 * float(jnp.finfo(dtype).eps) * np.sqrt(query.size)
+    assert_rounded_once(got[5], exact[5], extra=from_rounded_out)
+    assert_rounded_once(got[6], exact[6], terms, extra=from_rounded_out if dtype != wide else 0)
+
+
+def test_the_reference_is_pytorchs_and_jaxs():
+    arrays, bias = inputs((2,), 7, 7, value_width=5), normal(3, (1, 4, 7, 7))
+    query, key, value = (torch.tensor(f64(a)).transpose(1, 2) for a in arrays)
+    sdpa = partial(F.scaled_dot_product_attention, query, key, value, enable_gqa=True)
+    assert_near(
+        reference.attention(*arrays, bias), sdpa(torch.tensor(f64(bias))).transpose(1, 2).numpy(), 4
+    )
+    assert_near(
+        reference.attention(*arrays, is_causal=True),
+        sdpa(is_causal=True).transpose(1, 2).numpy(),
+        4,
+    )
+    with jax.numpy_rank_promotion("allow"):
+        windowed = jax.nn.dot_product_attention(*arrays, local_window_size=(2, 1))
+    assert_near(windowed, reference.attention(*arrays, local_window_size=(2, 1)), 4)
+
+
+@pytest.mark.usefixtures("any_form")
+def test_any_values_with_everything_at_once(dtype):
+    mask = normal(7, (2, 1, 21, 30)) > -1
+    options = {"mask": mask, "local_window_size": (11, 2), "align": "bottom_right"}
+    seen = mask & in_window(21, 30, 11, 2, shift=9)
+    check(
+        partial(npujax.attention, **options), inputs((2,), 21, 30, dtype=dtype), seen, (4, 21, 30)
+    )
+
+
+WINDOWS = [
+    ({}, {}),
+    ({"is_causal": True}, {"right": 0}),
+    ({"is_causal": True, "align": "bottom_right"}, {"right": 0, "shift": -3}),
+    ({"local_window_size": 1}, {"left": 1, "right": 1}),
+    ({"local_window_size": [-1, None]}, {"left": -1}),
+    ({"local_window_size": (3, -2), "is_causal": True}, {"left": 3, "right": -2}),
+    ({"local_window_size": (2**40, 2**31 - 1), "align": "bottom_right"}, {}),
+    ({"local_window_size": (-(2**40), 0)}, {"left": -99}),
+]
+
+
+@pytest.mark.parametrize(("options", "window"), WINDOWS)
+@pytest.mark.usefixtures("implementation")
+def test_each_window_and_the_queries_that_see_nothing(options, window):
+    arrays, seen = inputs((), 9, 6), in_window(9, 6, **window)
+    tensors = [torch.tensor(f64(a)) for a in (*arrays, 0, np.full(4, -np.inf))]
+    out, lse = torch_attention(*tensors, 5**-0.5, seen)
+    for module in (npujax, reference):
+        got = module.attention(*arrays, **options, return_residual=True)
+        assert_near(got, (out.nan_to_num().numpy(), lse.numpy()), 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 300, 8, 1, 16, 16),
+        (63, 95, 1, 1, 1, 1),
+        (65, 97, 3, 3, 17, 15),
+        (300, 290, 6, 2, 80, 33),
+    ],
+)
+@pytest.mark.usefixtures("implementation")
+def test_sizes_around_each_strip_and_block(sizes):
+    queries, keys, *_ = sizes
+    f = partial(npujax.attention, is_causal=True, local_window_size=150, align="bottom_right")
+    check(f, inputs((1,), *sizes), in_window(queries, keys, 150, 0, keys - queries))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(100,), (130, 1), (2, 1, 1, 100), (2, 4, 130, 100)])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_each_way_to_share_a_bias_and_a_mask(shape):
+    mask = normal(7, shape) > -0.5
+    check(partial(npujax.attention, mask=mask), inputs((2,), 130, 100), mask, shape)
+
+
+@pytest.mark.usefixtures("implementation")
+def test_a_query_that_sees_nothing_has_no_gradient_and_a_finite_fill_is_no_mask():
+    bias = np.array([0, -np.inf, -1e30], np.float32)[:, None]
+    query, key, value = inputs((), 3, 4, 1, 1)
+    f = partial(npujax.attention, return_residual=True)
+    grads = jnp.ones((3, 1, 3)), jnp.ones((3, 1))
+    (out, lse), dquery, *others = with_gradients(f, grads, query, key, value, bias)
+    assert not out[1].any() and lse[1] == -np.inf and not dquery[1].any()
+    assert_near(out[2], f64(value).mean(0), 2)
+    assert all(np.isfinite(gradient).all() for gradient in others)
+    np.testing.assert_allclose(
+        others[1].sum(0), 2, rtol=1e-6
+    )  # Two queries' weights sum to 1 each.
+
+
+def packed_seen(query_lengths, key_lengths, shape, corner):
+    seen, top, left = np.zeros(shape, bool), 0, 0
+    for queries, keys in zip(query_lengths, key_lengths, strict=True):
+        seen[top : top + queries, left : left + keys] = corner(queries, keys)
+        top, left = top + queries, left + keys
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("query_lengths", "key_lengths"),
+    quick_and_slow(
+        [([2, 0, 5, 3], [4, 3, 2, 0]), ([100, 1, 70], [90, 120, 7])], ([2, 0, 5, 3], [4, 3, 2, 0])
+    ),
+)
+@pytest.mark.usefixtures("implementation")
+def test_any_packed_sequences_attend_within_themselves(query_lengths, key_lengths):
+    shape, mask = (sum(query_lengths) + 2, sum(key_lengths) + 3), normal(7, (101, 120)) > -1
+    options = {"query_lengths": query_lengths, "key_lengths": key_lengths, "mask": mask}
+    options |= {"is_causal": True, "align": "bottom_right"}
+
+    def corner(queries, keys):
+        return mask[:queries, :keys] & in_window(queries, keys, right=0, shift=keys - queries)
+
+    arrays, seen = inputs((), *shape), packed_seen(query_lengths, key_lengths, shape, corner)
+    check(partial(npujax.packed_attention, **options), arrays, seen)
+    exact = reference.attention(*arrays, mask=seen, return_residual=True)
+    assert_near(reference.packed_attention(*arrays, **options, return_residual=True), exact, 4)
+
+
+@pytest.mark.usefixtures("implementation")
+def test_padding_may_hold_nan_and_traced_lengths_are_cut_to_fit():
+    clean = [normal(3, (9, 4, 3)), *inputs((), 9, 9)]
+    dirty = [np.concatenate([a[:6], np.full_like(a[6:], np.nan)]) for a in clean]
+
+    @jax.jit
+    def run(lengths, *arrays):
+        return with_gradients(partial(npujax.packed_attention, query_lengths=lengths), *arrays)
+
+    def assert_equal(first, second):
+        for a, b in zip(first, second, strict=True):
+            np.testing.assert_array_equal(a, b)
+
+    assert_equal(run(jnp.array([2, -7, 4]), *dirty), run(jnp.array([2, 0, 4]), *clean))
+    assert_equal(run(jnp.array([2, 2**31 - 1, 5]), *clean), run(jnp.array([2, 7, 0]), *clean))
+    assert not any(a[6:].any() for a in run(jnp.array([2, 0, 4]), *dirty))
+
+
+def test_new_lengths_compile_nothing_and_wrong_ones_are_refused(caplog):
+    f = partial(npujax.packed_attention, *inputs((), 9, 9))
+    f([4, 5])
+    with jax.log_compiles():
+        f((0, 3), np.array([8, 1], np.int16))
+    assert not caplog.messages
+    for lengths in ([5, 5], [-1, 3], np.array([2**32, 1])):
+        with pytest.raises(ValueError, match="query_lengths"):
+            f(lengths)
+    with pytest.raises(ValueError, match="mask must cover the longest"):
+        f([4, 5], mask=np.ones((5, 4), bool))
+
+
+def kept_share(f, lead, queries, keys, heads):
+    """What dropout multiplies each weight by, read off with values that are an identity."""
+    query, key = jnp.zeros((*lead, queries, heads, 1)), jnp.zeros((*lead, keys, 1, 1))
+    out, lse = f(
+        query,
+        key,
+        key + jnp.eye(keys).reshape(*[1] * len(lead), keys, 1, keys),
+        return_residual=True,
+    )
+    return (f64(out) * np.exp(f64(lse))[..., None]).swapaxes(-2, -3)
+
+
+@pytest.mark.parametrize("packed", quick_and_slow([False, True], False))
+@pytest.mark.usefixtures("implementation")
+def test_any_dropout_is_the_same_in_both_passes_and_in_the_formula(packed):
+    options = {"dropout_rate": 0.25, "dropout_key": jax.random.key(1)}
+    f, lead, seen = partial(npujax.attention, **options), (2,), np.ones((70, 100), bool)
+    if packed:
+        lengths = {"query_lengths": [30, 40], "key_lengths": [99, 1]}
+        f, lead = partial(npujax.packed_attention, **lengths, **options), ()
+        seen = packed_seen(*lengths.values(), (70, 100), lambda *_: True)
+    with npujax.kernels(False):
+        kept = np.round(0.75 * kept_share(f, lead, 70, 100, 4))
+    assert set(kept.ravel()) == {0, 1}
+    assert kept[..., seen].mean() == pytest.approx(0.75, abs=0.015)
+    check(f, inputs(lead, 70, 100), seen, kept=kept / 0.75)
+
+
+def test_dropout_follows_its_key():
+    f = partial(npujax.attention, *inputs((), 9, 9), dropout_rate=0.5)
+    first, again, other = (
+        f(dropout_key=k) for k in (jax.random.key(1), jax.random.PRNGKey(1), jax.random.key(2))
+    )
+    assert (bits(first) == bits(again)).all() and (bits(first) != bits(other)).any()
+    with pytest.raises(ValueError, match="dropout_key"):
+        f()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.usefixtures("one_of_each_form")
+def test_memory_is_linear(packed):
+    def temporaries(tokens):
+        def total(arrays, lengths):
+            f = (
+                partial(npujax.packed_attention, query_lengths=lengths)
+                if packed
+                else npujax.attention
+            )
+            return f(*arrays, is_causal=True, sink=jnp.ones(2)).sum()
+
+        arrays = [jax.ShapeDtypeStruct((tokens, 2, 16), jnp.float32)] * 3
+        compiled = jax.jit(jax.grad(total)).lower(arrays, jnp.ones(3, int)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(4 * 4099) < 4.5 * temporaries(4099)
+
+
+LONG = """
+import re, pathlib, jax, npujax
+arrays = [jax.numpy.full((1, 16384, 8, 128), i / 8) for i in range(1, 4)]
+loss = lambda *arrays: npujax.attention(*arrays, is_causal=True).sum()
+print(jax.jit(jax.grad(loss, (0, 1, 2)))(*arrays)[2][0, -1, 0, 0] * 16384)
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
+@pytest.mark.usefixtures("default_choice")
+def test_16384_tokens_and_their_gradients_fit_in_a_gigabyte():
+    done = run_python("-c", LONG, PJRT_NPROC="2")
+    assert done.returncode == 0, done.stderr
+    last_weight, peak_kibibytes = map(float, done.stdout.split())
+    assert last_weight == pytest.approx(1, rel=1e-3) and peak_kibibytes * 1024 < 1e9
