@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +11,12 @@ from tqdm import tqdm
 
 from benchmarks import report
 from benchmarks.cases import CASES
-from benchmarks.measure import describe_machine, measure, measure_alone
+from benchmarks.measure import ALLOCATOR, apart, describe_machine, measure, measure_alone
 from benchmarks.studies import STUDIES
 
 FORMAT = 1
 # A growth run makes no larger inputs. It needs about four times as much memory.
 MOST_INPUT_BYTES = 4e9
-
-# Without the first three, page faults on fresh outputs take most of everyone's time on the CPU.
-# The last leaves PyTorch room on a GPU.
-ENVIRONMENT = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "4000000000",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
-
-
-def apart(f: Callable[..., Any], *arguments: Any) -> Any:
-    """`f(*arguments)` in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(f, *arguments).result()
 
 
 def parse() -> argparse.Namespace:
@@ -59,7 +42,9 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(
+        ALLOCATOR, XLA_PYTHON_CLIENT_PREALLOCATE="false"
+    )  # Room for PyTorch on a GPU.
     results: dict[str, Any] = {"format": FORMAT, "machine": apart(describe_machine)}
     results |= {"cases": [], "studies": [], "growth": []}
     print(results["machine"])

@@ -13,7 +13,7 @@ import optax
 import torch
 
 import npujax
-from benchmarks import plain_mhc, torch_mhc
+from benchmarks import plain_mhc, plain_transformer, torch_mhc
 from benchmarks import transformer_cases as transformer
 from benchmarks.case import Case, Jitted, Run, count, from_functions, nbytes, normal, to_torch
 
@@ -127,7 +127,7 @@ def linear(dtype: Any, scale: float) -> Case:
     return Case(
         f"{tokens} x {inner} x {outer}",
         lambda: Jitted(npujax.linear, *arrays),
-        lambda: Jitted(lambda x, w, b: jnp.dot(x, w.T, precision="highest") + b, *arrays),
+        lambda: Jitted(plain_transformer.linear, *arrays),
         lambda: partial(torch.nn.functional.linear, *map(to_torch, arrays)),
         nbytes(arrays) + tokens * outer * arrays[0].dtype.itemsize,
     )

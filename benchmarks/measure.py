@@ -1,9 +1,12 @@
 """Times one case. Each runs in a process of its own, which imports this module."""
 
+import multiprocessing
 import platform
 import re
 import statistics
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,19 @@ import npujax
 from benchmarks.case import Jitted, Run
 from benchmarks.cases import CASES
 from npujax._core import switch
+
+# Without these, page faults on fresh outputs take most of everyone's time on the CPU.
+ALLOCATOR = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+}
+
+
+def apart(f: Callable[..., Any], *arguments: Any) -> Any:
+    """`f(*arguments)` in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(f, *arguments).result()
 
 
 def measure(name: str, scale: float, rounds: int) -> dict[str, Any]:
@@ -75,6 +91,11 @@ def take_turns(runs: dict[str, Run], rounds: int, calls: int = 1) -> dict[str, l
 
 def median_ratio(times: list[float], others: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, others, strict=True))
+
+
+def study_row(name: str, seconds: dict[str, list[float]], ratio: float) -> dict[str, Any]:
+    medians = {contender: statistics.median(times) for contender, times in seconds.items()}
+    return {"name": name, "seconds": medians, "ratio": ratio}
 
 
 def check_agreement(runs: dict[str, Run], tolerance: float) -> None:

@@ -7,14 +7,19 @@ import jax.numpy as jnp
 import optax
 
 
-def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.dot(x, weight.T, precision="highest")
+def linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    y = jnp.dot(x, weight.T, precision="highest")
+    return y if bias is None else y + bias
 
 
 def rms_norm(x: jax.Array, gamma: jax.Array, epsilon: float = 1e-6) -> jax.Array:
     wide = x.astype(jnp.float32)
     rstd = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon)
     return (wide * rstd * gamma).astype(x.dtype)
+
+
+def add_rms_norm(x: jax.Array, residual: jax.Array, gamma: jax.Array, epsilon: float) -> Any:
+    return rms_norm(x + residual, gamma, epsilon), x + residual
 
 
 def swiglu(x: jax.Array) -> jax.Array:

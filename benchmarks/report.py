@@ -31,6 +31,7 @@ def growth_line(result: dict[str, Any]) -> str:
 def study_line(result: dict[str, Any]) -> str:
     parts = [f"{name} {seconds * 1e3:.5g} ms" for name, seconds in result["seconds"].items()]
     parts += [f"{name}'s overhead {x:.1%}" for name, x in result.get("overhead", {}).items()]
+    parts += [f"{name}'s peak {x / 1e9:.2f} GB" for name, x in result.get("peak_bytes", {}).items()]
     return f"{result['name']:48}ratio {result['ratio']:.2f}: {', '.join(parts)}"
 
 

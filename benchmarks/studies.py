@@ -1,7 +1,6 @@
 """Costs that one large call does not show. Each study gives rows of named times, in seconds."""
 
 import itertools
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +17,7 @@ import npujax
 from benchmarks import plain_mhc
 from benchmarks.case import Jitted, Run, count, normal
 from benchmarks.cases import CASES, optax_step, our_step
-from benchmarks.measure import check_agreement, median_ratio, take_turns
+from benchmarks.measure import check_agreement, median_ratio, study_row, take_turns
 from npujax import compat
 from npujax._core import native, switch
 
@@ -58,7 +57,7 @@ def transformer(scale: float, rounds: int) -> Rows:
         check_agreement(runs, 1e-3)
         seconds = take_turns({**runs, "plain": build("plain", dtype)}, 2 * rounds)
         overhead = {name: median_ratio(seconds[name], seconds["plain"]) - 1 for name in runs}
-        row = _row(f"transformer/{dtype}", seconds, overhead["npujax"] / overhead["jax"])
+        row = study_row(f"transformer/{dtype}", seconds, overhead["npujax"] / overhead["jax"])
         rows.append({**row, "overhead": overhead})
     return rows
 
@@ -85,7 +84,9 @@ def small_calls(scale: float, rounds: int) -> Rows:
             "jit": partial(jax.jit(f), *arrays, **options),
         }
         seconds = take_turns(runs, 2 * rounds, calls=200)
-        rows.append(_row(f"small_calls/{f.__name__}", seconds, median_ratio(*seconds.values())))
+        rows.append(
+            study_row(f"small_calls/{f.__name__}", seconds, median_ratio(*seconds.values()))
+        )
     return rows
 
 
@@ -105,7 +106,7 @@ def compile_leaves(scale: float, rounds: int) -> Rows:
     for name, peer in {"adamw": optax.adamw(0.1), "bert_adam": clipped}.items():
         ours = getattr(npujax.optim, name)(0.1)
         times = {"npujax": seconds(our_step, ours), "optax": seconds(optax_step, peer)}
-        rows.append(_row(f"compile_leaves/{name}", times, median_ratio(*times.values())))
+        rows.append(study_row(f"compile_leaves/{name}", times, median_ratio(*times.values())))
     return rows
 
 
@@ -130,7 +131,7 @@ def instruction_sets(scale: float, rounds: int) -> Rows:
         check_agreement(runs, 2e-2)
         seconds = take_turns(runs, rounds)
         ratio = median_ratio(seconds[supported[-1]], seconds["formula"])
-        rows.append(_row(f"instruction_sets/{name}", seconds, ratio))
+        rows.append(study_row(f"instruction_sets/{name}", seconds, ratio))
     return rows
 
 
@@ -142,7 +143,7 @@ def not_donated(scale: float, rounds: int) -> Rows:
             case = CASES[name](scale)
             runs = {"npujax": case.ours().not_donating(), "jax": case.plain().not_donating()}
             seconds = take_turns(runs, rounds)
-            rows.append(_row(f"not_donated/{name}", seconds, median_ratio(*seconds.values())))
+            rows.append(study_row(f"not_donated/{name}", seconds, median_ratio(*seconds.values())))
     return rows
 
 
@@ -167,19 +168,55 @@ def numpy_out(scale: float, rounds: int) -> Rows:
             seconds = take_turns(
                 {"numpy": on_numpy(dtype), "jit": CASES[name](scale).ours()}, rounds
             )
-            rows.append(_row(f"numpy_out/{name}", seconds, median_ratio(*seconds.values())))
+            rows.append(study_row(f"numpy_out/{name}", seconds, median_ratio(*seconds.values())))
     return rows
 
 
-def _row(name: str, seconds: dict[str, list[float]], ratio: float) -> dict[str, Any]:
-    medians = {contender: statistics.median(times) for contender, times in seconds.items()}
-    return {"name": name, "seconds": medians, "ratio": ratio}
+def skipped_work(scale: float, rounds: int) -> Rows:
+    """Both passes where little is to be computed, over the same arrays where all is."""
+    tokens = 64 * count(scale, 64, 256)
+    heads = [normal((tokens, 4, 64), "float32") for _ in range(3)]
+    lhs = normal((2 * tokens, 256), "float32")
+
+    def both_ways(f: Callable[..., jax.Array], *arrays: jax.Array) -> Run:
+        return Jitted(jax.value_and_grad(lambda arrays: f(*arrays).sum()), arrays)
+
+    def attention(**options: Any) -> Run:
+        return both_ways(partial(npujax.attention, **options), *heads)
+
+    def packed(sequences: int) -> Run:
+        lengths = [tokens // sequences] * sequences
+        return both_ways(partial(npujax.packed_attention, query_lengths=lengths), *heads)
+
+    def grouped(groups: int) -> Run:
+        f = partial(npujax.grouped_matmul, group_sizes=[len(lhs) // groups] * groups)
+        return both_ways(f, lhs, normal((groups, 256, 256), "float32"))
+
+    pairs = {
+        "causal": (attention(is_causal=True), attention()),
+        "window_of_a_sixteenth": (attention(local_window_size=(tokens // 16, 0)), attention()),
+        "16_packed_sequences": (packed(16), packed(1)),
+        "64_groups": (grouped(64), grouped(1)),
+    }
+    rows = []
+    for name, (part, whole) in pairs.items():
+        seconds = take_turns({"part": part, "whole": whole}, rounds)
+        rows.append(study_row(f"skipped_work/{name}", seconds, median_ratio(*seconds.values())))
+    return rows
+
+
+def language_model(scale: float, rounds: int) -> Rows:
+    from benchmarks import language_model  # It imports transformers, which takes seconds.
+
+    return language_model.study(scale, rounds)
 
 
 STUDIES: dict[str, Callable[[float, int], Rows]] = {
     study.__name__: study
     for study in (
         transformer,
+        language_model,
+        skipped_work,
         instruction_sets,
         not_donated,
         numpy_out,

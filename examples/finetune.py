@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,16 @@ def split(tokens: np.ndarray, length: int, source: str) -> tuple[np.ndarray, np.
     return training, corpus.windows(rest, starts, length)
 
 
-def training_step(config: Config, optimizer: Any, carry: Any, windows: jax.Array) -> Any:
-    """`carry` is `(params, state)`. Returns the next one, and the loss."""
-    params, state = carry
-    loss, grads = jax.value_and_grad(partial(llama.loss, config))(params, windows)
-    return optimizer.step(grads, state, params), loss
+def training_step(config: Config, optimizer: Any) -> Callable[..., Any]:
+    """From `(params, state)`, which it uses up, and windows, to the next pair and the loss."""
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(carry: Any, windows: jax.Array) -> Any:
+        params, state = carry
+        loss, grads = jax.value_and_grad(partial(llama.loss, config))(params, windows)
+        return optimizer.step(grads, state, params), loss
+
+    return step
 
 
 def train(
@@ -55,7 +61,7 @@ def train(
     schedule = optax.warmup_cosine_decay_schedule(args.lr / 10, args.lr, steps // 10, steps + 1)
     # Small updates would be lost in rounding to bfloat16.
     optimizer = npujax.optim.adamw(schedule, compensated=args.dtype == "bfloat16")
-    step = jax.jit(partial(training_step, config, optimizer), donate_argnums=0)
+    step = training_step(config, optimizer)
     carry, losses = (params, optimizer.init(params)), []
     random = np.random.default_rng(args.seed)
     for _ in (bar := trange(steps, desc="training")):

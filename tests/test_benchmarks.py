@@ -60,7 +60,9 @@ def test_growth(tmp_path):
     assert sizes == pytest.approx([sizes[0], 10 * sizes[0], 100 * sizes[0]], rel=0.03)
 
 
-@pytest.mark.parametrize("name", ["not_donated", "numpy_out", "small_calls", "compile_leaves"])
+@pytest.mark.parametrize(
+    "name", ["not_donated", "skipped_work", "numpy_out", "small_calls", "compile_leaves"]
+)
 def test_a_study_compares_two_times(name, standard_promotion):
     rows = STUDIES[name](0.005, 1)
     assert rows and all(len(row["seconds"]) == 2 and row["name"] in study_line(row) for row in rows)
@@ -70,6 +72,15 @@ def test_a_study_compares_two_times(name, standard_promotion):
 def test_each_instruction_set_is_timed_beside_the_formula(standard_promotion):
     rows = STUDIES["instruction_sets"](0.005, 1)
     assert rows and all([*row["seconds"]] == ["formula", *instruction_sets()] for row in rows)
+
+
+def test_the_language_models_take_the_same_steps(standard_promotion):
+    from benchmarks import language_model
+
+    contenders = "npujax", "jax", "pytorch"
+    runs = {name: language_model.build(name, "float32", 0.01) for name in contenders}
+    for _ in range(3):
+        check_agreement(runs, 1e-4)
 
 
 def test_an_unknown_case_is_refused():

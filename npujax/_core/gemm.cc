@@ -1,19 +1,36 @@
+// A task is a piece of one result. A block of `right` stays in the second-level cache while the
+// task's rows of `left` pass by it, a few at a time. A sum's order follows from `inner` alone.
 #include "npujax/_core/gemm.h"
-
-#include <cstdlib>
 
 namespace npujax {
 namespace {
 
-int64_t Env(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoi(v) : d; }
-// A task is a piece of one result. A block of `right` stays in the second-level cache while the
-// task's rows of `left` pass by it, a few at a time.
-int64_t kMostRows, kMostColumns, kMostInner, kPassingRows, kDirect;
+constexpr int64_t kMostRows = 768, kPassingRows = 48;
+constexpr int64_t kBlockValues = 768 * int64_t{192};  // The most in a block of `right`.
+constexpr int64_t kLeastWork = 1 << 20;  // The multiplications that are worth another thread.
 
-// The size of the fewest equal pieces of at most `most`, rounded up to a multiple of `unit`.
-int64_t PieceSize(int64_t size, int64_t most, int64_t unit) {
-  if (size == 0) return unit;
-  return CeilDiv(CeilDiv(size, CeilDiv(size, most)), unit) * unit;
+// `left` is read again for each piece across, which costs more if it has to be transposed.
+int64_t MostColumns(const Gemm& product) { return product.left.transposed ? 576 : 192; }
+
+// The size of each of `count` equal pieces, rounded up to a positive multiple of `unit`.
+int64_t PieceSize(int64_t size, int64_t count, int64_t unit) {
+  return size == 0 ? unit : CeilDiv(CeilDiv(size, count), unit) * unit;
+}
+
+// The rows in a block of `right`.
+int64_t StepOf(const Gemm& product) {
+  return PieceSize(product.inner, CeilDiv(product.inner, kBlockValues / MostColumns(product)), 16);
+}
+
+// The shape of a product's pieces. If they are few, their number is a multiple of `threads`.
+Shape PieceShape(const Gemm& product, int64_t threads) {
+  const auto [rows, columns] = product.shape;
+  int64_t down = CeilDiv(rows, kMostRows), across = CeilDiv(columns, MostColumns(product));
+  const int64_t most_pieces = std::min(8 * threads, rows * columns * product.inner / kLeastWork);
+  while (down * across < most_pieces && down * across % threads != 0) {
+    ++(rows / down > 2 * columns / across ? down : across);
+  }
+  return {PieceSize(rows, down, 6), PieceSize(columns, across, kLanes)};
 }
 
 Operand From(Operand operand, int64_t row, int64_t column) {
@@ -32,19 +49,34 @@ Gemm PieceOf(const Gemm& whole, int64_t row, int64_t column, Shape most) {
   return piece;
 }
 
+void ReadOperand(Operand operand, Shape shape, Matrix to) {
+  if (operand.transposed) {
+    ReadTransposed(operand.slice, {shape.columns, shape.rows}, to);
+  } else {
+    Read(operand.slice, shape, to);
+  }
+}
+
+void AddBias(Matrix sums, Shape shape, const float* bias) {
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    ForVectors(0, shape.columns, [=](int64_t i, int64_t count) {
+      Store(sums[row] + i, kLanes, Load(sums[row] + i, kLanes) + Load(bias + i, count));
+    });
+  }
+}
+
 class Worker {
  public:
-  Worker(Shape most, int64_t most_inner)
+  Worker(Shape most, int64_t most_step)
       : sums_(most.rows, most.columns),
-        right_(most_inner, most.columns),
-        left_(kPassingRows, most_inner),
-        left_transposed_(most_inner, kPassingRows) {}
+        right_(most_step, most.columns),
+        left_(kPassingRows, most_step) {}
 
   void Run(const Gemm& task) {
-    const int64_t columns = task.shape.columns, step = PieceSize(task.inner, kMostInner, 16);
+    const int64_t columns = task.shape.columns, step = StepOf(task);
     for (int64_t k = 0; k == 0 || k < task.inner; k += step) {
       const int64_t inner = std::min(step, task.inner - k);
-      ReadRight(From(task.right, k, 0), {inner, columns});
+      ReadOperand(From(task.right, k, 0), {inner, columns}, right_);
       for (int64_t row = 0; row < task.shape.rows; row += kPassingRows) {
         const Shape shape{std::min(kPassingRows, task.shape.rows - row), columns};
         const Strided left = Left(From(task.left, row, k), {shape.rows, inner});
@@ -59,57 +91,42 @@ class Worker {
   }
 
  private:
-  void ReadRight(Operand right, Shape shape) {
-    if (right.transposed) {
-      ReadTransposed(right.slice, {shape.columns, shape.rows}, right_);
-    } else {
-      Read(right.slice, shape, right_);
-    }
-  }
-
-  Strided Left(Operand left, Shape shape) {
-    if (left.transposed) {
-      Read(left.slice, {shape.columns, shape.rows}, left_transposed_);
-      return left_transposed_.AsLeft().Transposed();
-    }
-    if (kDirect && left.slice.array.dtype == Dtype::kFloat32) {
+  Strided Left(Operand left, Shape shape) const {
+    if (!left.transposed && left.slice.array.dtype == Dtype::kFloat32) {
       return {left.slice.array.As<float>() + left.slice.offset, left.slice.stride, 1};
     }
-    Read(left.slice, shape, left_);
+    ReadOperand(left, shape, left_);
     return left_.AsLeft();
   }
 
-  static void AddBias(Matrix sums, Shape shape, const float* bias) {
-    for (int64_t row = 0; row < shape.rows; ++row) {
-      ForVectors(0, shape.columns, [=](int64_t i, int64_t count) {
-        Store(sums[row] + i, kLanes, Load(sums[row] + i, kLanes) + Load(bias + i, count));
-      });
-    }
-  }
-
-  Block sums_, right_, left_, left_transposed_;
+  Block sums_, right_, left_;
 };
 
 }  // namespace
 
 void Multiply(const Threads& threads, const std::vector<Gemm>& products) {
-  kMostRows = Env("GR", 768); kMostColumns = Env("GC", 256); kMostInner = Env("GK", 512); kPassingRows = Env("GP", 48); kDirect = Env("GD", 1);
+  const auto has_rows = [](const Gemm& product) { return product.shape.rows > 0; };
+  const int64_t count = std::count_if(products.begin(), products.end(), has_rows);
+  const int64_t threads_each = std::max<int64_t>(1, threads.count / std::max<int64_t>(1, count));
   std::vector<Gemm> tasks;
   Shape largest{0, 0};
-  int64_t longest = 0;
+  int64_t most_step = 0;
   for (const Gemm& product : products) {
-    const Shape piece{PieceSize(product.shape.rows, kMostRows, kPassingRows),
-                      PieceSize(product.shape.columns, kMostColumns, 64)};
+    const Shape piece = PieceShape(product, threads_each);
     for (int64_t row = 0; row < product.shape.rows; row += piece.rows) {
       for (int64_t column = 0; column < product.shape.columns; column += piece.columns) {
         tasks.push_back(PieceOf(product, row, column, piece));
       }
     }
     largest = {std::max(largest.rows, piece.rows), std::max(largest.columns, piece.columns)};
-    longest = std::max(longest, PieceSize(product.inner, kMostInner, 16));
+    most_step = std::max(most_step, StepOf(product));
   }
+  // The small tasks come last, so that the threads end together.
+  std::stable_sort(tasks.begin(), tasks.end(), [](const Gemm& a, const Gemm& b) {
+    return a.shape.rows * a.inner > b.shape.rows * b.inner;
+  });
   threads.ForTasks(
-      static_cast<int64_t>(tasks.size()), [&] { return Worker(largest, longest); },
+      static_cast<int64_t>(tasks.size()), [&] { return Worker(largest, most_step); },
       [&](Worker& worker, int64_t task) { worker.Run(tasks[task]); });
 }
 

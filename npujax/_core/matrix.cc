@@ -98,8 +98,12 @@ void TransposeRows(const T* from, int64_t stride, Shape shape, Matrix to) {
 }  // namespace
 
 Block::Block(int64_t rows, int64_t columns) : Matrix{nullptr, CeilDiv(columns, 32) * 32 + 16} {
-  vectors_.resize(CeilDiv(rows, kLanes) * stride);
-  data = reinterpret_cast<float*>(vectors_.data());
+  // Aligned by hand: glibc's aligned allocations leave splinters, between which its heap grows.
+  const size_t size = CeilDiv(rows, kLanes) * kLanes * stride, line = 64;
+  size_t space = size * sizeof(float) + line;
+  memory_.reset(new float[space / sizeof(float)]);
+  void* start = memory_.get();
+  data = static_cast<float*>(std::align(line, size * sizeof(float), start, space));
 }
 
 void SetProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner) {
@@ -143,7 +147,8 @@ void Write(Matrix from, Shape shape, Slice to) {
 
 void Fill(Matrix matrix, Shape shape, float value) {
   for (int64_t row = 0; row < shape.rows; ++row) {
-    for (int64_t i = 0; i < shape.columns; i += kLanes) Store(matrix[row] + i, kLanes, Splat(value));
+    for (int64_t i = 0; i < shape.columns; i += kLanes)
+      Store(matrix[row] + i, kLanes, Splat(value));
   }
 }
 

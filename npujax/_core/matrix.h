@@ -1,7 +1,7 @@
 // Matrix products in float32 scratch memory, and the copies to and from arrays of any dtype.
 #pragma once
 
-#include <vector>
+#include <memory>
 
 #include "npujax/_core/vector.h"
 
@@ -39,15 +39,14 @@ struct Matrix {
   Strided AsLeft() const { return {data, stride, 1}; }
 };
 
-// A `Matrix` that owns its memory, zero at first and padded to whole vectors both ways. Its rows
+// A `Matrix` that owns its memory, which is padded to whole vectors both ways and not set. Its rows
 // lie an odd number of cache lines apart, since rows a power of two apart would evict one another.
 class Block : public Matrix {
  public:
   Block(int64_t rows, int64_t columns);
-  Block(const Block&) = delete;
 
  private:
-  std::vector<Vec> vectors_;
+  std::unique_ptr<float[]> memory_;
 };
 
 // `out = left @ right` and `out += left @ right`, where `out` has `shape`. Each sum runs in the

@@ -72,16 +72,18 @@ INLINE Vec Exp(Vec a) {
   const Vec r = (a - k * 0.693359375f) + k * 2.12194440e-4f;  // ln 2 in two parts, the first exact.
   const Vec tail = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
   const Vec series = (((tail * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(a, Splat(-87.4f), _CMP_NLT_UQ), series, k);
+#else
   const Vec power = (Vec)(((Bits)shifted << 23) + (127 << 23));
   return a < -87.4f ? Vec{} : series * power;
+#endif
 }
 
 // What the compilers' generic vectors lack, or compile badly. The AVX-512 forms have a full mask
 // because GCC 12 warns falsely about those that have none.
 #if defined(__AVX512F__)
 INLINE Vec Sqrt(Vec a) { return _mm512_maskz_sqrt_ps(0xffff, a); }
-INLINE Bits Extend(Halves a) { return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)a); }
-INLINE Halves Truncate(Bits a) { return (Halves)_mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)a); }
 INLINE Vec FromFloat16(Halves a) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)a); }
 INLINE Halves ToFloat16(Vec a) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, a, 0); }
 #elif defined(__AVX2__)
@@ -120,13 +122,37 @@ INLINE Halves ToFloat16(Vec a) {
 }
 #endif
 
-INLINE Vec FromBFloat16(Halves a) { return (Vec)(Extend(a) << 16); }
 // bfloat16 in the high half of each lane, rounded to even. A NaN could round to anything, so it is
 // replaced by the one with every bit set.
+#if defined(__AVX512F__)
+INLINE Bits RoundHighHalf(Vec a) {
+  const __mmask16 is_odd = _mm512_test_epi32_mask((__m512i)a, _mm512_set1_epi32(0x10000));
+  const __m512i half =
+      _mm512_mask_blend_epi32(is_odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+  const __mmask16 is_number = _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q);
+  return (Bits)_mm512_mask_add_epi32(_mm512_set1_epi32(-1), is_number, (__m512i)a, half);
+}
+// One permutation of 16-bit words does the work of a conversion and a shift.
+INLINE Vec FromBFloat16(Halves a) {
+  const __m512i to_high_halves = (__m512i)(Numbered(LaneNumbers()) << 16);
+  return (Vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, to_high_halves,
+                                             _mm512_castsi256_si512((__m256i)a));
+}
+INLINE Halves ToBFloat16(Vec a) {
+  const __m512i high_halves = (__m512i)(Numbered(LaneNumbers()) * 0x40004 + 0x30001);
+  const __m512i packed =
+      _mm512_maskz_permutexvar_epi16(~0U, high_halves, (__m512i)RoundHighHalf(a));
+  Halves first;
+  std::memcpy(&first, &packed, sizeof first);
+  return first;
+}
+#else
 INLINE Bits RoundHighHalf(Vec a) {
   return ((Bits)a + 0x7fff + (((Bits)a >> 16) & 1)) | (Bits)(a != a);
 }
+INLINE Vec FromBFloat16(Halves a) { return (Vec)(Extend(a) << 16); }
 INLINE Halves ToBFloat16(Vec a) { return Truncate(RoundHighHalf(a) >> 16); }
+#endif
 
 // The first `count` lanes from memory, and zeros after them. No other byte is touched.
 template <class Vector>

@@ -101,9 +101,11 @@ def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode
         given = dict(zip(integers, arguments[len(arrays) :], strict=True))
         return op(*arguments[: len(arrays)], **given)
 
-    program = check(mode, f, [*arrays, *integers.values()], specs + [P(ALL)] * len(integers), P(ALL))
+    program = check(
+        mode, f, [*arrays, *integers.values()], specs + [P(ALL)] * len(integers), P(ALL)
+    )
     assert not MOVES_DATA.search(program)
-    has_kernel = name not in ("linear", "scaled_masked_softmax")
+    has_kernel = name != "scaled_masked_softmax"
     assert ('custom_call_target="npujax' in program) == (mode == "manual" and has_kernel)
 
 

@@ -395,5 +395,5 @@ def test_a_missing_operator_is_named_beside_those_we_have():
         npu_group_norm_silu(npu(2))
     with pytest.raises(AttributeError, match=r"no npu_group_norm_silu\b.*npu_linear"):
         torch.ops.npu.npu_group_norm_silu(npu(2))
-    with pytest.raises(AttributeError, match=r"no fast_gelu\b.*npu_linear"):
-        torch_npu.fast_gelu(npu(2))
+    with pytest.raises(AttributeError, match=r"no scatter_update\b.*npu_linear"):
+        torch_npu.scatter_update(npu(2))

@@ -4,8 +4,17 @@
 namespace npujax {
 namespace {
 
+// The exponentials of this many values are taken in a loop of their own. In one loop with the rest,
+// the chain of operations that wait on one another would be too long for the CPU to overlap.
+constexpr int64_t kBatch = 256;
+
 struct Gate {
   Vec value, slope;
+};
+
+// Where a vector is: in the result, and in `x` as the activated value and as its factor.
+struct Place {
+  int64_t result, activated, factor, count;
 };
 
 class Unit {
@@ -16,47 +25,69 @@ class Unit {
         linear_(static_cast<float>(call.Value("linear"))),
         cubic_(static_cast<float>(call.Value("cubic"))),
         saturated_(static_cast<float>(call.Value("saturated"))),
+        is_cubic_(cubic_ != 0),
         has_factor_(call["x"].size != result_size),
         activates_first_(call.Value("activates_first") != 0) {}
 
   bool HasFactor() const { return has_factor_; }
 
-  INLINE Gate GateOf(Vec x) const {
-    x = Min(Max(x, Splat(-saturated_)), Splat(saturated_));
-    const Vec cubic_part = cubic_ * x * x;
-    const Vec small = Exp(-Abs(x * (linear_ + cubic_part)));
-    const Vec larger = 1 / (1 + small), smaller = small * larger;
-    return {x >= 0 ? larger : smaller, larger * smaller * (linear_ + 3 * cubic_part)};
-  }
-
-  // Calls `f(result, activated, factor, count)` with the indices of each vector.
-  template <class F>
-  void ForEach(const Threads& threads, F f) const {
-    threads.ForChunks(size_, ItemsPerChunk(4), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin / width_; row * width_ < end; ++row) {
-        const int64_t first = row * width_, second = has_factor_ ? first + width_ : first;
-        const int64_t to_activated = activates_first_ ? first : second;
-        const int64_t to_factor = activates_first_ ? second : first;
-        ForVectors(std::max(begin, first), std::min(end, first + width_),
-                   [=](int64_t i, int64_t count) { f(i, i + to_activated, i + to_factor, count); });
+  // Calls `f(place, value, gate)` for each vector. `grad` is only fetched ahead, if there is one.
+  template <class T, class F>
+  void ForEach(const Threads& threads, const T* x, const T* grad, F f) const {
+    threads.ForChunks(size_, ItemsPerChunk(2), [=, unit = *this](int64_t begin, int64_t end) {
+      for (int64_t row = begin / unit.width_; row * unit.width_ < end; ++row) {
+        const int64_t first = row * unit.width_, last = std::min(end, first + unit.width_);
+        for (int64_t i = std::max(begin, first); i < last; i += kBatch) {
+          unit.Batch(x, grad, first, i, std::min(last, i + kBatch), f);
+        }
       }
     });
   }
 
  private:
+  template <class T, class F>
+  INLINE void Batch(const T* x, const T* grad, int64_t row_start, int64_t begin, int64_t end,
+                    F f) const {
+    const Unit unit = *this;  // No store can change a copy, so it stays in registers.
+    const int64_t second = has_factor_ ? row_start + width_ : row_start;
+    const int64_t to_activated = activates_first_ ? row_start : second;
+    const int64_t to_factor = activates_first_ ? second : row_start;
+    float smalls[kBatch];
+    ForVectors(begin, end, [&](int64_t i, int64_t count) {
+      __builtin_prefetch(x + to_factor + i);
+      if (grad) __builtin_prefetch(grad + i);
+      const Vec value = Load(x + to_activated + i, count);
+      const Vec logit =
+          value * (unit.is_cubic_ ? unit.linear_ + unit.CubicPart(value) : Splat(unit.linear_));
+      Store(smalls + (i - begin), kLanes, Exp(-Abs(logit)));
+    });
+    ForVectors(begin, end, [&](int64_t i, int64_t count) {
+      __builtin_prefetch(x + to_activated + i + kBatch);
+      const Vec value = Load(x + to_activated + i, count),
+                small = Load(smalls + (i - begin), kLanes);
+      const Vec larger = 1 / (1 + small), smaller = small * larger;
+      const Vec logit_slope =
+          unit.is_cubic_ ? unit.linear_ + 3 * unit.CubicPart(value) : Splat(unit.linear_);
+      const Gate gate{value >= 0 ? larger : smaller, larger * smaller * logit_slope};
+      f(Place{i, i + to_activated, i + to_factor, count}, value, gate);
+    });
+  }
+
+  INLINE Vec CubicPart(Vec x) const { return cubic_ * Min(x * x, Splat(saturated_ * saturated_)); }
+
   int64_t size_, width_;
   float linear_, cubic_, saturated_;
-  bool has_factor_, activates_first_;
+  bool is_cubic_, has_factor_, activates_first_;
 };
 
 template <class T>
 void Forward(const Call& call, const T* x) {
   T* y = call["y"].As<T>();
   const Unit unit(call, call["y"].size);
-  unit.ForEach(call.threads, [=](int64_t i, int64_t activated, int64_t factor, int64_t count) {
-    const Vec value = Load(x + activated, count);
-    const Vec result = value * unit.GateOf(value).value;
-    Store(y + i, count, unit.HasFactor() ? result * Load(x + factor, count) : result);
+  const bool has_factor = unit.HasFactor();
+  unit.ForEach<T>(call.threads, x, nullptr, [=](Place at, Vec value, Gate gate) {
+    const Vec result = value * gate.value;
+    Store(y + at.result, at.count, has_factor ? result * Load(x + at.factor, at.count) : result);
   });
 }
 
@@ -65,15 +96,15 @@ void Backward(const Call& call, const T* x) {
   const T* grads = call["grad"].As<T>();
   T* dx = call["dx"].As<T>();
   const Unit unit(call, call["grad"].size);
-  unit.ForEach(call.threads, [=](int64_t i, int64_t activated, int64_t factor, int64_t count) {
-    const Vec value = Load(x + activated, count), grad = Load(grads + i, count);
-    const Gate gate = unit.GateOf(value);
+  const bool has_factor = unit.HasFactor();
+  unit.ForEach(call.threads, x, grads, [=](Place at, Vec value, Gate gate) {
+    const Vec grad = Load(grads + at.result, at.count);
     Vec dvalue = grad * (gate.value + value * gate.slope);
-    if (unit.HasFactor()) {
-      dvalue *= Load(x + factor, count);
-      Store(dx + factor, count, grad * (value * gate.value));
+    if (has_factor) {
+      dvalue *= Load(x + at.factor, at.count);
+      Store(dx + at.factor, at.count, grad * (value * gate.value));
     }
-    Store(dx + activated, count, dvalue);
+    Store(dx + at.activated, at.count, dvalue);
   });
 }
 

@@ -1,9 +1,9 @@
 // The backward pass. It computes the weights again, a block at a time.
 //
 // `dquery` sums over keys, and `dkey` and `dvalue` over queries. One thread does all three for a
-// pair, unless that would leave threads idle. Then the pair is split into shares, each of which owns
-// some strips and some blocks of keys. Weights that two shares need are computed twice, but every
-// sum keeps its order, so the results do not depend on the number of threads.
+// pair, unless that would leave threads idle. Then the pair is split into shares, each of which
+// owns some strips and some blocks of keys. Weights that two shares need are computed twice, but
+// every sum keeps its order, so the results do not depend on the number of threads.
 #include <deque>
 
 #include "npujax/_ops/attention/scores.h"
@@ -59,6 +59,10 @@ class Worker {
   }
 
   void Run(const Share& share) {
+    ForOwnedKeys(share, [&](Span keys, int64_t row) {
+      Fill(dkeys_.From(row, 0), {keys.Size(), problem_.width}, 0);
+      Fill(dvalues_.From(row, 0), {keys.Size(), problem_.value_width}, 0);
+    });
     for (int64_t first = 0; first < problem_.Strips(); first += kPanelStrips) {
       const int64_t count = std::min(kPanelStrips, problem_.Strips() - first);
       Span seen;
@@ -69,16 +73,22 @@ class Worker {
       }
       ForKeyBlocks(seen, [&](Span keys) {
         block_.Load(problem_, share.pair, keys);
-        for (int64_t i = 0; i < count; ++i) Add(share, strips_[i], strips_[i].seen_by_any.Within(keys));
+        for (int64_t i = 0; i < count; ++i)
+          Add(share, strips_[i], strips_[i].seen_by_any.Within(keys));
       });
       for (int64_t i = 0; i < count; ++i) {
         if (strips_[i].is_owned) Finish(strips_[i]);
       }
     }
-    ForKeyBlocks({0, problem_.keys}, [&](Span keys) {
-      if (!share.Owns(keys.begin / kBlockKeys)) return;
-      Flush(share, keys, dkeys_, problem_.width, problem_.scale, call_["dkey"]);
-      Flush(share, keys, dvalues_, problem_.value_width, 1, call_["dvalue"]);
+    ForOwnedKeys(share, [&](Span keys, int64_t row) {
+      const auto write = [&](Matrix sums, int64_t width, const Array& to) {
+        Write(sums, {keys.Size(), width},
+              problem_.KeyRows(to, share.pair, width).From(keys.begin, 0));
+      };
+      for (int64_t j = 0; j < keys.Size(); ++j)
+        Scale(dkeys_[row + j], problem_.width, problem_.scale);
+      write(dkeys_.From(row, 0), problem_.width, call_["dkey"]);
+      write(dvalues_.From(row, 0), problem_.value_width, call_["dvalue"]);
     });
   }
 
@@ -86,6 +96,14 @@ class Worker {
   // The row of `dkeys_` and `dvalues_` for a key that the share owns.
   static int64_t RowOf(const Share& share, int64_t key) {
     return key / kBlockKeys / share.count * kBlockKeys + key % kBlockKeys;
+  }
+
+  // Calls `f(keys, row)` for each block that the share owns.
+  template <class F>
+  void ForOwnedKeys(const Share& share, F f) const {
+    ForKeyBlocks({0, problem_.keys}, [&](Span keys) {
+      if (share.Owns(keys.begin / kBlockKeys)) f(keys, RowOf(share, keys.begin));
+    });
   }
 
   Slice DlogitsOf(const Column& column) const {
@@ -115,7 +133,8 @@ class Worker {
       strip.inverse[c] = total[column.row] == 0 ? 0 : 1 / total[column.row];
       if (!strip.is_owned) continue;
       means[column.row] = mean;
-      if (dlogits_.data) std::fill_n(dlogits_.As<float>() + DlogitsOf(column).offset, problem_.keys, 0);
+      if (dlogits_.data)
+        std::fill_n(dlogits_.As<float>() + DlogitsOf(column).offset, problem_.keys, 0);
     }
   }
 
@@ -149,7 +168,8 @@ class Worker {
   void ThroughSoftmax(const Running& strip, Span keys, Matrix logits, Matrix gradients) const {
     const bool drops = problem_.stream_key != nullptr;
     for (int64_t c = 0; c < strip.size; c += kLanes) {
-      const Vec largest = Load(strip.largest + c, kLanes), inverse = Load(strip.inverse + c, kLanes);
+      const Vec largest = Load(strip.largest + c, kLanes),
+                inverse = Load(strip.inverse + c, kLanes);
       const Vec mean = Load(strip.mean_dweight + c, kLanes);
       for (int64_t j = 0; j < keys.Size(); ++j) {
         // The statistics are the caller's, so a logit may be above `largest`.
@@ -176,16 +196,6 @@ class Worker {
       Scale(strip.dqueries[c], width, problem_.scale);
       Write(strip.dqueries.From(c, 0), {1, width}, {dquery, row * width, 0});
     }
-  }
-
-  // Writes out the sums of a block of keys, and clears them for the next task.
-  void Flush(const Share& share, Span keys, Matrix sums, int64_t width, float factor,
-             const Array& to) const {
-    const Matrix block = sums.From(RowOf(share, keys.begin), 0);
-    const Shape shape{keys.Size(), width};
-    for (int64_t j = 0; j < shape.rows; ++j) Scale(block[j], width, factor);
-    Write(block, shape, problem_.KeyRows(to, share.pair, width).From(keys.begin, 0));
-    Fill(block, shape, 0);
   }
 
   const Call& call_;

@@ -1,4 +1,5 @@
-// The forward pass. Each query keeps its largest logit so far, and rescales its sums when that grows.
+// The forward pass. Each query keeps its largest logit so far, and rescales its sums when that
+// grows.
 #include <cmath>
 #include <deque>
 

@@ -122,7 +122,8 @@ INLINE Vec DropoutFactor(const Problem& problem, Bits places, int64_t key) {
 template <class F>
 void ForKeyBlocks(Span seen, F f) {
   if (seen.Size() == 0) return;
-  for (int64_t first = seen.begin / kBlockKeys * kBlockKeys; first < seen.end; first += kBlockKeys) {
+  for (int64_t first = seen.begin / kBlockKeys * kBlockKeys; first < seen.end;
+       first += kBlockKeys) {
     f(seen.Within({first, first + kBlockKeys}));
   }
 }

@@ -32,7 +32,8 @@ void Rows(const Call& call) {
         {{out, first * columns, columns}, {count, columns}, left, right, inner, group_bias});
   });
   const Operand nothing{{lhs, 0, 0}};  // The remaining rows are sums of no terms.
-  products.push_back({{out, total * columns, columns}, {rows - total, columns}, nothing, nothing, 0});
+  products.push_back(
+      {{out, total * columns, columns}, {rows - total, columns}, nothing, nothing, 0});
   Multiply(call.threads, products);
 }
 

@@ -5,8 +5,12 @@ from jax import lax
 
 from npujax._core import checks
 from npujax._core.checks import Array
-from npujax._core.products import resolve_precision
-from npujax._ops.linear import formula
+from npujax._core.products import Axes, resolve_precision
+from npujax._core.sharding import append_axis_spec, gradient_of, spec_of, varying_axes
+from npujax._ops.linear.formula import Product
+from npujax._ops.linear.passes import multiply
+
+_Inputs = tuple[jax.Array, jax.Array, jax.Array | None]
 
 
 def linear(
@@ -45,13 +49,37 @@ def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None
         checks.same_dtype("bias", bias, name, x)
 
 
+def _forward(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
+) -> jax.Array:
+    spec = append_axis_spec(spec_of(x)[:-1], spec_of(weight)[0])
+    return multiply(x, weight, bias, Product(((x.ndim - 1,), (1,)), precision, spec, x.dtype))
+
+
 def _forward_and_save(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
-) -> tuple[jax.Array, formula.Inputs]:
-    return formula.forward(x, weight, bias, precision), (x, weight, bias)
+) -> tuple[jax.Array, _Inputs]:
+    return _forward(x, weight, bias, precision), (x, weight, bias)
 
 
-_linear = jax.custom_vjp(formula.forward, nondiff_argnums=(3,))
-_linear.defvjp(_forward_and_save, formula.backward)
+def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> _Inputs:
+    """By hand, since autodiff would widen `grad` first, and take it off a GPU's 16-bit units."""
+    x, weight, bias = inputs
+    wide, token_axes = checks.compute_dtype(x), tuple(range(x.ndim - 1))
+
+    def gradient(primal: jax.Array, other: jax.Array, summed: Axes) -> jax.Array:
+        # Inside `shard_map` a sum over devices may follow, and must come before the rounding.
+        is_whole = varying_axes(primal) == varying_axes(grad)
+        how = Product(summed, precision, spec_of(primal), primal.dtype if is_whole else wide)
+        terms = multiply(grad, other, None, how)
+        return terms if is_whole else gradient_of(primal, terms)
+
+    dx = gradient(x, weight, ((x.ndim - 1,), (0,)))
+    dweight = gradient(weight, x, (token_axes, token_axes))
+    return dx, dweight, None if bias is None else gradient_of(bias, grad.astype(wide))
+
+
+_linear = jax.custom_vjp(_forward, nondiff_argnums=(3,))
+_linear.defvjp(_forward_and_save, _backward)
 _core = jax.jit(_linear, static_argnums=3)
-_core_backward = jax.jit(formula.backward, static_argnums=0)
+_core_backward = jax.jit(_backward, static_argnums=0)

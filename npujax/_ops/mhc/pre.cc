@@ -106,6 +106,7 @@ void StripGradients(const Call& call, const T* x, Range tokens, Range strip, flo
     }
   };
 
+  Fill(dweights, {k, columns}, 0);
   Read({call["weight"], left, size}, {k, columns}, weights);
   for (int64_t first = tokens.begin; first < tokens.end; first += kBlockTokens) {
     const int64_t block_size = std::min(kBlockTokens, tokens.end - first);

@@ -70,12 +70,14 @@ void BackwardRows(const Call& call, const T* x, int64_t begin, int64_t end, floa
 
 void Backward(const Call& call) {
   const int64_t width = call["gamma"].size, rows = call["rstd"].size;
-  const int64_t part_rows = std::max({ItemsPerChunk(width), CeilDiv(rows, kMostParts), int64_t{16}});
+  const int64_t part_rows =
+      std::max({ItemsPerChunk(width), CeilDiv(rows, kMostParts), int64_t{16}});
   const int64_t parts = CeilDiv(rows, part_rows);
   const Block dgammas(parts, width);
   call.threads.ForChunks(rows, part_rows, [&](int64_t begin, int64_t end) {
-    float* dgamma = dgammas[begin / part_rows];
-    WithData(call["x"], [&](auto* x) { BackwardRows(call, x, begin, end, dgamma); });
+    const Matrix dgamma = dgammas.From(begin / part_rows, 0);
+    Fill(dgamma, {1, width}, 0);
+    WithData(call["x"], [&](auto* x) { BackwardRows(call, x, begin, end, dgamma[0]); });
   });
   float* dgamma = call["dgamma"].As<float>();
   ForVectors(0, width, [&](int64_t i, int64_t count) {

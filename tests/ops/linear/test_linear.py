@@ -61,10 +61,18 @@ def test_bias_is_added_before_rounding():
 def precisions(**options):
     x = jnp.ones((2, 2))
     both_ways = jax.value_and_grad(lambda x, w: linear(x, w, **options).sum(), (0, 1))
-    text = jax.jit(both_ways).lower(x, x).as_text()
+    text = jax.jit(both_ways).trace(x, x).lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert len(products) == 3
     return {line.partition("precision = [")[2].partition(",")[0] for line in products}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "inner", "outer"), [(769, 33, 193), (49, 800, 600), (300, 577, 7)]
+)
+def test_sizes_around_each_piece_and_block(tokens, inner, outer):
+    check((tokens,), inner, outer, np.float32)
 
 
 def test_precision_is_true_float32_unless_the_user_chooses():

@@ -1,0 +1,144 @@
+"""A whole training step of `examples/llama.py`, in SmolLM2-135M's shape and with random weights."""
+
+import os
+import re
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import finetune
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+import optax
+import torch
+import transformers
+from llama_settings import Settings, Stored, completed, config_of, layout_of
+
+import npujax
+from benchmarks import plain_transformer
+from benchmarks.case import Run, count
+from benchmarks.cases import optax_step
+from benchmarks.measure import (
+    ALLOCATOR,
+    apart,
+    check_agreement,
+    median_ratio,
+    study_row,
+    take_turns,
+)
+
+CONTENDERS = "npujax", "jax", "pytorch", "pytorch_compiled"
+_TOKENS, _LR, _DECAY = 512, 1e-4, 0.01
+
+
+def _settings(scale: float) -> Settings:
+    return {
+        "model_type": "llama",
+        "vocab_size": 1 + count(scale, 49151, 49151),
+        "num_hidden_layers": count(scale, 30, 30),
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    }
+
+
+def _weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+    return 0.04 * values + (len(shape) == 1)
+
+
+def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
+    def param(stored: Stored) -> jax.Array:
+        return jnp.array(stored.join([_weight(name, stored.shape) for name in stored.names]), dtype)
+
+    config, params = (
+        config_of(completed(settings)),
+        jax.tree.map(param, layout_of(completed(settings))),
+    )
+    if contender == "npujax":
+        optimizer = npujax.optim.adamw(_LR, weight_decay=_DECAY, moment_dtype=dtype)
+        step = finetune.training_step(config, optimizer)
+    else:
+        optimizer = optax.adamw(_LR, weight_decay=_DECAY)
+
+        @partial(jax.jit, donate_argnums=0)
+        def step(carry: Any, windows: jax.Array) -> Any:
+            with mock.patch.object(llama, "npujax", plain_transformer):
+                loss, grads = jax.value_and_grad(partial(llama.loss, config))(carry[0], windows)
+            return optax_step(optimizer, carry, grads), loss
+
+    carry = params, optimizer.init(params)
+
+    def run() -> jax.Array:
+        nonlocal carry
+        carry, loss = jax.block_until_ready(step(carry, windows))
+        return loss
+
+    return run
+
+
+def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
+    config = transformers.AutoConfig.for_model(**settings, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, param in model.named_parameters():
+        param.data.copy_(torch.from_numpy(_weight(name, param.shape)))
+    optimizer = torch.optim.AdamW(model.parameters(), _LR, weight_decay=_DECAY, fused=True)
+    tokens = torch.from_numpy(windows).long()
+
+    def loss() -> torch.Tensor:
+        scores = model(tokens[:, :-1]).logits.float()
+        return torch.nn.functional.cross_entropy(scores.flatten(0, 1), tokens[:, 1:].flatten())
+
+    forward = torch.compile(loss) if contender == "pytorch_compiled" else loss
+
+    def run() -> torch.Tensor:
+        value = forward()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.detach()
+
+    return run
+
+
+def build(contender: str, dtype: str, scale: float) -> Run:
+    """Each call takes a step, and returns the loss before it."""
+    settings = _settings(scale)
+    windows = np.random.default_rng(0).integers(settings["vocab_size"], size=(1, _TOKENS + 1))
+    in_framework = _in_pytorch if contender.startswith("pytorch") else _in_jax
+    return in_framework(contender, settings, dtype, windows.astype(np.int32))
+
+
+def _times(dtype: str, scale: float, rounds: int) -> dict[str, list[float]]:
+    runs = {contender: build(contender, dtype, scale) for contender in CONTENDERS}
+    for _ in range(2):  # The second loss shows the gradients and the update too.
+        check_agreement(runs, 1e-3 if dtype == "float32" else 2e-2)
+    return take_turns(runs, rounds)
+
+
+def _peak_bytes(contender: str, dtype: str, scale: float) -> int:
+    run = build(contender, dtype, scale)
+    for _ in range(3):
+        run()
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
+def study(scale: float, rounds: int) -> list[dict[str, Any]]:
+    """The ratio is npujax's time over the fastest peer's."""
+    rows = []
+    for dtype in ("float32", "bfloat16"):
+        seconds = apart(_times, dtype, scale, max(1, rounds // 3))
+        ratio = max(median_ratio(seconds["npujax"], seconds[peer]) for peer in CONTENDERS[1:])
+        rows.append(study_row(f"language_model/{dtype}", seconds, ratio))
+        # Memory is measured with the allocator's defaults, since the benchmark's never returns any.
+        environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
+        with mock.patch.dict(os.environ, environment, clear=True):
+            rows[-1]["peak_bytes"] = {c: apart(_peak_bytes, c, dtype, scale) for c in CONTENDERS}
+    return rows
