@@ -22,6 +22,11 @@ MATRICES = (TOKENS, N, N), "float32"
 POST = [STREAMS, MATRICES, HIDDEN, ((TOKENS, N), "float32")]
 PRE = [STREAMS, ((24, N * D), "float32"), ((3,), "float32"), ((24,), "float32")]
 HEAD = [STREAMS, ((N, N * D), "float32"), ((1,), "float32"), ((N,), "float32")]
+GAMMA, LABELS = ((D,), "bfloat16"), ((TOKENS,), "int32")
+HEADS, TABLE = ((TOKENS, D // 128, 128), "bfloat16"), ((TOKENS, 1, 128), "float32")
+SCORES = (D // 128, 1024, 1024), "bfloat16"
+EXPERTS, SIZES = ((16, D, 1024), "bfloat16"), ((16,), "int32")
+COPIES, PROBS, PICKS = ((2 * TOKENS, D), "bfloat16"), ((TOKENS, 2), "float32"), ((TOKENS, 2), "int32")
 POWERS: dict[str, Any] = {"lr": 0.1, "beta1_power": 0.5, "beta2_power": 0.5}
 
 
@@ -38,9 +43,27 @@ def backward(f: Callable[..., Any]) -> Callable[..., Any]:
     return lambda grad, *arrays: jax.vjp(f, *arrays)[1](grad)
 
 
-def pre_both_ways(*arrays: jax.Array) -> Any:
-    results, pull = jax.vjp(npujax.mhc_pre, *arrays)
-    return results, pull(results)
+def both_ways(f: Callable[..., Any], gradients: int | None = None) -> Callable[..., Any]:
+    """The results, and the gradients of that many of the arguments, from the first, or of all."""
+
+    def results_and_gradients(*arrays: jax.Array) -> Any:
+        moving = arrays[:gradients]
+        results, pull = jax.vjp(lambda *moving: f(*moving, *arrays[len(moving) :]), *moving)
+        return results, pull(results)
+
+    return results_and_gradients
+
+
+def causal(f: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(f, is_causal=True)
+
+
+def permuted(tokens: jax.Array, expert_ids: jax.Array) -> jax.Array:
+    return npujax.moe_permute(tokens, expert_ids, 16)[0]
+
+
+def unpermuted(copies: jax.Array, probs: jax.Array, positions: jax.Array) -> jax.Array:
+    return npujax.moe_unpermute(copies, positions, probs)
 
 
 CHECKS = {
@@ -59,9 +82,22 @@ CHECKS = {
     "mhc_post, backward": Check(backward(npujax.mhc_post), [STREAMS, *POST], 3, 4),
     "mhc_pre": Check(npujax.mhc_pre, PRE, 3, 64),
     # The product that goes into `dx` is written out in float32.
-    "mhc_pre, both ways": Check(pre_both_ways, PRE, 7, 1130),
+    "mhc_pre, both ways": Check(both_ways(npujax.mhc_pre), PRE, 7, 1130),
     "mhc_head": Check(npujax.mhc_head, HEAD, 3, 64),
     "mhc_sinkhorn, backward": Check(backward(npujax.mhc_sinkhorn), [MATRICES] * 2, 0, 16, loops=2),
+    "rms_norm, both ways": Check(both_ways(npujax.rms_norm), [HIDDEN, GAMMA], 9, 9999),
+    "add_rms_norm, both ways": Check(both_ways(npujax.add_rms_norm), [HIDDEN, HIDDEN, GAMMA], 9, 9999),
+    "swiglu, both ways": Check(both_ways(npujax.swiglu), [HIDDEN], 9, 9999),
+    "geglu, both ways": Check(both_ways(npujax.geglu), [HIDDEN], 9, 9999),
+    "fast_gelu, both ways": Check(both_ways(npujax.fast_gelu), [HIDDEN], 9, 9999),
+    "rotary_mul, both ways": Check(both_ways(npujax.rotary_mul, 1), [HEADS, TABLE, TABLE], 9, 9999),
+    "attention, both ways": Check(both_ways(causal(npujax.attention)), [HEADS] * 3, 9, 9999, loops=9),
+    "packed_attention, both ways": Check(both_ways(causal(npujax.packed_attention), 3), [*[HEADS] * 3, SIZES], 9, 9999, loops=9),
+    "softmax, both ways": Check(both_ways(causal(npujax.scaled_masked_softmax)), [SCORES], 9, 9999),
+    "grouped_matmul, both ways": Check(both_ways(npujax.grouped_matmul, 2), [HIDDEN, EXPERTS, SIZES], 9, 9999),
+    "moe_permute, both ways": Check(both_ways(permuted, 1), [HIDDEN, PICKS], 9, 9999),
+    "moe_unpermute, both ways": Check(both_ways(unpermuted, 2), [COPIES, PROBS, PICKS], 9, 9999),
+    "cross_entropy, both ways": Check(both_ways(npujax.cross_entropy, 1), [HIDDEN, LABELS], 9, 9999),
 }
 
 
@@ -84,7 +120,7 @@ def main() -> None:
     config = Path(__file__).with_name("h100.txtpb").read_text()
     card = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
     on_card = jax.sharding.SingleDeviceSharding(card.devices[0])
-    print(f"{'found / allowed':26}{'kernels':>10}{'MiB':>14}{'loops':>10}")
+    print(f"{'found / allowed':30}{'kernels':>10}{'MiB':>14}{'loops':>10}")
     failed = []
     for name, check in CHECKS.items():
         arrays = [jax.ShapeDtypeStruct(*array, sharding=on_card) for array in check.arrays]
@@ -96,7 +132,7 @@ def main() -> None:
             (temporaries >> 20, check.mebibytes),
             (hlo.count(" while("), check.loops),
         ]
-        print("{:26}{:>10}{:>14}{:>10}".format(name, *(f"{a} / {b}" for a, b in pairs)), flush=True)
+        print("{:30}{:>10}{:>14}{:>10}".format(name, *(f"{a} / {b}" for a, b in pairs)), flush=True)
         if any(found > allowed for found, allowed in pairs):
             failed.append(name)
     if failed:

@@ -26,17 +26,17 @@ def test_code(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "page"),
+    ("module", "pages"),
     [
-        (npujax, "api.md"),
+        (npujax, "api.md transformer.md"),
         (npujax.optim, "optimizers.md"),
-        (npujax.compat, "porting.md"),
+        (npujax.compat, "porting.md porting-transformer.md"),
         (npujax.nnx, "layers.md"),
     ],
 )
-def test_signatures(module, page):
-    actual = signatures(module)
-    assert set(re.findall(r"^### `(.*)`$", (ROOT / "docs" / page).read_text(), re.M)) == actual
+def test_signatures(module, pages):
+    text = "".join((ROOT / "docs" / page).read_text() for page in pages.split())
+    assert set(re.findall(r"^### `(.*)`$", text, re.M)) == signatures(module)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -92,6 +92,27 @@ def test_mhc_pre():
     assert_as_on_the_tails(both_ways, normal(0, (TAIL, n, width), BF16))
 
 
+ROWS = normal(0, (TAIL, 4098), BF16)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        partial(npujax.rms_norm, gamma=normal(1, 4098)),
+        npujax.swiglu,
+        partial(npujax.rotary_mul, cos=normal(1, (1, 4098)), sin=normal(2, (1, 4098))),
+        lambda x: npujax.cross_entropy(x, jnp.full(len(x), 7)),
+    ],
+    ids=["rms_norm", "swiglu", "rotary_mul", "cross_entropy"],
+)
+def test_a_row_wise_operators_gradient(f):
+    def gradient(x):
+        y, pull = jax.vjp(f, x)
+        return pull(y)
+
+    assert_as_on_the_tails(jax.jit(gradient), ROWS)
+
+
 def test_sinkhorn():
     sinkhorn = partial(npujax.mhc_sinkhorn, num_iters=1)
     x, grad = normal(0, (TAIL, 8, 8), BF16), normal(1, (TAIL, 8, 8))

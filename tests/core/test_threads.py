@@ -11,16 +11,25 @@ from tests.helpers import bits, normal, run_python
 
 EVERY_KERNEL = """
 import hashlib, os, jax, numpy as np, npujax
+from tests.helpers import normal
 from tests.ops.table import OPERATORS
 
 def show(name, results):
     data = b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(results))
     print(name, hashlib.sha256(data).hexdigest())
 
-for name in ("bert_apply_adam", "mhc_post", "mhc_pre", "mhc_head", "mhc_sinkhorn"):
-    op = OPERATORS[name]
-    y, pull = jax.vjp(op, *op.arrays(tokens=70_001))
+def show_both_ways(name, f, *arrays):
+    y, pull = jax.vjp(f, *arrays)
     show(name, (y, pull(y)))
+
+for name in ("bert_apply_adam", "mhc_post", "mhc_pre", "mhc_head", "mhc_sinkhorn", "rms_norm"):
+    show_both_ways(name, OPERATORS[name], *OPERATORS[name].arrays(tokens=70_001))
+heads = [normal(seed, (500, count, 24)) for seed, count in enumerate((4, 2, 2))]
+show_both_ways("attention", lambda *a: npujax.attention(*a, local_window_size=(150, 7)), *heads)
+lhs, rhs = normal(0, (900, 1000)), normal(1, (2, 1000, 300))
+show_both_ways("grouped", lambda *a: npujax.grouped_matmul(*a, [799, 101]), lhs, rhs)
+show_both_ways("linear", npujax.linear, lhs, rhs[0].T)
+show_both_ways("loss", lambda x: npujax.cross_entropy(x, np.arange(900), reduction="mean"), lhs)
 (table,) = OPERATORS["embedding_renorm"].arrays(tokens=70_001)
 show("renorm", npujax.embedding_renorm(table, np.arange(-70_001, 70_001, 3), 1))
 grads, optimizer = [table, table[1:]], npujax.optim.bert_adam(0.1)

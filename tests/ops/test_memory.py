@@ -4,13 +4,14 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import ShapeDtypeStruct as Spec
 
 import npujax
 from benchmarks.cases import gather_and_scatter
 from npujax._core import switch
-from tests.helpers import NATIVE_DTYPES, temporaries
+from tests.helpers import NATIVE_DTYPES, temporaries, with_gradients
 
 POWERS = {"beta1_power": 0.5, "beta2_power": 0.5}
 
@@ -107,6 +108,26 @@ def test_mhc_pre_keeps_no_wide_copy_of_the_streams(kind):
     assert temporaries(with_backward, *arrays) < 0.05
     saved = jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(npujax.mhc_pre, *a)[1], *arrays))
     assert sum(a.size * a.dtype.itemsize for a in saved) < 1.05 * x.size * x.dtype.itemsize
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (npujax.rms_norm, [(4096, 4096), (4096,)]),
+        (npujax.add_rms_norm, [(4096, 4096), (4096, 4096), (4096,)]),
+        (npujax.swiglu, [(4096, 8192)]),
+        (lambda x: npujax.rotary_mul(x, *jnp.ones((2, 4096, 1, 64))), [(4096, 128, 64)]),
+        (lambda x: npujax.cross_entropy(x, np.arange(2048)), [(2048, 32000)]),
+        (partial(npujax.attention, is_causal=True), [(2048, 8, 128)] * 3),
+        (partial(npujax.grouped_matmul, group_sizes=[512] * 16), [(8192, 1024), (16, 1024, 768)]),
+        (lambda x: npujax.moe_permute(x, np.zeros((4096, 2), int), 8)[0], [(4096, 1024)]),
+    ],
+)
+@pytest.mark.usefixtures("default_choice")
+def test_the_transformers_operators_in_both_passes(f, shapes):
+    arrays = [Spec(shape, jnp.bfloat16) for shape in shapes]
+    assert temporaries(partial(with_gradients, f), jax.eval_shape(f, *arrays), *arrays) < 0.05
 
 
 @pytest.mark.usefixtures("default_choice")
