@@ -26,7 +26,8 @@ GAMMA, LABELS = ((D,), "bfloat16"), ((TOKENS,), "int32")
 HEADS, TABLE = ((TOKENS, D // 128, 128), "bfloat16"), ((TOKENS, 1, 128), "float32")
 SCORES = (D // 128, 1024, 1024), "bfloat16"
 EXPERTS, SIZES = ((16, D, 1024), "bfloat16"), ((16,), "int32")
-COPIES, PROBS, PICKS = ((2 * TOKENS, D), "bfloat16"), ((TOKENS, 2), "float32"), ((TOKENS, 2), "int32")
+COPIES = (2 * TOKENS, D), "bfloat16"
+PROBS, PICKS = ((TOKENS, 2), "float32"), ((TOKENS, 2), "int32")
 POWERS: dict[str, Any] = {"lr": 0.1, "beta1_power": 0.5, "beta2_power": 0.5}
 
 
@@ -85,19 +86,26 @@ CHECKS = {
     "mhc_pre, both ways": Check(both_ways(npujax.mhc_pre), PRE, 7, 1130),
     "mhc_head": Check(npujax.mhc_head, HEAD, 3, 64),
     "mhc_sinkhorn, backward": Check(backward(npujax.mhc_sinkhorn), [MATRICES] * 2, 0, 16, loops=2),
-    "rms_norm, both ways": Check(both_ways(npujax.rms_norm), [HIDDEN, GAMMA], 9, 9999),
-    "add_rms_norm, both ways": Check(both_ways(npujax.add_rms_norm), [HIDDEN, HIDDEN, GAMMA], 9, 9999),
-    "swiglu, both ways": Check(both_ways(npujax.swiglu), [HIDDEN], 9, 9999),
-    "geglu, both ways": Check(both_ways(npujax.geglu), [HIDDEN], 9, 9999),
-    "fast_gelu, both ways": Check(both_ways(npujax.fast_gelu), [HIDDEN], 9, 9999),
-    "rotary_mul, both ways": Check(both_ways(npujax.rotary_mul, 1), [HEADS, TABLE, TABLE], 9, 9999),
-    "attention, both ways": Check(both_ways(causal(npujax.attention)), [HEADS] * 3, 9, 9999, loops=9),
-    "packed_attention, both ways": Check(both_ways(causal(npujax.packed_attention), 3), [*[HEADS] * 3, SIZES], 9, 9999, loops=9),
-    "softmax, both ways": Check(both_ways(causal(npujax.scaled_masked_softmax)), [SCORES], 9, 9999),
-    "grouped_matmul, both ways": Check(both_ways(npujax.grouped_matmul, 2), [HIDDEN, EXPERTS, SIZES], 9, 9999),
-    "moe_permute, both ways": Check(both_ways(permuted, 1), [HIDDEN, PICKS], 9, 9999),
-    "moe_unpermute, both ways": Check(both_ways(unpermuted, 2), [COPIES, PROBS, PICKS], 9, 9999),
-    "cross_entropy, both ways": Check(both_ways(npujax.cross_entropy, 1), [HIDDEN, LABELS], 9, 9999),
+    "rms_norm, both ways": Check(both_ways(npujax.rms_norm), [HIDDEN, GAMMA], 3, 4),
+    "add_rms_norm, both ways": Check(both_ways(npujax.add_rms_norm), [HIDDEN, HIDDEN, GAMMA], 4, 4),
+    "swiglu, both ways": Check(both_ways(npujax.swiglu), [HIDDEN], 2, 32),
+    "geglu, both ways": Check(both_ways(npujax.geglu), [HIDDEN], 2, 32),
+    "fast_gelu, both ways": Check(both_ways(npujax.fast_gelu), [HIDDEN], 1, 0),
+    "rotary_mul, both ways": Check(both_ways(npujax.rotary_mul, 1), [HEADS, TABLE, TABLE], 2, 4),
+    # One float32 array of all the logits would be 14336 MiB.
+    "attention, both ways": Check(
+        both_ways(causal(npujax.attention)), [HEADS] * 3, 10, 6000, loops=2
+    ),
+    "packed_attention, both ways": Check(
+        both_ways(causal(npujax.packed_attention), 3), [*[HEADS] * 3, SIZES], 10, 6000, loops=2
+    ),
+    "softmax, both ways": Check(both_ways(causal(npujax.scaled_masked_softmax)), [SCORES], 3, 4),
+    "grouped_matmul, both ways": Check(
+        both_ways(npujax.grouped_matmul, 2), [HIDDEN, EXPERTS, SIZES], 9, 1400
+    ),
+    "moe_permute, both ways": Check(both_ways(permuted, 1), [HIDDEN, PICKS], 4, 4),
+    "moe_unpermute, both ways": Check(both_ways(unpermuted, 2), [COPIES, PROBS, PICKS], 5, 460),
+    "cross_entropy, both ways": Check(both_ways(npujax.cross_entropy, 1), [HIDDEN, LABELS], 4, 4),
 }
 
 
