@@ -25,10 +25,14 @@ target_include_directories(entry SYSTEM PRIVATE ${XLA_HEADERS})
 # The libraries are separate because a linker merges the copies of an inline function, and the one
 # that it keeps could hold instructions that the CPU lacks.
 file(GLOB KERNELS CONFIGURE_DEPENDS npujax/_core/gemm.cc npujax/_core/matrix.cc npujax/_ops/*/*.cc)
+# clang-tidy cannot read GCC's precompiled headers, and checks each instruction set on this file.
+set_source_files_properties(npujax/_core/matrix.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 function(add_kernels instruction_set)
   set(library kernels_${instruction_set})
   add_library(${library} MODULE ${KERNELS})
   target_compile_options(${library} PRIVATE ${ARGN})
+  # The intrinsics' header takes longer to read than most kernels take to compile.
+  target_precompile_headers(${library} PRIVATE npujax/_core/vector.h)
   target_link_libraries(${library} PRIVATE entry Threads::Threads)
   install(TARGETS ${library} LIBRARY DESTINATION npujax/_core)
 endfunction()

@@ -2,6 +2,8 @@ PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 CXX_SOURCES := $(wildcard npujax/_core/*.h npujax/_core/*.cc npujax/_ops/*/*.h npujax/_ops/*/*.cc)
+# These show clang-tidy XLA's headers, and vector.h for each instruction set. One set serves the rest.
+TIDIED_AS_BUILT := npujax/_core/entry.cc npujax/_core/matrix.cc
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 SANITIZED := .venv/build-sanitized
@@ -40,7 +42,9 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
-	printf '%s\n' $(filter %.cc,$(CXX_SOURCES)) | xargs -P 4 -n 1 $(BIN)/clang-tidy --quiet -p .venv/build
+	printf '%s\n' $(TIDIED_AS_BUILT) | xargs -P 4 -n 1 $(BIN)/clang-tidy --quiet -p .venv/build
+	printf '%s\n' $(filter-out $(TIDIED_AS_BUILT),$(filter %.cc,$(CXX_SOURCES))) | \
+		xargs -P 4 -I {} $(BIN)/clang-tidy --quiet {} -- -std=c++17 -I. -Wall -Wextra -march=native
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)

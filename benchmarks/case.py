@@ -70,7 +70,7 @@ def from_functions(
     arrays: list[jax.Array],
     gradients: int,
 ) -> Case:
-    """Each function of the `arrays`, and then the gradients of that many of them, from the first."""
+    """Each function of the `arrays`, and then the gradients of the first `gradients` of them."""
     result = jax.eval_shape(ours, *arrays)
     grad = normal(result.shape, result.dtype) if gradients else None
 

@@ -57,10 +57,8 @@ def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray)
     def param(stored: Stored) -> jax.Array:
         return jnp.array(stored.join([_weight(name, stored.shape) for name in stored.names]), dtype)
 
-    config, params = (
-        config_of(completed(settings)),
-        jax.tree.map(param, layout_of(completed(settings))),
-    )
+    config = config_of(completed(settings))
+    params = jax.tree.map(param, layout_of(completed(settings)))
     if contender == "npujax":
         optimizer = npujax.optim.adamw(_LR, weight_decay=_DECAY, moment_dtype=dtype)
         step = finetune.training_step(config, optimizer)

@@ -61,8 +61,8 @@ def cross_entropy(dtype: Any, scale: float) -> Case:
 
 def attention(dtype: Any, scale: float, awkward: bool = False) -> Case:
     def pytorch(*arrays: torch.Tensor) -> torch.Tensor:
-        by_head = (array.transpose(1, 2) for array in arrays)
-        out = F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=awkward)
+        query, key, value = (array.transpose(1, 2) for array in arrays)
+        out = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=awkward)
         return out.transpose(1, 2)
 
     if awkward:

@@ -1,6 +1,6 @@
 """Llama, Qwen3 and Qwen3-MoE, as plain functions of npujax's operators.
 
-The parameters are a nested dict, whose weights are `[out, in]`. `pretrained.py` reads and writes them.
+The parameters are a nested dict, with `[out, in]` weights. `pretrained.py` reads and writes them.
 """
 
 from dataclasses import dataclass
@@ -80,7 +80,7 @@ def logits(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
     for layer in params["layers"]:
         x = block(config, layer, x)
     x = npujax.rms_norm(x, params["norm"], epsilon=config.epsilon)
-    return npujax.linear(x, params.get("head", params["embedding"]))
+    return npujax.linear(x, params["head" if "head" in params else "embedding"])
 
 
 def loss(config: Config, params: Params, windows: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""What a Hugging Face `config.json` means for `llama.py`: its `Config`, and where its weights are."""
+"""What a Hugging Face `config.json` means for `llama.py`: its `Config`, and its weights' names."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -77,7 +77,8 @@ def _frequencies(settings: Settings) -> np.ndarray:
     kind = rope.get("rope_type", rope.get("type", "default"))
     _require(f"{name}.rope_type", kind, "default", "llama3")
     _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
-    base, width = rope.get("rope_theta", settings.get("rope_theta", 10000)), settings["head_dim"]
+    base = rope.get("rope_theta") or settings.get("rope_theta") or 10000
+    width = settings["head_dim"]
     frequencies = float(base) ** -(np.arange(0, width, 2) / width)
     if kind == "default":
         return frequencies

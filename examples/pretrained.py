@@ -70,7 +70,7 @@ class Pretrained:
         names = {"model.safetensors"}
         if (self.folder / INDEX).exists() and not (self.folder / "model.safetensors").exists():
             names = set(self._json(INDEX)["weight_map"].values())
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for name in sorted(names):
             try:
                 tensors |= safetensors.numpy.load_file(self.folder / name)

@@ -42,7 +42,8 @@ ffi::Error RunForXla(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remai
     names.remove_prefix(names.find('\0') + 1);
     return name;
   };
-  Call call{{}, {}, {pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); }}};
+  const int64_t thread_count = std::max<int64_t>(pool.num_threads(), 1);
+  Call call{{}, {}, {thread_count, [&](auto task) { pool.Schedule(std::move(task)); }}};
   const auto add = [&](const ffi::AnyBuffer& buffer) {
     const auto size = static_cast<int64_t>(buffer.element_count());
     call.arrays.push_back(

@@ -9,6 +9,10 @@ constexpr int64_t kMostRows = 768, kPassingRows = 48;
 constexpr int64_t kBlockValues = 768 * int64_t{192};  // The most in a block of `right`.
 constexpr int64_t kLeastWork = 1 << 20;  // The multiplications that are worth another thread.
 
+int64_t WorkOf(const Gemm& product) {
+  return product.shape.rows * product.shape.columns * product.inner;
+}
+
 // `left` is read again for each piece across, which costs more if it has to be transposed.
 int64_t MostColumns(const Gemm& product) { return product.left.transposed ? 576 : 192; }
 
@@ -26,7 +30,7 @@ int64_t StepOf(const Gemm& product) {
 Shape PieceShape(const Gemm& product, int64_t threads) {
   const auto [rows, columns] = product.shape;
   int64_t down = CeilDiv(rows, kMostRows), across = CeilDiv(columns, MostColumns(product));
-  const int64_t most_pieces = std::min(8 * threads, rows * columns * product.inner / kLeastWork);
+  const int64_t most_pieces = std::min(8 * threads, WorkOf(product) / kLeastWork);
   while (down * across < most_pieces && down * across % threads != 0) {
     ++(rows / down > 2 * columns / across ? down : across);
   }
@@ -74,18 +78,21 @@ class Worker {
 
   void Run(const Gemm& task) {
     const int64_t columns = task.shape.columns, step = StepOf(task);
+    const bool is_in_place = task.out.array.dtype == Dtype::kFloat32 && columns % kLanes == 0;
     for (int64_t k = 0; k == 0 || k < task.inner; k += step) {
       const int64_t inner = std::min(step, task.inner - k);
       ReadOperand(From(task.right, k, 0), {inner, columns}, right_);
       for (int64_t row = 0; row < task.shape.rows; row += kPassingRows) {
         const Shape shape{std::min(kPassingRows, task.shape.rows - row), columns};
         const Strided left = Left(From(task.left, row, k), {shape.rows, inner});
-        // Sums that are finished in one step can all use the same memory.
-        const Matrix sums = sums_.From(inner < task.inner ? row : 0, 0);
+        const Slice out = task.out.From(row, 0);
+        // Sums that are finished in one step can all use the same scratch.
+        const Matrix sums = is_in_place ? Matrix{out.array.As<float>() + out.offset, out.stride}
+                                        : sums_.From(inner < task.inner ? row : 0, 0);
         (k == 0 ? SetProduct : AddProduct)(sums, shape, left, right_, inner);
         if (k + inner < task.inner) continue;
         if (task.bias) AddBias(sums, shape, task.bias);
-        Write(sums, shape, task.out.From(row, 0));
+        if (!is_in_place) Write(sums, shape, out);
       }
     }
   }
@@ -105,14 +112,15 @@ class Worker {
 }  // namespace
 
 void Multiply(const Threads& threads, const std::vector<Gemm>& products) {
-  const auto has_rows = [](const Gemm& product) { return product.shape.rows > 0; };
-  const int64_t count = std::count_if(products.begin(), products.end(), has_rows);
-  const int64_t threads_each = std::max<int64_t>(1, threads.count / std::max<int64_t>(1, count));
+  int64_t total_work = 1;
+  for (const Gemm& product : products) total_work += WorkOf(product);
   std::vector<Gemm> tasks;
   Shape largest{0, 0};
   int64_t most_step = 0;
   for (const Gemm& product : products) {
-    const Shape piece = PieceShape(product, threads_each);
+    // A product that is only a small part of the work need not be spread over every thread.
+    const int64_t spread = CeilDiv(4 * threads.count * WorkOf(product), total_work);
+    const Shape piece = PieceShape(product, std::clamp<int64_t>(spread, 1, threads.count));
     for (int64_t row = 0; row < product.shape.rows; row += piece.rows) {
       for (int64_t column = 0; column < product.shape.columns; column += piece.columns) {
         tasks.push_back(PieceOf(product, row, column, piece));
@@ -122,9 +130,8 @@ void Multiply(const Threads& threads, const std::vector<Gemm>& products) {
     most_step = std::max(most_step, StepOf(product));
   }
   // The small tasks come last, so that the threads end together.
-  std::stable_sort(tasks.begin(), tasks.end(), [](const Gemm& a, const Gemm& b) {
-    return a.shape.rows * a.inner > b.shape.rows * b.inner;
-  });
+  std::sort(tasks.begin(), tasks.end(),
+            [](const Gemm& a, const Gemm& b) { return WorkOf(a) > WorkOf(b); });
   threads.ForTasks(
       static_cast<int64_t>(tasks.size()), [&] { return Worker(largest, most_step); },
       [&](Worker& worker, int64_t task) { worker.Run(tasks[task]); });

@@ -53,12 +53,14 @@ INLINE auto TileOf(int64_t height, int64_t width) {
 
 void Product(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner, bool adds) {
   const int64_t vectors = CeilDiv(shape.columns, kLanes);
-  for (int64_t v = 0; v < vectors; v += kTileWidth) {
+  for (int64_t v = 0, tiles = CeilDiv(vectors, kTileWidth); tiles > 0; --tiles) {
+    const int64_t width = CeilDiv(vectors - v, tiles);  // Evenly, since a narrow tile is slow.
     for (int64_t row = 0; row < shape.rows; row += kTileHeight) {
       const Strided rows{left.data + row * left.row_stride, left.row_stride, left.column_stride};
-      const auto tile = TileOf(shape.rows - row, vectors - v);
+      const auto tile = TileOf(shape.rows - row, width);
       tile(out.From(row, v * kLanes), rows, right.From(0, v * kLanes), inner, adds);
     }
+    v += width;
   }
 }
 
@@ -87,6 +89,7 @@ void TransposeRows(const T* from, int64_t stride, Shape shape, Matrix to) {
     ForVectors(0, shape.columns, [=](int64_t column, int64_t count) {
       Vec square[kLanes];
       UNROLL for (int64_t i = 0; i < kLanes; ++i) {
+        Prefetch(from + std::min(top + kLanes + i, last) * stride + column);
         square[i] = Load(from + std::min(top + i, last) * stride + column, count);
       }
       TransposeSquare(square);
@@ -118,7 +121,9 @@ void Read(Slice from, Shape shape, Matrix to) {
   WithData(from.array, [=](auto* data) {
     for (int64_t row = 0; row < shape.rows; ++row) {
       const auto* values = data + from.From(row, 0).offset;
+      const auto* later = data + from.From(std::min(row + 4, shape.rows - 1), 0).offset;
       ForVectors(0, shape.columns, [=](int64_t i, int64_t count) {
+        Prefetch(later + i);
         Store(to[row] + i, kLanes, Load(values + i, count));
       });
     }
@@ -147,8 +152,9 @@ void Write(Matrix from, Shape shape, Slice to) {
 
 void Fill(Matrix matrix, Shape shape, float value) {
   for (int64_t row = 0; row < shape.rows; ++row) {
-    for (int64_t i = 0; i < shape.columns; i += kLanes)
+    for (int64_t i = 0; i < shape.columns; i += kLanes) {
       Store(matrix[row] + i, kLanes, Splat(value));
+    }
   }
 }
 

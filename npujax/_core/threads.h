@@ -46,7 +46,7 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t ItemsPerChunk(int64_t cost) { return CeilDiv(1 << 16, cost); }
 
 struct Threads {
-  int64_t count;
+  int64_t count;                                     // At least 1.
   std::function<void(std::function<void()>)> start;  // Runs a task on another thread.
 
   // Calls `body(begin, end)` for each `chunk` items of [0, size), and returns when all are done.
@@ -84,7 +84,7 @@ struct Threads {
   template <class MakeScratch, class Body>
   void ForTasks(int64_t size, MakeScratch make_scratch, Body body) const {
     std::atomic<int64_t> taken{0};
-    ForChunks(std::min(std::max<int64_t>(count, 1), size), 1, [&](int64_t, int64_t) {
+    ForChunks(std::min(count, size), 1, [&](int64_t, int64_t) {
       if (taken >= size) return;
       auto scratch = make_scratch();
       for (int64_t task = taken++; task < size; task = taken++) body(scratch, task);

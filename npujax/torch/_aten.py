@@ -55,7 +55,7 @@ def register(aten: torch.library.Library, anything: torch.library.Library) -> No
 
 
 def _histc(self: Tensor, *bins_and_range: Any) -> Tensor:
-    """A card counts integers too, and frameworks count each expert's tokens so. The CPU does not."""
+    """Unlike the CPU, a card counts integers too. Frameworks count each expert's tokens so."""
     values = self if self.is_floating_point() else self.double()
     return run_on_host(torch.ops.aten.histc.default, values, *bins_and_range).to(self.dtype)
 

@@ -20,7 +20,7 @@ KERNELS = {
     "apply_adam_w": ({"adam_step"}, set()),
     "bert_apply_adam": ({"adam_step"}, set()),
     "embedding_renorm": ({"renorm"}, set()),
-    "linear": ({"linear_product"}, set()),
+    "linear": ({"linear_products"}, set()),
     "mhc_head": ({"mhc_pre_forward"}, PRE_BACKWARD),
     "mhc_post": ({"mhc_post_forward"}, {"mhc_post_backward"}),
     "mhc_pre": ({"mhc_pre_forward"}, PRE_BACKWARD),

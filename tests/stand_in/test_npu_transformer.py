@@ -1,4 +1,4 @@
-"""The transformer's operators on `npu` tensors: their autograd, their dropout and the card's limits."""
+"""The transformer's operators on `npu` tensors: autograd, dropout and the card's limits."""
 
 from functools import partial
 
@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 from torch.utils.checkpoint import checkpoint
-
 
 from npujax._ops.attention import fusion
 

@@ -28,7 +28,7 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> jax
 def npu_geglu(
     self: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """`npujax.geglu`, and the GELU of the activated half. `approximate` is 1 for tanh, 0 for erf."""
+    """`npujax.geglu`, and the activated half's GELU. `approximate` is 1 for tanh, 0 for erf."""
     (x,) = read(self)
     axis = api.halved_axis("dim", dim, "self", x)
     unit = Unit(api.gelu_gate(approximate), axis, checks.flag("activate_left", activate_left))

@@ -197,9 +197,9 @@ def _stream(rate: Any, key: Any, dtype: np.dtype) -> dropout.Stream | None:
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _core(inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike, with_lse: bool) -> Any:
-    query, key, value, *rest = inputs
+    query, key, value = inputs.query, inputs.key, inputs.value
     if query.ndim == 3:
-        batched = Inputs(query[None], key[None], value[None], *rest)
+        batched = inputs._replace(query=query[None], key=key[None], value=value[None])
         results = jax.tree.map(lambda a: a[0], core.attend(batched, pattern, precision))
     else:
         results = core.attend(inputs, pattern, precision)

@@ -84,7 +84,7 @@ def npu_fusion_attention_grad(
 ) -> tuple[Any, ...]:
     """`(dq, dk, dv, dpse, dsink)`, from `softmax_max`, `softmax_sum` and `attention_in`.
 
-    Those three are required. They may be the results for more keys than these, as in ring attention.
+    Those three are required. They may come from more keys than these, as in ring attention.
     """
     dq, dk, dv, dpse, _, _, dsink = fusion.backward(locals())
     return dq, dk, dv, dpse, _or_empty(dsink)

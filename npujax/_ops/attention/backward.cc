@@ -73,8 +73,9 @@ class Worker {
       }
       ForKeyBlocks(seen, [&](Span keys) {
         block_.Load(problem_, share.pair, keys);
-        for (int64_t i = 0; i < count; ++i)
+        for (int64_t i = 0; i < count; ++i) {
           Add(share, strips_[i], strips_[i].seen_by_any.Within(keys));
+        }
       });
       for (int64_t i = 0; i < count; ++i) {
         if (strips_[i].is_owned) Finish(strips_[i]);
@@ -85,8 +86,9 @@ class Worker {
         Write(sums, {keys.Size(), width},
               problem_.KeyRows(to, share.pair, width).From(keys.begin, 0));
       };
-      for (int64_t j = 0; j < keys.Size(); ++j)
+      for (int64_t j = 0; j < keys.Size(); ++j) {
         Scale(dkeys_[row + j], problem_.width, problem_.scale);
+      }
       write(dkeys_.From(row, 0), problem_.width, call_["dkey"]);
       write(dvalues_.From(row, 0), problem_.value_width, call_["dvalue"]);
     });
@@ -133,8 +135,9 @@ class Worker {
       strip.inverse[c] = total[column.row] == 0 ? 0 : 1 / total[column.row];
       if (!strip.is_owned) continue;
       means[column.row] = mean;
-      if (dlogits_.data)
+      if (dlogits_.data) {
         std::fill_n(dlogits_.As<float>() + DlogitsOf(column).offset, problem_.keys, 0);
+      }
     }
   }
 
@@ -209,7 +212,7 @@ class Worker {
 
 void Backward(const Call& call) {
   const Problem problem(call);
-  const int64_t pairs = problem.Pairs(), threads = std::max<int64_t>(call.threads.count, 1);
+  const int64_t pairs = problem.Pairs(), threads = call.threads.count;
   const int64_t blocks = CeilDiv(problem.keys, kBlockKeys), left_over = pairs % threads;
   const int64_t most_shares = std::min(blocks, problem.Strips());
   std::vector<Share> shares;

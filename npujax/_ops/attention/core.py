@@ -21,7 +21,8 @@ def attend(inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike) -> Re
         return _attend(precision, *vary_alike((_for_passes(inputs), reach)))
 
     per_query = PartitionSpec(*spec_of(inputs.query)[:3])
-    return automatically_sharded(results, Results(*[per_query] * 3), inputs, pattern)
+    specs = Results._make([per_query] * 3)
+    return automatically_sharded(results, specs, inputs, pattern)
 
 
 def gradients(

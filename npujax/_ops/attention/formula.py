@@ -1,7 +1,7 @@
-"""Attention's passes in plain JAX, for a block of queries at a time. They compute in `scale`'s dtype.
+"""Attention's passes in plain JAX, for a block of queries at a time, in `scale`'s dtype.
 
-In the products `b` is the batch, `q` and `k` a query and a key, `h` a key head, `g` one of the query
-heads that read it, and `d` a feature.
+In the products `b` is the batch, `q` and `k` a query and a key, `h` a key head, `g` one of the
+query heads that read it, and `d` a feature.
 """
 
 from collections.abc import Callable

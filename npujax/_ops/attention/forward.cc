@@ -112,7 +112,7 @@ class Worker {
 
 void Forward(const Call& call) {
   const Problem problem(call);
-  const int64_t strips = problem.Strips(), threads = std::max<int64_t>(call.threads.count, 1);
+  const int64_t strips = problem.Strips(), threads = call.threads.count;
   const int64_t for_balance = problem.Pairs() * strips / (4 * threads);
   const int64_t task_strips = std::clamp<int64_t>(for_balance, 1, std::min(kMostStrips, strips));
   const int64_t pair_tasks = CeilDiv(strips, task_strips);

@@ -87,7 +87,8 @@ def layout_of(input_layout: Any, head_num: Any, softmax_layout: Any, **arrays: A
     for array_name, array in arrays.items():
         if array.ndim != len(name):
             raise ValueError(
-                f"{array_name} must have {len(name)} axes for input_layout {name}, got {array.shape}"
+                f"{array_name} must have {len(name)} axes for input_layout {name},"
+                f" got {array.shape}"
             )
     query, key, value = arrays.values()
     if "N" in name:

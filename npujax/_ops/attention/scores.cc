@@ -9,8 +9,9 @@ Broadcast::Broadcast(const Call& call, const std::string& name) : array(call[nam
 int64_t Broadcast::RowStart(const Column& column) const {
   const int64_t index[] = {column.batch, column.head, column.position};
   int64_t row = 0;
-  for (int axis = 0; axis < 3; ++axis)
+  for (int axis = 0; axis < 3; ++axis) {
     row = row * shape[axis] + (shape[axis] > 1 ? index[axis] : 0);
+  }
   return row * shape[3];
 }
 

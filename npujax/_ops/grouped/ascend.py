@@ -190,13 +190,13 @@ def _by_rows(x: Any, weights: list[Any], biases: list[Any] | None, sizes: Any) -
     sizes = checks.lengths("group_list", sizes, len(x), "x")
     _one_for_each(len(weights), "weight", bias=biases)
     if len(weights) == 1 and weights[0].ndim == 3:
-        weight, bias = weights[0], biases and biases[0]
+        weight, bias = weights[0], biases[0] if biases else None
         checks.shape("weight", weight, (len(weight), x.shape[1], weight.shape[2]), "[G, K, N]", x=x)
     else:
         for one_weight, one_bias in itertools.zip_longest(weights, biases or []):
             _check_product(x, one_weight, one_bias)
             checks.shape("weight", one_weight, weights[0].shape, "that of weight[0]")
-        weight, bias = jnp.stack(weights), biases and jnp.stack(biases)
+        weight, bias = jnp.stack(weights), jnp.stack(biases) if biases else None
     checks.shape("group_list", sizes, (len(weight),), "one entry for each matrix of weight")
     return api.grouped_matmul(x, weight, sizes, bias)
 

@@ -1,16 +1,17 @@
 """`linear`: a matrix product and a bias, rounded once."""
 
+from typing import Any
+
 import jax
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from npujax._core import checks
 from npujax._core.checks import Array
 from npujax._core.products import Axes, resolve_precision
 from npujax._core.sharding import append_axis_spec, gradient_of, spec_of, varying_axes
-from npujax._ops.linear.formula import Product
+from npujax._ops.linear.formula import Operands, Product
 from npujax._ops.linear.passes import multiply
-
-_Inputs = tuple[jax.Array, jax.Array, jax.Array | None]
 
 
 def linear(
@@ -32,8 +33,7 @@ def linear(
 
 def linear_backward(grad: Array, x: Array, weight: Array) -> tuple[jax.Array, jax.Array]:
     """The gradients of `x` and `weight`, from checked arrays, with no forward pass."""
-    dx, dweight, _ = _core_backward(resolve_precision(None), (x, weight, None), grad)
-    return dx, dweight
+    return _core_backward(resolve_precision(None), grad, x, weight)
 
 
 def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None:
@@ -53,33 +53,58 @@ def _forward(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
 ) -> jax.Array:
     spec = append_axis_spec(spec_of(x)[:-1], spec_of(weight)[0])
-    return multiply(x, weight, bias, Product(((x.ndim - 1,), (1,)), precision, spec, x.dtype))
+    how = Product(((x.ndim - 1,), (1,)), precision, spec, x.dtype)
+    (y,) = multiply((Operands(x, weight, bias), how))
+    return y
 
 
-def _forward_and_save(
-    x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
-) -> tuple[jax.Array, _Inputs]:
-    return _forward(x, weight, bias, precision), (x, weight, bias)
+def _forward_and_save(x: Any, weight: Any, bias: Any, precision: Any) -> tuple[jax.Array, Any]:
+    inputs = custom_vjp_primal_tree_values((x, weight, bias))
+    # Only the structure of this is read. A frozen weight costs no product in the backward pass.
+    wanted = [() if primal.perturbed else None for primal in (x, weight)]
+    return _forward(inputs[0], inputs[1], inputs[2], precision), (inputs, wanted)
 
 
-def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> _Inputs:
-    """By hand, since autodiff would widen `grad` first, and take it off a GPU's 16-bit units."""
-    x, weight, bias = inputs
-    wide, token_axes = checks.compute_dtype(x), tuple(range(x.ndim - 1))
+def _pullback(precision: lax.PrecisionLike, saved: Any, grad: Any) -> tuple:
+    if isinstance(grad, SymbolicZero):
+        return None, None, None
+    (x, weight, bias), wanted = saved
+    dx, dweight = _gradients(precision, grad, x, weight, *(flag is not None for flag in wanted))
+    dbias = None if bias is None else gradient_of(bias, grad.astype(checks.compute_dtype(x)))
+    return dx, dweight, dbias
 
-    def gradient(primal: jax.Array, other: jax.Array, summed: Axes) -> jax.Array:
+
+def _gradients(
+    precision: lax.PrecisionLike,
+    grad: jax.Array,
+    x: jax.Array,
+    weight: jax.Array,
+    wants_dx: bool = True,
+    wants_dweight: bool = True,
+) -> tuple[Any, Any]:
+    """By hand, since autodiff would widen `grad` first, and take it off a GPU's 16-bit units.
+
+    Both come from one pass. Then XLA sees that `weight` has been read once its gradient exists,
+    and an optimizer can update it in place without a copy.
+    """
+
+    def product_for(primal: jax.Array, other: jax.Array, summed: Axes) -> tuple[Operands, Product]:
         # Inside `shard_map` a sum over devices may follow, and must come before the rounding.
         is_whole = varying_axes(primal) == varying_axes(grad)
-        how = Product(summed, precision, spec_of(primal), primal.dtype if is_whole else wide)
-        terms = multiply(grad, other, None, how)
-        return terms if is_whole else gradient_of(primal, terms)
+        dtype = primal.dtype if is_whole else checks.compute_dtype(primal)
+        return Operands(grad, other), Product(summed, precision, spec_of(primal), dtype)
 
-    dx = gradient(x, weight, ((x.ndim - 1,), (0,)))
-    dweight = gradient(weight, x, (token_axes, token_axes))
-    return dx, dweight, None if bias is None else gradient_of(bias, grad.astype(wide))
+    token_axes, pairs = tuple(range(x.ndim - 1)), []
+    if wants_dx:
+        pairs.append(product_for(x, weight, ((x.ndim - 1,), (0,))))
+    if wants_dweight:
+        pairs.append(product_for(weight, x, (token_axes, token_axes)))
+    terms = multiply(*pairs) if pairs else []
+    dx = gradient_of(x, terms[0]) if wants_dx else None
+    return dx, gradient_of(weight, terms[-1]) if wants_dweight else None
 
 
 _linear = jax.custom_vjp(_forward, nondiff_argnums=(3,))
-_linear.defvjp(_forward_and_save, _backward)
+_linear.defvjp(_forward_and_save, _pullback, symbolic_zeros=True)
 _core = jax.jit(_linear, static_argnums=3)
-_core_backward = jax.jit(_backward, static_argnums=0)
+_core_backward = jax.jit(_gradients, static_argnums=0)

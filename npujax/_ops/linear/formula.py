@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax._core import checks
 from npujax._core.products import Axes, product
 from npujax._core.sharding import broadcast_param_like
 
@@ -18,12 +17,21 @@ class Product(NamedTuple):
     dtype: Any  # The result's.
 
 
-def linear_product(
-    left: jax.Array, right: jax.Array, bias: jax.Array | None, *, how: Product, widens: bool = False
-) -> jax.Array:
-    if widens:
-        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-    out = product(left, right, how.summed, how.precision, spec=how.spec)
-    if bias is not None:
-        out += broadcast_param_like(bias.astype(checks.compute_dtype(left)), out)
-    return out.astype(how.dtype)
+class Operands(NamedTuple):
+    left: jax.Array
+    right: jax.Array
+    bias: jax.Array | None = None
+
+
+def linear_products(
+    *all_operands: Operands, products: tuple[Product, ...], widens: bool
+) -> list[jax.Array]:
+    results = []
+    for (left, right, bias), how in zip(all_operands, products, strict=True):
+        if widens:
+            left, right = left.astype(jnp.float32), right.astype(jnp.float32)
+        out = product(left, right, how.summed, how.precision, spec=how.spec)
+        if bias is not None:
+            out += broadcast_param_like(bias.astype(out.dtype), out)
+        results.append(out.astype(how.dtype))
+    return results

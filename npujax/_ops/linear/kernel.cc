@@ -1,23 +1,30 @@
 // `formula.py`'s products. Each operand is a whole array, which may lie transposed.
+#include <string>
+
 #include "npujax/_core/gemm.h"
 
 namespace npujax {
 namespace {
 
-void Product(const Call& call) {
-  const int64_t inner = call.Size("inner");
-  const auto operand = [&](const char* name, const char* flag, Shape shape) {
-    const bool transposed = call.Value(flag) != 0;
+// The product whose arrays and numbers have names that start with `prefix`.
+Gemm ProductOf(const Call& call, const std::string& prefix) {
+  const int64_t inner = call.Size(prefix + "inner");
+  const auto operand = [&](const std::string& name, Shape shape) {
+    const bool transposed = call.Value(name + "_transposed") != 0;
     return Operand{{call[name], 0, transposed ? shape.rows : shape.columns}, transposed};
   };
-  const Shape shape{call["left"].size / inner, call["right"].size / inner};
-  const Operand left = operand("left", "left_transposed", {shape.rows, inner});
-  const Operand right = operand("right", "right_transposed", {inner, shape.columns});
-  const Slice out{call["out"], 0, shape.columns};
-  Multiply(call.threads, {{out, shape, left, right, inner, call["bias"].As<float>()}});
+  const Shape shape{call[prefix + "left"].size / inner, call[prefix + "right"].size / inner};
+  const Operand left = operand(prefix + "left", {shape.rows, inner});
+  const Operand right = operand(prefix + "right", {inner, shape.columns});
+  const Slice out{call[prefix + "out"], 0, shape.columns};
+  return {out, shape, left, right, inner, call[prefix + "bias"].As<float>()};
 }
 
-const Kernel kProduct("linear_product", Product);
+const Kernel kProducts("linear_products", [](const Call& call) {
+  std::vector<Gemm> products(call.Size("count"));
+  for (size_t i = 0; i < products.size(); ++i) products[i] = ProductOf(call, std::to_string(i));
+  Multiply(call.threads, products);
+});
 
 }  // namespace
 }  // namespace npujax

@@ -1,6 +1,7 @@
 """Chooses the form of a product: XLA's, XLA's in float32, or kernel.cc."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,60 +10,54 @@ from jax import ShapeDtypeStruct
 from npujax._core import checks, native, switch
 from npujax._core.dispatch import Pass
 from npujax._core.native import Run
-from npujax._ops.linear.formula import Product, linear_product
+from npujax._ops.linear.formula import Operands, Product, linear_products
 
 # With fewer rows or columns in the result, copying the other operand costs more than it saves.
 _LEAST_SIDE = 32
 
 
 def _kernel(
-    run: Run,
-    left: jax.Array,
-    right: jax.Array,
-    bias: jax.Array | None,
-    *,
-    how: Product,
-    widens: bool,
-) -> jax.Array:
-    left_summed, right_summed = how.summed
-    rows = [size for axis, size in enumerate(left.shape) if axis not in left_summed]
-    columns = [size for axis, size in enumerate(right.shape) if axis not in right_summed]
-    (out,) = run(
-        "linear_product",
-        inputs={
-            "left": left,
-            "right": right,
-            "bias": None if bias is None else bias.astype("float32"),
-        },
-        results={"out": ShapeDtypeStruct((*rows, *columns), how.dtype)},
-        inner=left.size // math.prod(rows),
-        left_transposed=left.ndim - 1 not in left_summed,
-        right_transposed=right.ndim - 1 in right_summed,
-    )
-    return out
+    run: Run, *all_operands: Operands, products: tuple[Product, ...], widens: bool
+) -> tuple[jax.Array, ...]:
+    inputs: native.Named = {}
+    results: native.Named = {}
+    numbers: native.Named = {}
+    for i, ((left, right, bias), how) in enumerate(zip(all_operands, products, strict=True)):
+        left_summed, right_summed = how.summed
+        rows = [size for axis, size in enumerate(left.shape) if axis not in left_summed]
+        columns = [size for axis, size in enumerate(right.shape) if axis not in right_summed]
+        wide_bias = None if bias is None else bias.astype(jnp.float32)
+        inputs |= {f"{i}left": left, f"{i}right": right, f"{i}bias": wide_bias}
+        results[f"{i}out"] = ShapeDtypeStruct((*rows, *columns), how.dtype)
+        numbers[f"{i}inner"] = left.size // math.prod(rows)
+        numbers[f"{i}left_transposed"] = left.ndim - 1 not in left_summed
+        numbers[f"{i}right_transposed"] = right.ndim - 1 in right_summed
+    return run("linear_products", inputs=inputs, results=results, count=len(products), **numbers)
 
 
-def _never_widened(
-    left: jax.Array, right: jax.Array, bias: jax.Array | None, *, how: Product, widens: bool
-) -> jax.Array:
-    return linear_product(left, right, bias, how=how)
+def _never_widened(*all_operands: Operands, products: Any, widens: bool) -> list[jax.Array]:
+    return linear_products(*all_operands, products=products, widens=False)
 
 
-_in_xla = Pass(linear_product, accelerator=_never_widened)
-_with_kernel = Pass(linear_product, _kernel, _never_widened, least_size=2**17)
+_in_xla = Pass(linear_products, accelerator=_never_widened)
+_with_kernel = Pass(linear_products, _kernel, _never_widened, least_size=2**17)
 
 
-def multiply(left: jax.Array, right: jax.Array, bias: jax.Array | None, how: Product) -> jax.Array:
-    choice = switch.current()
-    inner = math.prod(left.shape[axis] for axis in how.summed[0])
-    is_static = checks.is_static(left.size, right.size)
-    is_large = is_static and min(left.size, right.size) >= _LEAST_SIDE * inner
-    is_bfloat16 = left.dtype == jnp.bfloat16
+def _is_large(operands: Operands, how: Product) -> bool:
+    sizes = operands.left.size, operands.right.size
+    inner = math.prod(operands.left.shape[axis] for axis in how.summed[0])
+    return checks.is_static(*sizes) and min(sizes) >= _LEAST_SIDE * inner
+
+
+def multiply(*pairs: tuple[Operands, Product]) -> list[jax.Array]:
+    """Several products of arrays of one dtype, in one call of the kernel if it takes them."""
+    all_operands, products = zip(*pairs, strict=True)
+    choice, is_bfloat16 = switch.current(), all_operands[0].left.dtype == jnp.bfloat16
     # Only the kernels' library can ask the CPU what it has.
     has_instructions = is_bfloat16 and choice.instruction_set and native.multiplies_bfloat16()
-    gains_by_float32 = is_large and not has_instructions
-    if not (gains_by_float32 or choice.every_size):
-        return linear_product(left, right, bias, how=how)
+    gains_by_copies = all(map(_is_large, all_operands, products)) and not has_instructions
+    if not (gains_by_copies or choice.every_size):
+        return linear_products(*all_operands, products=products, widens=False)
     # XLA's products are built for the CPU at hand, and the baseline's are not.
     form = _with_kernel if choice.every_size or choice.instruction_set != "baseline" else _in_xla
-    return form(left, right, bias, how=how, widens=is_bfloat16 and gains_by_float32)
+    return form(*all_operands, products=products, widens=is_bfloat16 and gains_by_copies)

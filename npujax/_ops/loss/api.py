@@ -65,8 +65,8 @@ def checked(
         outside = host[((host < 0) | (host >= classes)) & (host != ignore_index)]
         if outside.size:
             raise IndexError(
-                f"{labels_name} holds {outside[0]}, which is neither one of the {classes} classes of"
-                f" {logits_name} nor the ignore_index, {ignore_index}"
+                f"{labels_name} holds {outside[0]}, which is neither one of the {classes} classes"
+                f" of {logits_name} nor the ignore_index, {ignore_index}"
             )
     return (
         logits,
@@ -120,7 +120,9 @@ def _losses_and_save(logits: jax.Array, labels: jax.Array, weight: jax.Array) ->
 
 
 def _pullback(saved: Any, grads: Losses) -> tuple[jax.Array, None, jax.Array]:
-    return passes.backward(*saved, grads), None, formula.weight_gradient(*saved, grads)
+    logits, labels, weight, normalizer = saved
+    dlogits = passes.backward(logits, labels, weight, normalizer, grads)
+    return dlogits, None, formula.weight_gradient(logits, labels, weight, normalizer, grads)
 
 
 _losses.defvjp(_losses_and_save, _pullback)

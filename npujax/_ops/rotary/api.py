@@ -34,7 +34,8 @@ def check_inputs(**arrays: Any) -> None:
     checks.alike(**{cos_name: cos, sin_name: sin})
     if cos.ndim != x.ndim or cos.shape[-1] != x.shape[-1]:
         raise ValueError(
-            f"{cos_name} must have the rank and the last axis of {x_name}, {x.shape}, got {cos.shape}"
+            f"{cos_name} must have the rank and the last axis of {x_name}, {x.shape},"
+            f" got {cos.shape}"
         )
     checks.broadcasts(cos_name, cos, x.shape, f"that of {x_name}")
 

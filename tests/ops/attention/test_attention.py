@@ -64,9 +64,9 @@ def check(f, arrays, seen, bias_shape=None, kept=1.0):
     got = with_gradients(ours, grads, *arguments)
     exact = in_pytorch(partial(torch_attention, seen=seen, kept=kept), grads, *arguments)
     assert [a.dtype for a in jax.tree.leaves(got)] == [dtype, wide, *(a.dtype for a in arguments)]
-    # On accelerators the weights are rounded. Everywhere the backward pass reads the rounded result.
+    # On accelerators the weights are rounded. The backward pass reads the rounded result.
     assert_near(got[: 5 if bias_shape else 4], exact[: 5 if bias_shape else 4], 8, True)
-    # These two are sums over every query, whose terms cancel. The second is `query . dquery / scale`.
+    # These two are sums over all queries, whose terms cancel. The last is `query . dquery / scale`.
     terms = np.abs(f64(query) * exact[1]).sum() / arguments[-1]
     from_rounded_out = 8 * float(jnp.finfo(dtype).eps) * np.sqrt(query.size)
     assert_rounded_once(got[5], exact[5], extra=from_rounded_out)
