@@ -42,6 +42,10 @@ struct Call {
   int64_t Size(std::string_view name) const { return static_cast<int64_t>(Value(name)); }
 };
 
+// Whether this is an AMD CPU with AVX-512's bfloat16 dot product. Some forms of the kernels are
+// left to that kind, on which they were measured.
+bool IsAmdWithBFloat16();
+
 // A global one of these makes `run` callable by `name`.
 struct Kernel {
   Kernel(std::string_view name, void (*run)(const Call&)) noexcept;

@@ -127,4 +127,14 @@ EXPORT bool npujax_multiplies_bfloat16() {
 #endif
 }
 
+bool IsAmdWithBFloat16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") && npujax_multiplies_bfloat16();
+#else
+  return false;
+#endif
+}
+
+EXPORT bool npujax_is_amd_with_bfloat16() { return IsAmdWithBFloat16(); }
+
 }  // namespace npujax

@@ -6,7 +6,8 @@ namespace npujax {
 namespace {
 
 constexpr int64_t kMostRows = 768, kPassingRows = 48;
-constexpr int64_t kBlockValues = 768 * int64_t{192};  // The most in a block of `right`.
+constexpr int64_t kBlockFloats = 768 * int64_t{192};  // The most in a block of `right`.
+constexpr bool kCanPair = kLanes == 16;
 constexpr int64_t kLeastWork = 1 << 20;  // The multiplications that are worth another thread.
 
 int64_t WorkOf(const Gemm& product) {
@@ -21,9 +22,16 @@ int64_t PieceSize(int64_t size, int64_t count, int64_t unit) {
   return size == 0 ? unit : CeilDiv(CeilDiv(size, count), unit) * unit;
 }
 
-// The rows in a block of `right`.
+// The values along `inner` that a float of scratch holds: 2 if they are multiplied in pairs.
+int64_t PackingOf(const Gemm& product) {
+  const bool is_bfloat16 = product.left.slice.array.dtype == Dtype::kBFloat16;
+  return kCanPair && is_bfloat16 && IsAmdWithBFloat16() ? 2 : 1;
+}
+
+// The rows of `right` in a block.
 int64_t StepOf(const Gemm& product) {
-  return PieceSize(product.inner, CeilDiv(product.inner, kBlockValues / MostColumns(product)), 16);
+  const int64_t most = PackingOf(product) * kBlockFloats / MostColumns(product);
+  return PieceSize(product.inner, CeilDiv(product.inner, most), 16);
 }
 
 // The shape of a product's pieces. If they are few, their number is a multiple of `threads`.
@@ -53,12 +61,24 @@ Gemm PieceOf(const Gemm& whole, int64_t row, int64_t column, Shape most) {
   return piece;
 }
 
-void ReadOperand(Operand operand, Shape shape, Matrix to) {
+// `inner` is the way in which the operand's summed axis runs.
+void ReadOperand(Operand operand, Shape shape, Neighbours inner, bool in_pairs, Matrix to) {
   if (operand.transposed) {
-    ReadTransposed(operand.slice, {shape.columns, shape.rows}, to);
-  } else {
-    Read(operand.slice, shape, to);
+    shape = {shape.columns, shape.rows};
+    inner = inner == Neighbours::kInRow ? Neighbours::kInColumn : Neighbours::kInRow;
   }
+  if constexpr (kCanPair) {
+    if (in_pairs) return ReadPairs(operand.slice, shape, inner, operand.transposed, to);
+  }
+  (operand.transposed ? ReadTransposed : Read)(operand.slice, shape, to);
+}
+
+void Product(Matrix sums, Shape shape, Strided left, Matrix right, int64_t inner, bool in_pairs,
+             bool adds) {
+  if constexpr (kCanPair) {
+    if (in_pairs) return ProductOfPairs(sums, shape, left, right, CeilDiv(inner, 2), adds);
+  }
+  (adds ? AddProduct : SetProduct)(sums, shape, left, right, inner);
 }
 
 void AddBias(Matrix sums, Shape shape, const float* bias) {
@@ -79,17 +99,19 @@ class Worker {
   void Run(const Gemm& task) {
     const int64_t columns = task.shape.columns, step = StepOf(task);
     const bool is_in_place = task.out.array.dtype == Dtype::kFloat32 && columns % kLanes == 0;
+    const bool in_pairs = PackingOf(task) == 2;
     for (int64_t k = 0; k == 0 || k < task.inner; k += step) {
       const int64_t inner = std::min(step, task.inner - k);
-      ReadOperand(From(task.right, k, 0), {inner, columns}, right_);
+      ReadOperand(From(task.right, k, 0), {inner, columns}, Neighbours::kInColumn, in_pairs,
+                  right_);
       for (int64_t row = 0; row < task.shape.rows; row += kPassingRows) {
         const Shape shape{std::min(kPassingRows, task.shape.rows - row), columns};
-        const Strided left = Left(From(task.left, row, k), {shape.rows, inner});
+        const Strided left = Left(From(task.left, row, k), {shape.rows, inner}, in_pairs);
         const Slice out = task.out.From(row, 0);
         // Sums that are finished in one step can all use the same scratch.
         const Matrix sums = is_in_place ? Matrix{out.array.As<float>() + out.offset, out.stride}
                                         : sums_.From(inner < task.inner ? row : 0, 0);
-        (k == 0 ? SetProduct : AddProduct)(sums, shape, left, right_, inner);
+        Product(sums, shape, left, right_, inner, in_pairs, k > 0);
         if (k + inner < task.inner) continue;
         if (task.bias) AddBias(sums, shape, task.bias);
         if (!is_in_place) Write(sums, shape, out);
@@ -98,11 +120,11 @@ class Worker {
   }
 
  private:
-  Strided Left(Operand left, Shape shape) const {
+  Strided Left(Operand left, Shape shape, bool in_pairs) const {
     if (!left.transposed && left.slice.array.dtype == Dtype::kFloat32) {
       return {left.slice.array.As<float>() + left.slice.offset, left.slice.stride, 1};
     }
-    ReadOperand(left, shape, left_);
+    ReadOperand(left, shape, Neighbours::kInRow, in_pairs, left_);
     return left_.AsLeft();
   }
 
@@ -127,7 +149,7 @@ void Multiply(const Threads& threads, const std::vector<Gemm>& products) {
       }
     }
     largest = {std::max(largest.rows, piece.rows), std::max(largest.columns, piece.columns)};
-    most_step = std::max(most_step, StepOf(product));
+    most_step = std::max(most_step, StepOf(product) / PackingOf(product));
   }
   // The small tasks come last, so that the threads end together.
   std::sort(tasks.begin(), tasks.end(),

@@ -62,4 +62,10 @@ void Write(Matrix from, Shape shape, Slice to);
 
 void Fill(Matrix matrix, Shape shape, float value);
 
+// For AVX-512's bfloat16 dot product, each float of an operand holds two values that are neighbours
+// along `inner`. An odd one out is paired with a zero. Only the AVX-512 library has these two.
+enum class Neighbours : uint8_t { kInRow, kInColumn };
+void ReadPairs(Slice from, Shape shape, Neighbours neighbours, bool transposes, Matrix to);
+void ProductOfPairs(Matrix out, Shape shape, Strided left, Matrix right, int64_t pairs, bool adds);
+
 }  // namespace npujax

@@ -62,6 +62,7 @@ def _library(instruction_set: str) -> ctypes.CDLL:
         raise KernelsMissingError(f"the CPU kernels cannot be loaded: {error}") from None
     library.npujax_instruction_sets.restype = ctypes.c_char_p
     library.npujax_multiplies_bfloat16.restype = ctypes.c_bool
+    library.npujax_is_amd_with_bfloat16.restype = ctypes.c_bool
     library.npujax_run_on_host.restype = ctypes.c_bool
     handler = jax.ffi.pycapsule(library.npujax_run_for_xla)
     jax.ffi.register_ffi_target(f"npujax_{instruction_set}", handler, platform="cpu")
@@ -76,6 +77,11 @@ def instruction_sets() -> list[str]:
 def multiplies_bfloat16() -> bool:
     """Whether this CPU has instructions for that. It may raise `KernelsMissingError`."""
     return _library("baseline").npujax_multiplies_bfloat16()
+
+
+def is_amd_with_bfloat16() -> bool:
+    """Whether it is also AMD's. There the AVX-512 kernels' products use those instructions."""
+    return _library("baseline").npujax_is_amd_with_bfloat16()
 
 
 def _given(named: Named | None) -> Named:

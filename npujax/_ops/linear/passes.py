@@ -49,15 +49,25 @@ def _is_large(operands: Operands, how: Product) -> bool:
     return checks.is_static(*sizes) and min(sizes) >= _LEAST_SIDE * inner
 
 
+def _kernel_is_faster(instruction_set: str | None, dtype: Any) -> bool:
+    """XLA's products use all that the CPU at hand has, and a narrower kernel may not."""
+    if instruction_set in (None, "baseline"):
+        return False
+    if dtype == jnp.bfloat16 and native.multiplies_bfloat16():
+        return instruction_set == "avx512" and native.is_amd_with_bfloat16()
+    return True
+
+
 def multiply(*pairs: tuple[Operands, Product]) -> list[jax.Array]:
     """Several products of arrays of one dtype, in one call of the kernel if it takes them."""
     all_operands, products = zip(*pairs, strict=True)
-    choice, is_bfloat16 = switch.current(), all_operands[0].left.dtype == jnp.bfloat16
+    choice, dtype = switch.current(), all_operands[0].left.dtype
+    are_large = all(map(_is_large, all_operands, products))
     # Only the kernels' library can ask the CPU what it has.
-    has_instructions = is_bfloat16 and choice.instruction_set and native.multiplies_bfloat16()
-    gains_by_copies = all(map(_is_large, all_operands, products)) and not has_instructions
-    if not (gains_by_copies or choice.every_size):
-        return linear_products(*all_operands, products=products, widens=False)
-    # XLA's products are built for the CPU at hand, and the baseline's are not.
-    form = _with_kernel if choice.every_size or choice.instruction_set != "baseline" else _in_xla
-    return form(*all_operands, products=products, widens=is_bfloat16 and gains_by_copies)
+    has_instructions = choice.instruction_set is not None and native.multiplies_bfloat16()
+    widens = are_large and dtype == jnp.bfloat16 and not has_instructions
+    if choice.every_size or (are_large and _kernel_is_faster(choice.instruction_set, dtype)):
+        return _with_kernel(*all_operands, products=products, widens=widens)
+    if widens:
+        return _in_xla(*all_operands, products=products, widens=True)
+    return linear_products(*all_operands, products=products, widens=False)

@@ -12,13 +12,11 @@ inline bool IsAligned(const Array& array) {
 
 #if defined(__AVX512F__)
 
-// Whether to stream `result`, whose rows have `width` values. They must be whole cache lines. It is
-// left to the kind of CPU on which it was measured.
+// Whether to stream `result`, whose rows have `width` values. They must be whole cache lines.
 inline bool SuitsStreaming(const Array& result, int64_t width) {
   const int64_t value_bytes = result.dtype == Dtype::kFloat32 ? 4 : 2;
   const bool whole_lines = IsAligned(result) && width * value_bytes % 64 == 0;
-  const bool cpu_suits = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
-  return cpu_suits && whole_lines && result.size * value_bytes >= 1 << 24;
+  return IsAmdWithBFloat16() && whole_lines && result.size * value_bytes >= 1 << 24;
 }
 
 // Other threads see these once `ForChunks` has counted the chunk, as that is a locked instruction.

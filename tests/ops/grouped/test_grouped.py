@@ -64,6 +64,16 @@ def test_sizes_around_each_tile_and_block(sizes, rest, inner, columns):
     check(sizes, rest, inner, columns)
 
 
+@pytest.mark.usefixtures("implementation")
+def test_an_odd_count_of_bfloat16_terms_takes_in_no_neighbour():
+    lhs = jnp.ones((4, 3), jnp.bfloat16).at[3].set(jnp.nan)
+    rhs = jnp.ones((2, 3, 5), jnp.bfloat16).at[1].set(jnp.nan)
+    out, pull = jax.vjp(partial(npujax.grouped_matmul, group_sizes=[3, 1]), lhs, rhs)
+    dlhs, drhs = pull(out)
+    for got, expected in ((out[:3], 3), (dlhs[:3], 15), (drhs[0], 9)):
+        np.testing.assert_array_equal(f64(got), expected)
+
+
 @pytest.mark.parametrize(
     ("sizes", "expected"),
     [([-5, 1, 9], [20, 60, 90]), ([2**31 - 1] * 3, [10, 20, 30]), ([0, 1, -1], [20, 0, 0])],

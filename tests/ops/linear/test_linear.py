@@ -69,10 +69,11 @@ def precisions(**options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("tokens", "inner", "outer"), [(769, 33, 193), (49, 800, 600), (300, 577, 7)]
+    ("tokens", "inner", "outer"), [(769, 33, 193), (49, 1601, 600), (531, 577, 7)]
 )
-def test_sizes_around_each_piece_and_block(tokens, inner, outer):
-    check((tokens,), inner, outer, np.float32)
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16])
+def test_sizes_around_each_piece_and_block(tokens, inner, outer, kind):
+    check((tokens,), inner, outer, kind)
 
 
 def test_precision_is_true_float32_unless_the_user_chooses():
