@@ -115,11 +115,11 @@ def test_attention_with_batch_and_heads_split_gathers_nothing(mode, packed):
     def f(query, key, value, sink):
         options = {"is_causal": True, "sink": sink, "return_residual": True}
         if packed:
-            return npujax.packed_attention(query, key, value, [100, 0, 190], **options)
+            return npujax.packed_attention(query, key, value, [200, 0, 320], **options)
         return npujax.attention(query, key, value, **options)
 
     lead, spec = ((), P(None, "b")) if packed else ((2,), P("a", None, "b"))
-    arrays = [normal(seed, (*lead, 300, heads, 8)) for seed, heads in enumerate((4, 2, 2))]
+    arrays = [normal(seed, (*lead, 530, heads, 8)) for seed, heads in enumerate((4, 2, 2))]
     program = check(mode, f, [*arrays, normal(3, 4)], [spec] * 3 + [P("b")], (spec, spec))
     assert not MOVES_DATA.search(program)
 

@@ -51,12 +51,12 @@ class Form(NamedTuple):
     widens: bool  # A CPU multiplies float32 faster than 16 bits, and an accelerator slower.
 
 
-FOR_CPUS, FOR_ACCELERATORS = Form(block=128, widens=True), Form(block=1024, widens=False)
+FOR_CPUS, FOR_ACCELERATORS = Form(block=256, widens=True), Form(block=512, widens=False)
 
 
 @dataclass(frozen=True)
 class _Block:
-    """Some consecutive queries, against every key."""
+    """Some consecutive queries, against every key. `key` and `value` are `[B, K, Sk, d]`."""
 
     inputs: Inputs
     reach: Reach
@@ -81,28 +81,30 @@ class _Block:
 
     def grouped(self, array: jax.Array, axis: int) -> jax.Array:
         """The query heads' `axis` as `h` and `g`."""
-        key_heads = self.inputs.key.shape[2]
+        key_heads = self.inputs.key.shape[1]
         heads = key_heads, array.shape[axis] // key_heads
         return array.reshape(*array.shape[:axis], *heads, *array.shape[axis + 1 :])
 
     def with_keys(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
-        """`[B, q, N, d]` and `[B, Sk, K, d]` to `[B, N, q, Sk]`."""
-        products = self.product("bqhgd,bkhd->bhgqk", self.grouped(per_query, 2), per_key)
+        """`[B, q, N, d]` and `[B, K, Sk, d]` to `[B, N, q, Sk]`."""
+        products = self.product(
+            "bhgqd,bhkd->bhgqk", self.grouped(per_query.swapaxes(1, 2), 1), per_key
+        )
         return lax.collapse(products, 1, 3)
 
     def over_keys(self, weights: jax.Array, per_key: jax.Array) -> jax.Array:
-        sums = self.product("bhgqk,bkhd->bqhgd", self.grouped(weights, 1), per_key)
-        return lax.collapse(sums, 2, 4)
+        sums = self.product("bhgqk,bhkd->bhgqd", self.grouped(weights, 1), per_key)
+        return lax.collapse(sums, 1, 3).swapaxes(1, 2)
 
     def over_queries(self, weights: jax.Array, per_query: jax.Array) -> jax.Array:
-        operands = self.grouped(weights, 1), self.grouped(per_query, 2)
-        return self.product("bhgqk,bqhgd->bkhd", *operands)
+        operands = self.grouped(weights, 1), self.grouped(per_query.swapaxes(1, 2), 1)
+        return self.product("bhgqk,bhgqd->bhkd", *operands)
 
     def of_each_query(self, values: jax.Array) -> jax.Array:
         return self.rows(values, 0)[None, None, :, None]
 
     def key_numbers(self) -> jax.Array:
-        return jnp.arange(self.inputs.key.shape[1], dtype=jnp.int32)[None, None, None, :]
+        return jnp.arange(self.inputs.key.shape[2], dtype=jnp.int32)[None, None, None, :]
 
     def seeing(self, array: jax.Array) -> jax.Array:
         """These rows, but zero for a query with no span, which may be padding that holds NaN."""
@@ -151,7 +153,8 @@ def _over_blocks(
     key, value = (jnp.where(is_used[None, :, None, None], a, 0) for a in (inputs.key, inputs.value))
     if form.widens:
         key, value = key.astype(inputs.scale.dtype), value.astype(inputs.scale.dtype)
-    inputs = inputs._replace(key=key, value=value)
+    # Otherwise XLA transposes them again for each block.
+    inputs = inputs._replace(key=key.swapaxes(1, 2), value=value.swapaxes(1, 2))
 
     def advance(first: Any, size: Any, state: Any) -> Any:
         return step(_Block(inputs, reach, precision, first, size), state)
@@ -234,14 +237,15 @@ def attention_backward(
 
     zeros = Terms(
         dquery=jnp.zeros_like(query),
-        dkey=jnp.zeros_like(key, dtype),
-        dvalue=jnp.zeros_like(value, dtype),
+        dkey=jnp.zeros_like(key.swapaxes(1, 2), dtype),
+        dvalue=jnp.zeros_like(value.swapaxes(1, 2), dtype),
         dlogits=jnp.zeros(logits_shape(query, key), dtype) if wants_dlogits else None,
         dscale=jnp.zeros_like(mean_dweight),
         mean_dweight=mean_dweight,
     )
     terms = _over_blocks(step, zeros, inputs, reach, precision, form)
-    return terms._replace(dkey=terms.dkey.astype(key.dtype), dvalue=terms.dvalue.astype(key.dtype))
+    dkey, dvalue = (sums.swapaxes(1, 2).astype(key.dtype) for sums in (terms.dkey, terms.dvalue))
+    return terms._replace(dkey=dkey, dvalue=dvalue)
 
 
 def logits_shape(query: Any, key: Any) -> tuple[int, ...]:

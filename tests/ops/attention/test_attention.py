@@ -130,7 +130,7 @@ def test_each_window_and_the_queries_that_see_nothing(options, window):
         (1, 300, 8, 1, 16, 16),
         (63, 95, 1, 1, 1, 1),
         (65, 97, 3, 3, 17, 15),
-        (300, 290, 6, 2, 80, 33),
+        (530, 520, 6, 2, 80, 33),
     ],
 )
 @pytest.mark.usefixtures("implementation")
@@ -141,11 +141,11 @@ def test_sizes_around_each_strip_and_block(sizes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(100,), (130, 1), (2, 1, 1, 100), (2, 4, 130, 100)])
+@pytest.mark.parametrize("shape", [(100,), (260, 1), (2, 1, 1, 100), (2, 4, 260, 100)])
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_each_way_to_share_a_bias_and_a_mask(shape):
     mask = normal(7, shape) > -0.5
-    check(partial(npujax.attention, mask=mask), inputs((2,), 130, 100), mask, shape)
+    check(partial(npujax.attention, mask=mask), inputs((2,), 260, 100), mask, shape)
 
 
 @pytest.mark.usefixtures("implementation")
@@ -174,12 +174,12 @@ def packed_seen(query_lengths, key_lengths, shape, corner):
 @pytest.mark.parametrize(
     ("query_lengths", "key_lengths"),
     quick_and_slow(
-        [([2, 0, 5, 3], [4, 3, 2, 0]), ([100, 1, 70], [90, 120, 7])], ([2, 0, 5, 3], [4, 3, 2, 0])
+        [([2, 0, 5, 3], [4, 3, 2, 0]), ([100, 1, 170], [90, 120, 7])], ([2, 0, 5, 3], [4, 3, 2, 0])
     ),
 )
 @pytest.mark.usefixtures("implementation")
 def test_any_packed_sequences_attend_within_themselves(query_lengths, key_lengths):
-    shape, mask = (sum(query_lengths) + 2, sum(key_lengths) + 3), normal(7, (101, 120)) > -1
+    shape, mask = (sum(query_lengths) + 2, sum(key_lengths) + 3), normal(7, (171, 120)) > -1
     options = {"query_lengths": query_lengths, "key_lengths": key_lengths, "mask": mask}
     options |= {"is_causal": True, "align": "bottom_right"}
 
@@ -226,12 +226,8 @@ def test_new_lengths_compile_nothing_and_wrong_ones_are_refused(caplog):
 def kept_share(f, lead, queries, keys, heads):
     """What dropout multiplies each weight by, read off with values that are an identity."""
     query, key = jnp.zeros((*lead, queries, heads, 1)), jnp.zeros((*lead, keys, 1, 1))
-    out, lse = f(
-        query,
-        key,
-        key + jnp.eye(keys).reshape(*[1] * len(lead), keys, 1, keys),
-        return_residual=True,
-    )
+    value = key + jnp.eye(keys).reshape(*[1] * len(lead), keys, 1, keys)
+    out, lse = f(query, key, value, return_residual=True)
     return (f64(out) * np.exp(f64(lse))[..., None]).swapaxes(-2, -3)
 
 
@@ -267,11 +263,9 @@ def test_dropout_follows_its_key():
 def test_memory_is_linear(packed):
     def temporaries(tokens):
         def total(arrays, lengths):
-            f = (
-                partial(npujax.packed_attention, query_lengths=lengths)
-                if packed
-                else npujax.attention
-            )
+            f = npujax.attention
+            if packed:
+                f = partial(npujax.packed_attention, query_lengths=lengths)
             return f(*arrays, is_causal=True, sink=jnp.ones(2)).sum()
 
         arrays = [jax.ShapeDtypeStruct((tokens, 2, 16), jnp.float32)] * 3
