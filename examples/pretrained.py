@@ -106,6 +106,7 @@ class Pretrained:
             (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
             weights = staging / "model.safetensors"
             safetensors.numpy.save_file(self.tensors(params), weights, {"format": "pt"})
+            shutil.copymode(staging / "config.json", weights)  # safetensors makes it private.
             for path in (path for pattern in COMPANIONS for path in self.folder.glob(pattern)):
                 shutil.copyfile(path, staging / path.name)
             for path in list(staging.iterdir()):
