@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import npujax
 from npujax import compat, nnx, optim, reference
-from tests.helpers import bits, f64, normal
+from tests.helpers import bits, f64, normal, quick_and_slow
 from tests.nnx.cases import LAYERS
 from tests.ops.table import ASCEND, OPERATORS
 from tests.optim.cases import TRANSFORMS
@@ -111,7 +111,7 @@ def test_no_spoiled_argument(name):
     check(name, valid_arguments(name))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", quick_and_slow(CASES, *OPERATORS, *TRANSFORMS, *LAYERS))
 @settings(max_examples=40)
 @given(data=st.data())
 def test_one_spoiled_argument(name, data):
@@ -121,9 +121,8 @@ def test_one_spoiled_argument(name, data):
     check(name, arguments, key)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(reference.__all__) - {"fast_gelu"})
-)  # Any shape suits it.
+# Any shape suits `fast_gelu`.
+@pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"fast_gelu"}))
 def test_a_huge_array_of_the_wrong_shape_is_refused_before_it_is_copied(name):
     arguments = valid_arguments(name)
     key = next(iter(CASES[name].shapes))

@@ -76,6 +76,7 @@ def test_a_transformation_keeps_the_kernels(name, transformation):
     assert kernels_in(partial(both_ways, transformed), *op.arrays()) == forward | backward
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.usefixtures("widest_kernel")
 def test_exports_other_platforms_and_float64_get_no_kernel(name):

@@ -38,6 +38,7 @@ def test_the_parameters_have_the_operators_names_and_layouts():
     assert layout(Embed(7, 2, rngs=rngs())) == {"weight": ((7, 2), F32)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", quick_and_slow([F32, BF16, jnp.float16], BF16))
 @pytest.mark.parametrize("dtype", [None, BF16])
 @pytest.mark.parametrize("param_dtype", [F32, BF16])

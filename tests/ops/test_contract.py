@@ -85,6 +85,7 @@ def test_jit_vmap_scan_and_checkpoint(op, f, kind):
             chex.assert_trees_all_close(*wide, rtol=0, atol=float(jnp.finfo(kind).eps) * scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [jax.vmap, jax.checkpoint, lambda f: lambda *a: lax.map(lambda a: f(*a), a)],
@@ -195,6 +196,7 @@ def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
     assert len(cores) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_NUMBERS)
 def test_traced_numbers(name):
     op = OPERATORS[name]

@@ -135,6 +135,7 @@ def test_in_multi_steps(make, standard_promotion):
     assert_same(params, run(make(0.1), tree(0), means)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
 def test_16_bit_parameters_in_multi_steps(make, kind, standard_promotion):
     grads = [tree(seed, kind) for seed in (1, 2)]
@@ -145,6 +146,7 @@ def test_16_bit_parameters_in_multi_steps(make, kind, standard_promotion):
         assert_allclose(f64(params[key]), f64(expected[key]), atol=2 * float(jnp.finfo(kind).eps))
 
 
+@pytest.mark.slow
 def test_in_apply_if_finite(make, dtype, standard_promotion):
     good = [tree(seed, dtype) for seed in (1, 2)]
     bad = {**good[0], "b": jnp.full(3, jnp.nan, dtype)}

@@ -71,6 +71,7 @@ def test_the_compensation_is_what_the_rounding_lost(kind):
     assert_rounded_once(state.compensation, wanted - f64(got), 0.003 + np.abs(f64(carried)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 @pytest.mark.usefixtures("implementation")
 def test_the_norm_of_sizes_around_each_vector_and_chunk(kind):

@@ -97,6 +97,7 @@ def test_any_values_in_a_mix_of_dtypes(variant, shape, dtypes, seed, beta1, beta
     check(variant, inputs(shape, dtypes, seed=seed), beta1=beta1, beta2=beta2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", quick_and_slow(NATIVE_DTYPES, BF16))
 def test_sizes_around_each_vector_and_chunk(kind):
     for size in [*VECTOR_SIZES, *around(2**16), 2**17 + 37]:

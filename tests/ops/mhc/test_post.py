@@ -94,6 +94,7 @@ def test_the_sum_runs_over_the_first_index():
     np.testing.assert_array_equal(y, [[100], [1], [10]])
 
 
+@pytest.mark.slow
 # At this size a kernel's chunk holds 9 tokens.
 @pytest.mark.parametrize("lead", [*zip(around(9)), (3, 7)])
 def test_token_counts_around_a_chunk(lead):
@@ -108,6 +109,7 @@ def test_large_results(kind, width):
     check(inputs((2700,), 3, width, kind))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [jax.vmap, jax.checkpoint, lambda f: lambda *a: jax.lax.map(lambda a: f(*a), a)],

@@ -141,6 +141,7 @@ def check_by_chain_rule(tokens, n, width, kind, wrap=lambda f: f):
         assert_rounded_once(got, by_token.sum(0), np.abs(by_token).sum(0).max())
 
 
+@pytest.mark.slow
 # A kernel takes 24 tokens and 1024 columns at a time, and splits narrow streams from 512 tokens.
 @pytest.mark.parametrize(
     ("tokens", "n", "width", "kind"),

@@ -66,6 +66,7 @@ def test_widths_around_each_vector(kind, p):
         assert list(check(normal(0, (3, dim), kind), [0, 2], 1e-3, p)) == [True, False, True]
 
 
+@pytest.mark.slow
 # At this width a kernel's chunk holds 64 named rows, or 1024 copied ones.
 @pytest.mark.parametrize("count", around(64))
 def test_counts_around_a_chunk(count):

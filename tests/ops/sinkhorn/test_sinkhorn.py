@@ -50,6 +50,7 @@ def test_any_values_and_epsilon_in_odd_shapes(lead, n, num_iters, seed, eps):
     check(normal(seed, (*lead, n, n)), eps=eps, num_iters=num_iters)
 
 
+@pytest.mark.slow
 # A lane of a vector is a token. At this size a kernel's chunk holds 364 to 368 of them.
 @pytest.mark.parametrize("tokens", quick_and_slow([*around(4, 8, 16), 364, 365, 368, 369], 17, 369))
 def test_token_counts_around_each_vector_and_chunk(tokens):
