@@ -94,10 +94,10 @@ CHECKS = {
     "rotary_mul, both ways": Check(both_ways(npujax.rotary_mul, 1), [HEADS, TABLE, TABLE], 2, 4),
     # One float32 array of all the logits would be 14336 MiB.
     "attention, both ways": Check(
-        both_ways(causal(npujax.attention)), [HEADS] * 3, 10, 6000, loops=2
+        both_ways(causal(npujax.attention)), [HEADS] * 3, 11, 3300, loops=2
     ),
     "packed_attention, both ways": Check(
-        both_ways(causal(npujax.packed_attention), 3), [*[HEADS] * 3, SIZES], 10, 6000, loops=2
+        both_ways(causal(npujax.packed_attention), 3), [*[HEADS] * 3, SIZES], 11, 3300, loops=2
     ),
     "softmax, both ways": Check(both_ways(causal(npujax.scaled_masked_softmax)), [SCORES], 3, 4),
     "grouped_matmul, both ways": Check(

@@ -93,12 +93,15 @@ def advance(request):
 
 
 def pytest_collection_modifyitems(items):
-    def repeats_the_formula(item):
+    def adds_nothing(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         names = [value for value in params.values() if isinstance(value, str)]
+        if "widths_around_each_vector" in item.name:  # Only a kernel has vectors.
+            return "formula" in names or "accelerator" in names
+        # In float64 a kernel's test would run the formula again.
         return params.get("dtype") == "float64" and any(n in INSTRUCTION_SETS for n in names)
 
-    items[:] = [item for item in items if not repeats_the_formula(item)]
+    items[:] = [item for item in items if not adds_nothing(item)]
 
 
 @pytest.fixture(params=["float32", pytest.param("float16", marks=SLOW), "bfloat16", "float64"])

@@ -93,7 +93,8 @@ def _by_name(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> dict[str, 
 
 def _check(name: str, rule: _Rule, arguments: dict[str, Any]) -> torch.device:
     """Returns the device that the tensors are on."""
-    devices = [a.device for a in jax.tree.leaves(arguments) if isinstance(a, Tensor)]
+    leaves = jax.tree.leaves(list(arguments.values()))
+    devices = [leaf.device for leaf in leaves if isinstance(leaf, Tensor)]
     card.require(bool(devices), f"{name} needs a tensor", "empty lists")
     device = _devices.common(devices)
     if device.type != "npu":

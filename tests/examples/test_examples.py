@@ -125,7 +125,7 @@ def test_the_default_run_trains_on_the_kernels():
     run = Run(Recipe(Config(), 100))
     batch = jax.device_put(np.zeros((run.recipe.batch, CONTEXT + 1), np.int32), run.split)
     families = {name.split("_")[0] for name in kernels_in(run._step, run.params, run.state, batch)}
-    assert families == {"adam", "mhc", "renorm", "sinkhorn"}
+    assert families == {"adam", "linear", "mhc", "renorm", "sinkhorn"}
 
 
 def test_gain_takes_the_product_in_the_order_of_the_layers():

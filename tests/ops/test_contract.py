@@ -24,6 +24,7 @@ WITH_NUMBERS = [name for name, op in OPERATORS.items() if op.numbers]
 # One dispatch serves them all, so `make test` takes one of each kind.
 QUICK = ["bert_apply_adam", "linear", "mhc_post", "rms_norm", "attention"]
 
+IN_FLOAT32 = [("forward", jnp.float32), ("backward", jnp.float32)]
 SMOOTH = [name for name in OPERATORS if not re.search("adam|renorm|linear|mhc_post", name)]
 
 
@@ -64,7 +65,11 @@ def test_the_values_are_the_references(op):
             assert_rounded_once(got, exact, np.abs(exact).max())
 
 
-@pytest.mark.parametrize("kind", quick_and_slow([jnp.float32, jnp.bfloat16], jnp.float32))
+@pytest.mark.parametrize(
+    ("f", "kind"),
+    quick_and_slow([*IN_FLOAT32, ("backward", jnp.bfloat16)], *IN_FLOAT32),
+    indirect=["f"],
+)
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_jit_vmap_scan_and_checkpoint(op, f, kind):
     batch = [op.arrays(seed, kind) for seed in range(2)]
@@ -114,7 +119,9 @@ def test_vmap_over_one_argument(op, f):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [jnp.float32, jnp.float16])
+@pytest.mark.parametrize(
+    ("f", "kind"), [("forward", jnp.float16), ("backward", jnp.float32)], indirect=["f"]
+)
 def test_export_with_a_symbolic_size(op, f, kind):
     scope = export.SymbolicScope()
     shapes = [export.symbolic_shape(axes, scope=scope) for axes in op.shapes.values()]

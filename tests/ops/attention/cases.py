@@ -78,7 +78,8 @@ OPERATORS = [
     Case(
         npujax.packed_attention,
         without_dropout(reference.packed_attention),
-        {"query": "t,2,3", "key": "t,1,3", "value": "t,1,2"},
+        # Without a sink, these positive values make the query's gradient cancel to a few digits.
+        {"query": "t,2,3", "key": "t,1,3", "value": "t,1,2", "sink": "2"},
         {"scale": 0.5},
         per_token={"query_lengths": split_unevenly},
         is_tokenwise=False,
