@@ -207,7 +207,10 @@ INLINE Vec Store(Float16* to, int64_t count, Vec a) {
 }
 
 // Starts bringing the line at `address` to the second-level cache.
-INLINE void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void Prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");  // Otherwise GCC drops the calls of a function that only prefetches.
+}
 
 // Returns `f(data)`, with the data of an array of floats as a pointer to its own type.
 template <class F>

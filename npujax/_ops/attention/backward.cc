@@ -122,6 +122,7 @@ class Worker {
     strip.Locate(problem_, pair, index);
     strip.ReadRows(problem_.query, problem_.width, strip.queries);
     strip.ReadRows(dout, width, strip.douts);
+    strip.PrefetchRows(out, width);
     Transpose(strip.queries, {strip.size, problem_.width}, strip.queries_transposed);
     Transpose(strip.douts, {strip.size, width}, strip.douts_transposed);
     Fill(strip.dqueries, {strip.size, problem_.width}, 0);
@@ -193,6 +194,7 @@ class Worker {
     const int64_t width = problem_.width;
     const Array dquery = call_["dquery"];
     float* dscale = call_["dscale"].As<float>();
+    strip.PrefetchRows(dquery, width);
     for (int64_t c = 0; c < strip.size; ++c) {
       const int64_t row = strip.columns[c].row;
       dscale[row] = Dot(strip.queries[c], strip.dqueries[c], width);

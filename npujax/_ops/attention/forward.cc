@@ -92,6 +92,7 @@ class Worker {
 
   void Finish(const Running& strip) const {
     const int64_t width = problem_.value_width;
+    strip.PrefetchRows(out_, width);
     for (int64_t c = 0; c < strip.size; ++c) {
       const int64_t row = strip.columns[c].row;
       largest_[row] = strip.largest[c];

@@ -75,7 +75,18 @@ void Strip::Locate(const Problem& problem, int64_t pair, int64_t index) {
   }
 }
 
+void Strip::PrefetchRows(const Array& array, int64_t row_width) const {
+  WithData(array, [&](auto* data) {
+    constexpr int64_t kLineValues = 64 / sizeof(*data);
+    for (int64_t c = 0; c < size; ++c) {
+      const auto* row = data + columns[c].row * row_width;
+      for (int64_t i = 0; i < row_width; i += kLineValues) Prefetch(row + i);
+    }
+  });
+}
+
 void Strip::ReadRows(const Array& array, int64_t row_width, Matrix to) const {
+  PrefetchRows(array, row_width);
   for (int64_t c = 0; c < size; ++c) {
     if (columns[c].seen.Size() == 0) {
       Fill(to.From(c, 0), {1, row_width}, 0);

@@ -70,6 +70,8 @@ struct Strip {
   // Each column's row of an array that is `[B, Sq, N, row_width]`. It is zero for a column that has
   // no span, which may be padding that holds NaN.
   void ReadRows(const Array& array, int64_t row_width, Matrix to) const;
+  // Those rows lie too far apart for the CPU to fetch them ahead by itself.
+  void PrefetchRows(const Array& array, int64_t row_width) const;
   int64_t Vectors() const { return CeilDiv(size, kLanes); }
 
   int64_t size = 0;
