@@ -53,23 +53,14 @@ def check_installed(site):
     return succeeded(run_installed(site, "-m", "npujax")).splitlines()[-1]
 
 
-def with_compiler(name):
-    if not shutil.which(name):
-        pytest.skip(f"{name} is not installed")
-    return {"CXX": name, "NPUJAX_REQUIRE_KERNELS": "1"}
-
-
-def test_from_a_git_url_with_gcc(source, tmp_path):
+@pytest.mark.skipif(not shutil.which("clang++"), reason="clang++ is not installed")
+def test_a_wheel_that_clang_builds_from_a_git_url(source, tmp_path):
+    """GCC's build is the one that every other test runs."""
     git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
         subprocess.run([*git, *command], cwd=source, check=True, capture_output=True)
-    site = tmp_path / "site"
-    succeeded(pip("install", f"git+{source.as_uri()}", "--target", site, **with_compiler("g++")))
-    assert "this CPU can run baseline" in check_installed(site)
-
-
-def test_from_a_wheel_built_with_clang(source, tmp_path):
-    succeeded(pip("wheel", source, "--wheel-dir", tmp_path, **with_compiler("clang++")))
+    with_clang = {"CXX": "clang++", "NPUJAX_REQUIRE_KERNELS": "1"}
+    succeeded(pip("wheel", f"git+{source.as_uri()}", "--wheel-dir", tmp_path, **with_clang))
     (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
     succeeded(pip("install", wheel, "--target", site, CXX="no-such-compiler"))
