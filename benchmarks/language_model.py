@@ -131,8 +131,9 @@ def _peak_bytes(contender: str, dtype: str, scale: float) -> int:
 def study(scale: float, rounds: int) -> list[dict[str, Any]]:
     """The ratio is npujax's time over the fastest peer's."""
     rows = []
-    for dtype in ("float32", "bfloat16"):
-        seconds = apart(_times, dtype, scale, max(1, rounds // 3))
+    # Without bfloat16 instructions, PyTorch's step in that dtype takes many seconds.
+    for dtype, its_rounds in (("float32", rounds), ("bfloat16", max(1, rounds // 3))):
+        seconds = apart(_times, dtype, scale, its_rounds)
         ratio = max(median_ratio(seconds["npujax"], seconds[peer]) for peer in CONTENDERS[1:])
         rows.append(study_row(f"language_model/{dtype}", seconds, ratio))
         # Memory is measured with the allocator's defaults, since the benchmark's never returns any.
