@@ -58,8 +58,9 @@ INLINE auto TileOf(int64_t height, int64_t width) {
     if (height < kHeight) return TileOf<kPairs, kHeight - 1, kWidth>(height, width);
   }
   if constexpr (kWidth > 1) {
-    if (height >= kHeight && width < kWidth)
+    if (height >= kHeight && width < kWidth) {
       return TileOf<kPairs, kHeight, kWidth - 1>(kHeight, width);
+    }
   }
   return &Tile<kPairs, kHeight, kWidth>;
 }
