@@ -85,7 +85,7 @@ void Forward(const Call& call, const T* x) {
   T* y = call["y"].As<T>();
   const Unit unit(call, call["y"].size);
   const bool has_factor = unit.HasFactor();
-  unit.ForEach<T>(call.threads, x, nullptr, [=](Place at, Vec value, Gate gate) {
+  unit.ForEach<T>(call.threads, x, nullptr, [=](Place at, Vec value, const Gate& gate) {
     const Vec result = value * gate.value;
     Store(y + at.result, at.count, has_factor ? result * Load(x + at.factor, at.count) : result);
   });
@@ -97,7 +97,7 @@ void Backward(const Call& call, const T* x) {
   T* dx = call["dx"].As<T>();
   const Unit unit(call, call["grad"].size);
   const bool has_factor = unit.HasFactor();
-  unit.ForEach(call.threads, x, grads, [=](Place at, Vec value, Gate gate) {
+  unit.ForEach(call.threads, x, grads, [=](Place at, Vec value, const Gate& gate) {
     const Vec grad = Load(grads + at.result, at.count);
     Vec dvalue = grad * (gate.value + value * gate.slope);
     if (has_factor) {
