@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from npujax._core import checks
 from npujax._core.checks import Number, Scalar, number
-from npujax._ops.adam.rule import Rule, clipping_scale, debias, make_rule
+from npujax._ops.adam.rule import Rule, clipping_scale, debias, make_rule, pytorch_rule
 from npujax.optim._clipping import norm_over_limit
 from npujax.optim._transform import LearningRate, Optimizer, transform
 
@@ -51,21 +51,25 @@ def adamw(
     mask: Any = None,
     moment_dtype: DTypeLike | None = None,
     compensated: bool = False,
+    amsgrad: bool = False,
+    decoupled_weight_decay: bool = True,
 ) -> Optimizer:
     """`apply_adam_w` as a transform: `torch.optim.AdamW`, with its default decay.
 
     `mask` picks the leaves that decay: a tree of booleans (or a prefix of one), or a function from
-    the parameters to such a tree.
+    the parameters to such a tree. `amsgrad` is PyTorch's: it divides by the running maximum of the
+    uncorrected second moment. `decoupled_weight_decay=False` adds `weight_decay * param` to the
+    gradient instead, which is `torch.optim.Adam`.
     """
     beta1, beta2, epsilon = _beta("b1", b1), _beta("b2", b2), number("eps", eps)
     decay = number("weight_decay", weight_decay)
+    decoupled = checks.flag("decoupled_weight_decay", decoupled_weight_decay)
 
     def rule_at(lr: Scalar, t: jax.Array, grads: list[jax.Array]) -> Rule:
         corrections = _bias_correction(beta1, t), _bias_correction(beta2, t)
-        step_size, epsilon_factor = debias(lr, *corrections)
-        return make_rule(step_size, beta1, beta2, epsilon * epsilon_factor, decay=lr * decay)
+        return pytorch_rule(lr, (beta1, beta2), corrections, epsilon, decay, decoupled=decoupled)
 
-    return transform(rule_at, learning_rate, moment_dtype, compensated, mask=mask)
+    return transform(rule_at, learning_rate, moment_dtype, compensated, mask=mask, amsgrad=amsgrad)
 
 
 def bert_adam(

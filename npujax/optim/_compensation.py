@@ -1,25 +1,11 @@
 """Kahan summation for updates that are too small for their parameter's dtype."""
 
-from typing import Any, NamedTuple
-
 import jax
 import numpy as np
 
 from npujax._core import checks
 from npujax._core.checks import Array
 from npujax._ops.adam.formula import rounded_to
-
-
-class CompensatedState(NamedTuple):
-    """`optax.ScaleByAdamState`, and what rounding has so far kept from each parameter."""
-
-    count: jax.Array  # type: ignore[assignment]
-    mu: Any
-    nu: Any
-    compensation: Any
-
-
-CompensatedState.__module__ = "npujax.optim"  # So that a pickle names the public module.
 
 
 def compensation_dtype(param: Array) -> np.dtype:

@@ -14,8 +14,9 @@ from jax.typing import DTypeLike
 from npujax._core import checks
 from npujax._core.checks import Number, Scalar, compute_dtype, number
 from npujax._ops.adam import api, formula
-from npujax._ops.adam.rule import Rule
-from npujax.optim._compensation import CompensatedState, compensate, compensation_dtype
+from npujax._ops.adam.rule import Decay, Rule
+from npujax.optim._compensation import compensate, compensation_dtype
+from npujax.optim._states import state_type
 
 LearningRate = Number | Callable[[Any], Any]
 # From the learning rate, the number of this step (from 1) and the gradients' leaves.
@@ -35,13 +36,15 @@ def transform(
     compensated: bool,
     *,
     mask: Any = None,
+    amsgrad: bool = False,
 ) -> Optimizer:
     if not callable(learning_rate):
         number("learning_rate", learning_rate)
     if moment_dtype is not None:
         moment_dtype = checks.float_dtype("moment_dtype", moment_dtype)
     compensated = checks.flag("compensated", compensated)
-    adam = _TreeAdam(rule_at, learning_rate, moment_dtype, compensated, mask)
+    amsgrad = checks.flag("amsgrad", amsgrad)
+    adam = _TreeAdam(rule_at, learning_rate, moment_dtype, compensated, amsgrad, mask)
     optimizer = Optimizer(adam.init, adam.update)
     optimizer.step = adam.step
     return optimizer
@@ -53,6 +56,7 @@ class _TreeAdam:
     learning_rate: LearningRate
     moment_dtype: DTypeLike | None
     compensated: bool
+    amsgrad: bool
     mask: Any
 
     def init(self, params: Any) -> Any:
@@ -66,11 +70,11 @@ class _TreeAdam:
         def moment_dtype(param: Any) -> DTypeLike:
             return compute_dtype(param) if self.moment_dtype is None else self.moment_dtype
 
-        # Built twice, because moments that share a buffer cannot be donated.
-        count, mu, nu = jnp.zeros((), jnp.int32), zeros(moment_dtype), zeros(moment_dtype)
+        # Each is built anew, because moments that share a buffer cannot be donated.
+        fields = [zeros(moment_dtype) for _ in range(3 if self.amsgrad else 2)]
         if self.compensated:
-            return CompensatedState(count, mu, nu, zeros(compensation_dtype))
-        return optax.ScaleByAdamState(count, mu, nu)
+            fields.append(zeros(compensation_dtype))
+        return state_type(self.amsgrad, self.compensated)(jnp.zeros((), jnp.int32), *fields)
 
     def update(
         self, updates: Any, state: Any, params: Any = None, **extra_args: Any
@@ -83,26 +87,27 @@ class _TreeAdam:
         return self._advance(grads, state, params, writes_params=True)
 
     def _advance(self, grads: Any, state: Any, params: Any, writes_params: bool) -> tuple[Any, Any]:
-        state_type = CompensatedState if self.compensated else optax.ScaleByAdamState
-        if getattr(state, "_fields", None) != state_type._fields:
+        expected = state_type(self.amsgrad, self.compensated)
+        if getattr(state, "_fields", None) != expected._fields:
             raise TypeError(
-                f"state must be a {state_type.__name__} with compensated={self.compensated},"
-                f" got {type(state).__name__}"
+                f"state must be a {expected.__name__} with compensated={self.compensated} and"
+                f" amsgrad={self.amsgrad}, got {type(state).__name__}"
             )
         tree = _Tree(grads, "grads" if writes_params else "updates")
-        # Each of `mu`, `nu` and `compensation` as a list of leaves.
-        fields = {f: tree.leaves_of("state", getattr(state, f)) for f in state_type._fields[1:]}
+        # Each of `mu`, `nu`, `nu_max` and `compensation` as a list of leaves.
+        fields = {f: tree.leaves_of("state", getattr(state, f)) for f in expected._fields[1:]}
         count = optax.safe_increment(state.count)
         lr = self.learning_rate(state.count) if callable(self.learning_rate) else self.learning_rate
         given_grads = [grad for grad in tree.grads if grad is not None]
         rule = self.rule_at(number("learning_rate", lr), count, given_grads)
         pack = cache(rule.coefficients.pack)
 
+        decays = rule.decay_mode != Decay.NONE
         reads_every_param = writes_params or self.compensated
         param_leaves = decaying = [None] * len(tree.grads)
-        if given_grads and params is None and (reads_every_param or rule.decays):
+        if given_grads and params is None and (reads_every_param or decays):
             raise self._params_are_missing(writes_params)
-        if given_grads and rule.decays:
+        if given_grads and decays:
             param_leaves = decaying = tree.leaves_of("params", _masked(params, self.mask))
         if params is not None and reads_every_param:
             param_leaves = tree.leaves_of("params", params)
@@ -119,17 +124,17 @@ class _TreeAdam:
             checks.alike(**arrays, **{f"{tree.name}{where}": grad})
 
             mu, nu = fields["mu"][i], fields["nu"][i]
+            nu_max = fields["nu_max"][i] if self.amsgrad else None
             compensation = fields["compensation"][i] if self.compensated else None
-            coefficients = pack(compute_dtype(param, mu, nu, grad))
-            options = rule.nesterov, decaying[i] is not None
-            if writes_params:
-                new = api.step(param, mu, nu, grad, coefficients, None, compensation, *options)
-            else:
-                new = _update_leaf(param, mu, nu, grad, coefficients, compensation, *options)
-            results[i], *new_fields = new
+            coefficients = pack(compute_dtype(param, mu, nu, grad, nu_max))
+            decay_mode = Decay.NONE if decaying[i] is None else rule.decay_mode
+            advance = api.step if writes_params else _update_leaf
+            results[i], *new_fields = advance(
+                param, mu, nu, grad, coefficients, nu_max, compensation, rule.nesterov, decay_mode
+            )
             for leaves, leaf in zip(fields.values(), new_fields, strict=True):
                 leaves[i] = leaf
-        return tree.unflatten(results), state_type(count, *map(tree.unflatten, fields.values()))
+        return tree.unflatten(results), expected(count, *map(tree.unflatten, fields.values()))
 
     def _params_are_missing(self, writes_params: bool) -> ValueError:
         if writes_params:
@@ -138,26 +143,27 @@ class _TreeAdam:
         return ValueError(f"{user} needs the parameters: call update(updates, state, params)")
 
 
-@partial(jax.jit, static_argnames=("nesterov", "decays"))
+@partial(jax.jit, static_argnames=("nesterov", "decay_mode"))
 def _update_leaf(
     param: jax.Array | None,
     mu: jax.Array,
     nu: jax.Array,
     grad: jax.Array,
     coefficients: jax.Array,
+    nu_max: jax.Array | None,
     compensation: jax.Array | None,
     nesterov: bool,
-    decays: bool,
+    decay_mode: Decay,
 ) -> tuple[jax.Array, ...]:
     """Always the formula, which XLA fuses with `apply_updates`. A kernel would store the update."""
-    update, mu, nu = formula.adam_update(
-        param, mu, nu, grad, coefficients, nesterov=nesterov, decays=decays
+    update, *moments = formula.adam_update(
+        param, mu, nu, grad, coefficients, nu_max, nesterov=nesterov, decay_mode=decay_mode
     )
     if compensation is None:
-        return update.astype(grad.dtype), mu, nu
+        return update.astype(grad.dtype), *moments
     assert param is not None
     update, compensation = compensate(param, update, compensation, grad.dtype)
-    return update, mu, nu, compensation
+    return update, *moments, compensation
 
 
 class _Tree:

@@ -36,9 +36,14 @@ def decay_of(weight_decay, mask):
     return weight_decay if mask is None or mask else 0
 
 
-def adamw(weight_decay, mask, moment_dtype, compensated, **numbers):
-    options = {"beta1_power": 1, "beta2_power": 1, "weight_decay": decay_of(weight_decay, mask)}
-    return exact_step(reference.apply_adam_w, GRADS, **numbers, **options)
+def adamw(
+    weight_decay, mask, moment_dtype, compensated, amsgrad, decoupled_weight_decay, **numbers
+):
+    grads, decay = GRADS, decay_of(weight_decay, mask)
+    if not decoupled_weight_decay:
+        grads, decay = GRADS + decay * PARAMS.astype(float), 0
+    options = {"beta1_power": 1, "beta2_power": 1, "weight_decay": decay}
+    return exact_step(reference.apply_adam_w, grads, **numbers, **options)
 
 
 def bert_adam(

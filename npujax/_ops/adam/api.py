@@ -7,9 +7,10 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
-from npujax._ops.adam.formula import State
 from npujax._ops.adam.passes import adam_step
-from npujax._ops.adam.rule import Rule, adam_rule, adam_w_rule, bert_rule
+from npujax._ops.adam.rule import Decay, Rule, adam_rule, adam_w_rule, bert_rule
+
+State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def apply_adam(
@@ -136,10 +137,10 @@ def apply_adam_w(
 
 def apply_rule(
     var: Array, m: Array, v: Array, grad: Array, rule: Rule, v_max: Array | None = None
-) -> State:
-    """`(var', m', v')` from checked arrays. `v_max` is AMSGrad's running maximum."""
+) -> Any:
+    """`(var', m', v')` from checked arrays, and then AMSGrad's `v_max'` if that is given."""
     coefficients = rule.coefficients.pack(checks.compute_dtype(var, m, v, grad, v_max))
-    return step(var, m, v, grad, coefficients, v_max, None, rule.nesterov, rule.decays)
+    return step(var, m, v, grad, coefficients, v_max, None, rule.nesterov, rule.decay_mode)
 
 
 # Inlined while tracing, so that the dispatch sees which of the caller's arrays were donated. Where
@@ -147,7 +148,7 @@ def apply_rule(
 _INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
-@partial(jax.jit, static_argnames=("nesterov", "decays"), inline=_INLINE)
+@partial(jax.jit, static_argnames=("nesterov", "decay_mode"), inline=_INLINE)
 def step(
     var: jax.Array,
     m: jax.Array,
@@ -157,8 +158,8 @@ def step(
     v_max: jax.Array | None,
     compensation: jax.Array | None,
     nesterov: bool,
-    decays: bool,
+    decay_mode: Decay,
 ) -> tuple[jax.Array, ...]:
     return adam_step(
-        var, m, v, grad, coefficients, v_max, compensation, nesterov=nesterov, decays=decays
+        var, m, v, grad, coefficients, v_max, compensation, nesterov=nesterov, decay_mode=decay_mode
     )

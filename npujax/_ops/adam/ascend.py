@@ -96,15 +96,23 @@ def _update(out: Any, grad: Tensor, rule: Rule, v_max: Tensor | None = None) -> 
     checks.alike(var=var, m=m, v=v, grad=grad)
     if v_max is not None:
         checks.alike(var=var, max_grad_norm=v_max)
+        # Ascend never writes the new maximum back, so it goes to a copy.
+        targets["max_grad_norm"] = v_max.copy() if isinstance(v_max, np.ndarray) else v_max
+    return step_in_place(targets, grad, rule)[:3]
 
+
+def step_in_place(targets: dict[str, Tensor], grad: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+    """A step on checked `targets`: `var`, `m`, `v` and, for AMSGrad, the maximum of `v`."""
+    state = list(targets.values())
     coefficients = rule.coefficients.pack(np.dtype(np.float32))
-    run = host_runner(out, [grad, coefficients, v_max])
+    run = host_runner(state, [grad, coefficients])
+    var, m, v, *maximum = state if run else read(*state)
+    v_max = maximum[0] if maximum else None
     if run is None:
         return write(targets, apply_rule(var, m, v, grad, rule, v_max))
-    grad, coefficients, v_max = (host_input(a, out) for a in (grad, coefficients, v_max))
-    return step_kernel(
-        run, var, m, v, grad, coefficients, v_max, None, nesterov=rule.nesterov, decays=rule.decays
-    )
+    grad, coefficients = host_input(grad, state), host_input(coefficients, state)
+    arrays = var, m, v, grad, coefficients, v_max, None
+    return step_kernel(run, *arrays, nesterov=rule.nesterov, decay_mode=rule.decay_mode)
 
 
 def _targets(out: Any) -> dict[str, Tensor]:

@@ -5,9 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax._ops.adam.rule import Coefficients
-
-State = tuple[jax.Array, jax.Array, jax.Array]
+from npujax._ops.adam.rule import Coefficients, Decay
 
 
 def adam_update(
@@ -16,23 +14,30 @@ def adam_update(
     v: jax.Array,
     grad: jax.Array,
     coefficients: jax.Array,
-    v_max: jax.Array | None = None,
+    v_max: jax.Array | None,
     *,
     nesterov: bool,
-    decays: bool,
-) -> State:
-    """`(var' - var, m', v')`, the first not yet rounded. `v_max` is AMSGrad's running maximum."""
+    decay_mode: Decay,
+) -> tuple[jax.Array, ...]:
+    """`(var' - var, m', v')`, the first not yet rounded, and then `v_max'` if that is given.
+
+    It is AMSGrad's running maximum of `v`, and takes the place of `v'` under the root.
+    """
     c, compute_dtype = Coefficients.unpack(coefficients), coefficients.dtype
     g = c.grad_scale * grad.astype(compute_dtype)
+    if decay_mode == Decay.L2:
+        assert var is not None
+        g += c.decay * var.astype(compute_dtype)
     new_m = c.beta1 * m.astype(compute_dtype) + c.one_minus_beta1 * g
     new_v = c.beta2 * v.astype(compute_dtype) + c.one_minus_beta2 * g * g
     numerator = c.beta1 * new_m + c.one_minus_beta1 * g if nesterov else new_m
     square = new_v if v_max is None else jnp.maximum(v_max.astype(compute_dtype), new_v)
     update = -c.step_size * numerator / (jnp.sqrt(square) + c.epsilon)
-    if decays:
+    if decay_mode == Decay.DECOUPLED:
         assert var is not None
         update -= c.decay * var.astype(compute_dtype)
-    return update, new_m.astype(m.dtype), new_v.astype(v.dtype)
+    results = update, new_m.astype(m.dtype), new_v.astype(v.dtype)
+    return results if v_max is None else (*results, square.astype(v_max.dtype))
 
 
 def adam_step(
@@ -45,22 +50,22 @@ def adam_step(
     compensation: jax.Array | None,
     *,
     nesterov: bool,
-    decays: bool,
+    decay_mode: Decay,
 ) -> tuple[jax.Array, ...]:
-    """`(var', m', v')`, and then `compensation'` if that is given.
+    """`(var', m', v')`, and then those of `v_max'` and `compensation'` that are given.
 
-    That is Kahan's summation: what the rounding of `var'` loses is added to the next step.
+    The last is Kahan's summation: what the rounding of `var'` loses is added to the next step.
     """
-    update, new_m, new_v = adam_update(
-        var, m, v, grad, coefficients, v_max, nesterov=nesterov, decays=decays
+    update, *moments = adam_update(
+        var, m, v, grad, coefficients, v_max, nesterov=nesterov, decay_mode=decay_mode
     )
     start = var.astype(update.dtype)
     if compensation is None:
-        return (start + update).astype(var.dtype), new_m, new_v
+        return (start + update).astype(var.dtype), *moments
     wanted = update + compensation.astype(update.dtype)
     reached = rounded_to(start + wanted, var.dtype)
     lost = wanted - (reached - start)
-    return reached.astype(var.dtype), new_m, new_v, lost.astype(compensation.dtype)
+    return reached.astype(var.dtype), *moments, lost.astype(compensation.dtype)
 
 
 def rounded_to(value: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -11,25 +11,29 @@ struct Coefficients {
   float step_size, beta1, one_minus_beta1, beta2, one_minus_beta2, epsilon, decay, grad_scale;
 };
 
+enum class Decay : uint8_t { kNone, kDecoupled, kL2 };  // As in `rule.py`.
+
 struct Advanced {
-  Vec update, m, v;
+  Vec update, m, v, v_max;
 };
 
 // `formula.py`'s `adam_update`, before any rounding.
 struct Rule {
   Coefficients c;
-  bool nesterov, decays;
+  bool nesterov;
+  Decay decay_mode;
 
   INLINE Advanced Apply(Vec var, Vec m, Vec v, Vec grad, const Vec* v_max = nullptr) const {
-    const Vec g = c.grad_scale * grad;
+    Vec g = c.grad_scale * grad;
+    if (decay_mode == Decay::kL2) g += c.decay * var;
     const Vec new_m = c.beta1 * m + c.one_minus_beta1 * g;
     const Vec new_v = c.beta2 * v + c.one_minus_beta2 * g * g;
     const Vec numerator = nesterov ? c.beta1 * new_m + c.one_minus_beta1 * g : new_m;
     Vec square = new_v;
     if (v_max) square = *v_max == *v_max ? Max(*v_max, new_v) : *v_max;  // Either one's NaN stays.
     Vec update = -c.step_size * numerator / (Sqrt(square) + c.epsilon);
-    if (decays) update -= c.decay * var;
-    return {update, new_m, new_v};
+    if (decay_mode == Decay::kDecoupled) update -= c.decay * var;
+    return {update, new_m, new_v, square};
   }
 };
 
@@ -38,10 +42,10 @@ template <class Parameters, class Moments>
 void Step(const Call& call) {
   const Parameters var{call["var"]}, new_var{call["new_var"]}, grad{call["grad"]};
   const Moments m{call["m"]}, new_m{call["new_m"]}, v{call["v"]}, new_v{call["new_v"]};
-  const Array v_max = call["v_max"];
+  const Array v_max = call["v_max"], new_v_max = call["new_v_max"];
   const Array compensation = call["compensation"], new_compensation = call["new_compensation"];
   const Rule rule{*call["coefficients"].As<Coefficients>(), call.Size("nesterov") != 0,
-                  call.Size("decays") != 0};
+                  static_cast<Decay>(call.Size("decay_mode"))};
 
   const auto step_vector = [=](int64_t i, int64_t count) {
     const Vec start = Load(var, i, count);
@@ -50,6 +54,7 @@ void Step(const Call& call) {
                                      Load(grad, i, count), v_max.data ? &largest : nullptr);
     Store(new_m, i, count, next.m);
     Store(new_v, i, count, next.v);
+    if (v_max.data) Store(new_v_max, i, count, next.v_max);
     if (compensation.data) {
       const Vec wanted = next.update + Load(compensation, i, count);
       const Vec reached = Store(new_var, i, count, start + wanted);

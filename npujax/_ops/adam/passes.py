@@ -5,6 +5,7 @@ import jax
 from npujax._core.dispatch import Pass
 from npujax._core.native import Run
 from npujax._ops.adam import formula
+from npujax._ops.adam.rule import Decay
 
 
 def step_kernel(
@@ -18,13 +19,16 @@ def step_kernel(
     compensation: jax.Array | None,
     *,
     nesterov: bool,
-    decays: bool,
+    decay_mode: Decay,
 ) -> tuple[jax.Array, ...]:
-    updates = {"var": var, "m": m, "v": v}
-    if compensation is not None:
-        updates["compensation"] = compensation
-    inputs = {"grad": grad, "coefficients": coefficients, "v_max": v_max}
-    return run("adam_step", inputs=inputs, updates=updates, nesterov=nesterov, decays=decays)
+    state = {"var": var, "m": m, "v": v, "v_max": v_max, "compensation": compensation}
+    return run(
+        "adam_step",
+        inputs={"grad": grad, "coefficients": coefficients},
+        updates={name: array for name, array in state.items() if array is not None},
+        nesterov=nesterov,
+        decay_mode=decay_mode,
+    )
 
 
 def _sum_of_squares_kernel(run: Run, scale: jax.Array, grads: list[jax.Array]) -> jax.Array:

@@ -1,6 +1,7 @@
 """Every Adam operator and transform is one step, with other coefficients. They are chosen here."""
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -37,9 +38,17 @@ class Coefficients(NamedTuple):
         return cls(*jnp.unstack(packed))
 
 
+class Decay(IntEnum):
+    """Where `decay * var` goes. kernel.cc repeats these."""
+
+    NONE = 0  # It is left out: `0 * var` would turn an infinity into NaN.
+    DECOUPLED = 1  # Into `var'`, as above.
+    L2 = 2  # Into `g` instead.
+
+
 class Rule(NamedTuple):
     coefficients: Coefficients
-    decays: bool  # Otherwise the term is left out: `0 * var` would turn an infinity into NaN.
+    decay_mode: Decay
     nesterov: bool  # `beta1 * m' + one_minus_beta1 * g` takes the place of `m'` in the last line.
 
 
@@ -58,7 +67,7 @@ def make_rule(
     coefficients = Coefficients(
         step_size, beta1, 1 - beta1, beta2, 1 - beta2, epsilon, rate, grad_scale
     )
-    return Rule(coefficients, decay is not None, nesterov)
+    return Rule(coefficients, Decay.NONE if decay is None else Decay.DECOUPLED, nesterov)
 
 
 def debias(lr: Scalar, bias_correction1: Scalar, bias_correction2: Scalar) -> tuple[Scalar, Scalar]:
@@ -71,6 +80,25 @@ def debias(lr: Scalar, bias_correction1: Scalar, bias_correction2: Scalar) -> tu
     with np.errstate(all="ignore"):  # Powers of 1 give what IEEE gives, and never raise.
         root = sqrt(bias_correction2)
         return lr * root / bias_correction1, root
+
+
+def pytorch_rule(
+    lr: Scalar,
+    betas: tuple[Scalar, Scalar],
+    bias_corrections: tuple[Scalar, Scalar],
+    epsilon: Scalar,
+    weight_decay: Scalar,
+    *,
+    decoupled: bool = True,
+    grad_scale: Scalar = 1.0,
+) -> Rule:
+    """A step of `torch.optim.AdamW` or, if the decay is not `decoupled`, of `torch.optim.Adam`."""
+    step_size, epsilon_factor = debias(lr, *bias_corrections)
+    decay = lr * weight_decay if decoupled else weight_decay
+    rule = make_rule(
+        step_size, *betas, epsilon * epsilon_factor, decay=decay, grad_scale=grad_scale
+    )
+    return rule if decoupled else rule._replace(decay_mode=Decay.L2)
 
 
 def clipping_scale(ratio: Scalar, enabled: bool | jax.Array) -> Scalar:
@@ -115,13 +143,12 @@ def adam_w_rule(
     rate, b1, b2 = number("lr", lr), number("beta1", beta1), number("beta2", beta2)
     bias_correction1 = _next_correction("beta1_power", beta1_power, b1)
     bias_correction2 = _next_correction("beta2_power", beta2_power, b2)
-    step_size, epsilon_factor = debias(rate, bias_correction1, bias_correction2)
-    return make_rule(
-        step_size,
-        b1,
-        b2,
-        number("epsilon", epsilon) * epsilon_factor,
-        decay=rate * number("weight_decay", weight_decay),
+    return pytorch_rule(
+        rate,
+        (b1, b2),
+        (bias_correction1, bias_correction2),
+        number("epsilon", epsilon),
+        number("weight_decay", weight_decay),
         grad_scale=-1.0 if checks.flag("maximize", maximize) else 1.0,
     )
 

@@ -10,25 +10,39 @@ from npujax._ops.linear.api import check_inputs, linear, linear_backward
 
 
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> jax.Array:
-    """`npujax.linear`."""
-    arrays = read(input, weight, bias)
-    check_inputs("input", *arrays)
-    return linear(*arrays)
+    """`npujax.linear`, but `bias` may be `[1, out]` and dtypes may differ. `input`'s is kept."""
+    x, weight, bias = read(input, weight, bias)
+    if getattr(bias, "ndim", None) == 2 and len(bias) == 1:
+        bias = bias[0]
+    wide = _in_one_dtype(input=x, weight=weight, bias=bias)
+    check_inputs("input", *wide)
+    return linear(*wide).astype(checks.dtype_of(x))
 
 
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[jax.Array, jax.Array]:
     """`(grad_input, grad_weight)`, given the gradient of `npu_linear`'s result."""
     grad, x, weight = read(grad, input, weight)
-    check_inputs("input", x, weight, None)
+    wide_grad, wide_x, wide_weight = _in_one_dtype(grad=grad, input=x, weight=weight)
+    check_inputs("input", wide_x, wide_weight, None)
     checks.floats(grad=grad)
     checks.shape("grad", grad, (*x.shape[:-1], weight.shape[0]), "", input=x, weight=weight)
     checks.same_dtype("grad", grad, "input", x)
-    return linear_backward(grad, x, weight)
+    dx, dweight = linear_backward(wide_grad, wide_x, wide_weight)
+    return dx.astype(checks.dtype_of(x)), dweight.astype(checks.dtype_of(weight))
 
 
-def _limits(input: Any, weight: Any, **_: Any) -> None:
+def _in_one_dtype(**arrays: Any) -> list[Any]:
+    given = {name: array for name, array in arrays.items() if array is not None}
+    checks.floats(**given)
+    if len({checks.dtype_of(array) for array in given.values()}) <= 1:
+        return list(arrays.values())
+    dtype = checks.compute_dtype(*given.values())
+    return [None if array is None else array.astype(dtype) for array in arrays.values()]
+
+
+def _limits(input: Any, weight: Any, bias: Any = None, **_: Any) -> None:
     card.ranks(2, input=input, weight=weight)
-    card.dtypes("float16", "float32", input=input)
+    card.floats(input=input, weight=weight, bias=bias)
 
 
 OPERATORS = [

@@ -7,7 +7,7 @@ import numpy as np
 from npujax._core import checks
 from npujax._core.checks import Array, Number
 from npujax._core.sharding import broadcast_param_like, spec_of, with_spec
-from npujax._ops.mhc import gradients
+from npujax._ops.mhc import formula, gradients
 from npujax._ops.mhc.formula import Gates, PreResults
 
 
@@ -162,13 +162,30 @@ def pre_in_full(
     gamma: jax.Array | None,
     epsilons: jax.Array,
     allowed_groups: tuple[int, ...] = (3, 2),
+    in_hf32: bool = False,
 ) -> PreResults:
     check_pre_shapes(x, phi, alpha, gamma, allowed_groups)
     checks.shape("bias", bias, phi.shape[:1], "one for each row of phi")
     weight, scale = fold(x, phi, alpha, gamma, epsilons.dtype)
     norm_eps, hc_eps = jnp.unstack(epsilons)
     gates = Gates(weight, scale, bias.astype(epsilons.dtype), norm_eps, hc_eps)
-    return gradients.pre(x, gates, len(alpha))
+    rough_mix = _mix_in_hf32(x, phi, alpha, gamma, epsilons.dtype) if in_hf32 else None
+    return gradients.pre(x, gates, rough_mix, len(alpha))
+
+
+def _mix_in_hf32(
+    x: jax.Array, phi: jax.Array, alpha: jax.Array, gamma: jax.Array | None, dtype: np.dtype
+) -> jax.Array:
+    def rounded(value: jax.Array) -> jax.Array:
+        constant = jax.lax.stop_gradient(value)
+        # The difference is 0, and lets a second derivative through.
+        return formula.with_ten_mantissa_bits(constant) + (value - constant)
+
+    scaled = x.astype(dtype)
+    if gamma is not None:
+        scaled *= broadcast_param_like(gamma.astype(dtype), scaled)
+    weight, _ = fold(x, phi, alpha, None, dtype)
+    return formula.project(rounded(scaled), rounded(weight))
 
 
 @jax.jit

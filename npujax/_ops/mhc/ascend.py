@@ -61,13 +61,14 @@ def npu_mhc_pre(
     """`(h_in, h_post, h_res, inv_rms, h_mix, h_pre)`: `npujax.mhc_pre` and what its backward needs.
 
     The last three are `None` unless `out_flag` is 1. With a two-element `alpha`, `h_res` is one
-    float32 zero. `inner_precise` has no effect.
+    float32 zero. With `inner_precise=1`, `x * gamma` and `phi` are each rounded to 10 mantissa
+    bits, ties away from zero, before their product.
     """
     returns_all = optional_flag("out_flag", out_flag)
-    optional_flag("inner_precise", inner_precise)
+    in_hf32 = optional_flag("inner_precise", inner_precise)
     x, phi, alpha, bias, gamma = read(x, phi, alpha, bias, gamma)
     epsilons = api.check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
-    results = _pre_in_full(x, phi, alpha, bias, gamma, epsilons)
+    results = _pre_in_full(x, phi, alpha, bias, gamma, epsilons, in_hf32=in_hf32)
     if results.h_res is None:
         results = results._replace(h_res=jnp.zeros_like(results.inv_rms, jnp.float32, (1,)))
     if returns_all:
@@ -75,7 +76,7 @@ def npu_mhc_pre(
     return results.h_in, results.h_post, results.h_res, None, None, None
 
 
-_pre_in_full = jax.jit(api.pre_in_full)
+_pre_in_full = jax.jit(api.pre_in_full, static_argnames="in_hf32")
 
 
 def npu_mhc_pre_backward(

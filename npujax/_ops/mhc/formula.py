@@ -115,12 +115,30 @@ class PreSaved(NamedTuple):
 def pre_forward(
     x: jax.Array, gates: Gates, *, groups: int, products: Products = PLAIN
 ) -> PreResults:
-    n, stream_axes = x.shape[-2], (x.ndim - 2, x.ndim - 1)
-    squares = jnp.square(x.astype(gates.weight.dtype)).sum(stream_axes)
-    inv_rms = lax.rsqrt(squares / _token_size(x) + gates.norm_eps)
-    columns = jnp.moveaxis(gates.weight, 0, -1)
-    h_mix = products.contract(x, columns, (stream_axes, (0, 1)), spec_of(x)[:-2])
+    h_mix = project(x, gates.weight, products)
+    return pre_from_mix(x, gates, h_mix, groups=groups, products=products)
 
+
+def project(x: jax.Array, weight: jax.Array, products: Products = PLAIN) -> jax.Array:
+    """`h_mix`, the `[..., k]` products of the streams with a `[k, n, D]` weight."""
+    stream_axes, columns = (x.ndim - 2, x.ndim - 1), jnp.moveaxis(weight, 0, -1)
+    return products.contract(x, columns, (stream_axes, (0, 1)), spec_of(x)[:-2])
+
+
+def with_ten_mantissa_bits(value: jax.Array) -> jax.Array:
+    """Ascend's HF32. Ties go away from zero, where `lax.reduce_precision` would take the even."""
+    info = jnp.finfo(value.dtype)
+    bits, dropped = lax.bitcast_convert_type(value, f"uint{info.bits}"), info.nmant - 10
+    rounded = (bits + (1 << (dropped - 1))) >> dropped << dropped
+    return jnp.where(jnp.isnan(value), value, lax.bitcast_convert_type(rounded, value.dtype))
+
+
+def pre_from_mix(
+    x: jax.Array, gates: Gates, h_mix: jax.Array, *, groups: int, products: Products = PLAIN
+) -> PreResults:
+    n = x.shape[-2]
+    squares = jnp.square(x.astype(gates.weight.dtype)).sum((-2, -1))
+    inv_rms = lax.rsqrt(squares / _token_size(x) + gates.norm_eps)
     scale, bias = broadcast_param_like(gates.scale, h_mix), broadcast_param_like(gates.bias, h_mix)
     z = scale * (h_mix * inv_rms[..., None]) + bias
     h_pre = jax.nn.sigmoid(z[..., :n]) + gates.hc_eps

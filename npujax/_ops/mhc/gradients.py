@@ -4,12 +4,10 @@ Autodiff would keep a float32 copy of the streams, and round each of the three p
 `dx`. A forward rule calls the pass and not the `custom_vjp`, or `jax.hessian` would fail.
 """
 
-from functools import partial
-
 import jax
 
 from npujax._core.sharding import gradient_of
-from npujax._ops.mhc import passes
+from npujax._ops.mhc import formula, passes
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
 
 _PostInputs = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]
@@ -34,9 +32,14 @@ def _post_pullback(inputs: _PostInputs, grad: jax.Array) -> _PostInputs:
 post.defvjp(_post_and_save, _post_pullback)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def pre(x: jax.Array, gates: Gates, groups: int) -> PreResults:
-    return passes.pre_forward(x, gates, groups=groups)
+def _pre(x: jax.Array, gates: Gates, rough_mix: jax.Array | None, groups: int) -> PreResults:
+    """A `rough_mix` takes the place of the exact `h_mix`, and has the latter's gradients."""
+    if rough_mix is None:
+        return passes.pre_forward(x, gates, groups=groups)
+    return formula.pre_from_mix(x, gates, rough_mix, groups=groups)
+
+
+pre = jax.custom_vjp(_pre, nondiff_argnums=(3,))
 
 
 def pre_backward(
@@ -46,17 +49,19 @@ def pre_backward(
     return jax.tree.map(gradient_of, (x, gates), terms)
 
 
-def _pre_and_save(x: jax.Array, gates: Gates, groups: int) -> tuple[PreResults, _PreResiduals]:
-    results = passes.pre_forward(x, gates, groups=groups)
+def _pre_and_save(
+    x: jax.Array, gates: Gates, rough_mix: jax.Array | None, groups: int
+) -> tuple[PreResults, _PreResiduals]:
+    results = _pre(x, gates, rough_mix, groups)
     saved = PreSaved(results.h_post, results.inv_rms, results.h_mix, results.h_pre)
     return results, (x, gates, saved)
 
 
 def _pre_pullback(
     groups: int, residuals: _PreResiduals, grads: PreResults
-) -> tuple[jax.Array, Gates]:
+) -> tuple[jax.Array, Gates, None]:
     x, gates, saved = residuals
-    return pre_backward(x, gates, saved, grads, dx_added=None)
+    return *pre_backward(x, gates, saved, grads, dx_added=None), None
 
 
 pre.defvjp(_pre_and_save, _pre_pullback)

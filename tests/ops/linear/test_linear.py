@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from npujax import linear, reference
+from npujax import compat, linear, reference
 from tests.helpers import NATIVE_DTYPES, SEEDS, assert_rounded_once, f64, normal
 from tests.ops.linear.cases import exact_gradients
 
@@ -83,3 +83,15 @@ def test_precision_is_true_float32_unless_the_user_chooses():
     with jax.default_matmul_precision("tensorfloat32"):
         assert precisions() == {"HIGH"}
         assert precisions(precision=jax.lax.Precision.HIGHEST) == {"HIGHEST"}
+
+
+@pytest.mark.parametrize("kinds", [("float16", "float32"), ("bfloat16", "float16")])
+def test_compat_takes_mixed_dtypes_and_a_row_as_bias(kinds):
+    own, other = map(jnp.dtype, kinds)
+    x, grad = normal(0, (3, 5), own), normal(1, (3, 4), own)
+    weight, bias = normal(2, (4, 5), other), normal(3, (1, 4), np.float32)
+    results = compat.npu_linear(x, weight, bias), *compat.npu_linear_backward(grad, x, weight)
+    exact = f64(x) @ f64(weight).T + bias, f64(grad) @ f64(weight), f64(grad).T @ f64(x)
+    assert [result.dtype for result in results] == [own, own, other]
+    for got, expected in zip(results, exact, strict=True):
+        assert_rounded_once(got, expected, 5)

@@ -35,7 +35,19 @@ def post_backward(grad_y, x, h_res, h_out, h_post):
     return exact_post_gradients(*jax.tree.map(f64, (grad_y, x, h_res, h_out, h_post)))
 
 
+def in_hf32(values):
+    fraction, exponent = np.frexp(f64(values))
+    return np.copysign(np.ldexp(np.floor(abs(fraction) * 2**11 + 0.5), exponent - 11), fraction)
+
+
 def pre(x, phi, alpha, bias, gamma, norm_eps, hc_eps, out_flag, inner_precise):
+    if inner_precise:  # Each token gets the `gamma` that gives its rounded product.
+        scaled = x if gamma is None else np.float32(x) * np.float32(gamma)
+        gammas = in_hf32(scaled) / np.where(x == 0, 1, f64(x))
+        options = norm_eps, hc_eps, out_flag, 0
+        pairs = zip(x, gammas, strict=True)
+        tokens = [pre(token, in_hf32(phi), alpha, bias, own, *options) for token, own in pairs]
+        return jax.tree.map(lambda *results: np.stack(results), *tokens)
     results = reference.mhc_pre(x, phi, alpha, bias, gamma=gamma, norm_eps=norm_eps, hc_eps=hc_eps)
     if not out_flag:
         return *results, None, None, None

@@ -189,7 +189,7 @@ def test_compat(groups, with_gamma):
     x, phi, alpha, bias, gamma = arrays = inputs((2, 3), 4, 5, np.float32, groups, with_gamma)
     forward = partial(compat.npu_mhc_pre, x, phi, alpha, bias, gamma=gamma, **EPS)
     expected, pull = jax.vjp(partial(call, npujax), *arrays)
-    h_in, h_post, h_res, inv_rms, h_mix, h_pre = forward(out_flag=1, inner_precise=1)
+    h_in, h_post, h_res, inv_rms, h_mix, h_pre = forward(out_flag=1)
     assert_same(forward(), (h_in, h_post, h_res, None, None, None))
     assert_same((h_in, h_post), expected[:2])
     assert_same(h_res, expected[2] if groups == 3 else np.zeros(1, np.float32))
@@ -202,6 +202,30 @@ def test_compat(groups, with_gamma):
     rest.append(dgamma if with_gamma else np.zeros((4, 5), np.float32))
     assert_same(compat.npu_mhc_pre_backward(x, phi, alpha, *saved), (dx, *rest))
     assert_same(compat.npu_mhc_pre_backward(x, phi, alpha, *saved, x), (dx + x, *rest))
+
+
+def test_inner_precise_rounds_ties_away_from_zero():
+    tie, up = 1 + 2.0**-11, 1 + 2.0**-10
+    x = np.float32([tie, -tie, tie - 2.0**-23]).reshape(3, 1, 1)
+    phi, ones = np.float32([[1], [tie], [-tie]]), np.ones(3, np.float32)
+    h_mix = compat.npu_mhc_pre(x, phi, ones, ones, out_flag=1, inner_precise=1)[4]
+    np.testing.assert_array_equal(h_mix, np.outer([up, -up, 1], [1, up, -up]))
+
+
+def test_inner_precise_has_the_backward_operators_gradients():
+    x, phi, alpha, bias, gamma = arrays = inputs((3,), 4, 5, np.float32, 3, True)
+
+    def forward(x, phi, alpha, bias, gamma):
+        options = {"gamma": gamma, "out_flag": 1, "inner_precise": 1, **EPS}
+        results = compat.npu_mhc_pre(x, phi, alpha, bias, **options)
+        return results[:3], results[3:]
+
+    results, pull, saved = jax.vjp(forward, *arrays, has_aux=True)
+    exact = cases.pre(*arrays, **EPS, out_flag=1, inner_precise=1)
+    for got, expected in zip((*results, *saved), exact, strict=True):
+        assert_close(got, expected)
+    given = *like(results), *saved, results[1], gamma, EPS["hc_eps"]
+    assert_same(pull(like(results)), compat.npu_mhc_pre_backward(x, phi, alpha, *given))
 
 
 def test_the_saved_results_are_differentiable_too():
