@@ -1,5 +1,6 @@
 """Starts the `torch_npu` stand-in, which changes PyTorch for good, in other processes."""
 
+import ast
 import re
 
 import pytest
@@ -44,6 +45,72 @@ def test_it_runs_a_program_as_python_would(target, tmp_path):
     assert (done.returncode, done.stdout.splitlines(), done.stderr) == (3, lines, "")
 
 
+AT_EXIT = """
+import atexit, io, torch
+class Own: pass
+atexit.register(lambda: print(torch.save(Own(), io.BytesIO()), __file__.endswith(".py")))
+"""
+
+
+@pytest.mark.parametrize("target", [["folder/__main__.py"], ["folder"], ["-m", "folder"]])
+def test_the_program_is_still_main_at_exit(target, tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder" / "__main__.py").write_text(AT_EXIT)
+    done = run_python("-m", "npujax.torch", *target, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("None True\n", "")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_subprocess_keeps_the_stand_in_and_its_strictness(strict, tmp_path):
+    child = "import warnings, torch; warnings.simplefilter('ignore'); torch.ones(1).npu().double()"
+    program = (
+        f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {child!r}]))"
+    )
+    (tmp_path / "parent.py").write_text(program)
+    done = run_python("-m", "npujax.torch", *["--strict"] * strict, tmp_path / "parent.py")
+    assert done.returncode == strict, done.stderr
+    assert ("npujax.torch.CardWarning: a card has no float64" in done.stderr) == strict
+
+
+@pytest.mark.parametrize(
+    ("visible", "output"),
+    [
+        ("3", "1 npu:0"),
+        ("0,1,2,3,4,5,6,7", "8 npu:7"),
+        ("", "invalid device npu:0: the stand-in has 0"),
+        ("0;1", "must list up to 16 different numbers, such as 0,1, got '0;1'"),
+    ],
+)
+def test_the_visible_devices_may_be_set_until_one_is_used(visible, output):
+    program = f"""
+import os, npujax.torch
+npujax.torch.install()
+import torch
+os.environ["ASCEND_RT_VISIBLE_DEVICES"] = {visible!r}
+torch.npu.set_device(torch.npu.device_count() - 1)
+x = torch.rand(1, device="npu", requires_grad=True)
+x.backward()
+os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "0,1"
+print(torch.npu.device_count(), x.grad.device)
+"""
+    done = run_python("-c", program)
+    assert output in done.stdout + done.stderr
+
+
+def test_pytorchs_private_api_is_used_in_one_file():
+    def private_names(file):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute | ast.ImportFrom | ast.Import):
+                text = ast.unparse(node)
+                if re.match(
+                    r"(from |import )?(torch|dist|nn|Tensor|op|tensor)\b.*[. ]_[a-zA-Z]", text
+                ):
+                    yield file.name
+
+    files = (ROOT / "npujax" / "torch").rglob("*.py")
+    assert {name for file in files for name in private_names(file)} == {"_private.py"}
+
+
 def test_it_is_opt_in():
     program = """
 import importlib.util, sys, npujax.torch
@@ -62,7 +129,7 @@ print(autocast is same, importlib.util.find_spec("torch_npu").name)
     ("file", "code", "message"),
     [
         ("torch_npu.py", "1 / 0", "the real torch_npu is installed"),
-        ("torch.py", "__version__ = '2.9.1'", "needs PyTorch 2.13, got 2.9.1"),
+        ("torch.py", "__version__ = '2.9.1'", "needs PyTorch 2.10 to 2.14, got 2.9.1"),
     ],
 )
 def test_it_refuses_to_start(file, code, message, tmp_path):

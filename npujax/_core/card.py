@@ -3,8 +3,10 @@
 The rules are given PyTorch's tensors, but need no import of PyTorch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from npujax._core.padding import Padding
 
 
 class Operator(NamedTuple):
@@ -19,6 +21,12 @@ class Operator(NamedTuple):
             results spare it the forward pass. Otherwise JAX differentiates the function.
         unsaved: From the arguments by name, the names of those that no gradient reads.
         draws: From the arguments by name, whether the device must supply `seed` and `offset`.
+        padding: From the arguments by name, how the call may be padded, or None if it may not.
+            It reads shapes alone, and they have not been checked.
+        gradient_limits: Further `limits`, for a call whose result needs a gradient.
+        warnings: From the arguments by name, the messages of what a card refuses but the stand-in
+            has always run, and so must go on running.
+        backward_warnings: The same for a backward pass through the operator.
     """
 
     schema: str
@@ -27,6 +35,10 @@ class Operator(NamedTuple):
     gradients: Callable[..., dict[str, Any]] | None = None
     unsaved: Callable[..., list[str]] | None = None
     draws: Callable[..., bool] | None = None
+    padding: Callable[..., Padding | None] | None = None
+    gradient_limits: Callable[..., None] | None = None
+    warnings: Callable[..., Iterator[str]] | None = None
+    backward_warnings: Callable[..., Iterator[str]] | None = None
 
 
 class DrawnSeed(int):
@@ -51,6 +63,11 @@ def dtypes(*allowed: str, **tensors: Any) -> None:
 
 def floats(**tensors: Any) -> None:
     dtypes("float16", "bfloat16", "float32", **tensors)
+
+
+def float64_warnings(operator: str, *tensors: Any) -> Iterator[str]:
+    if any(tensor is not None and dtype_name(tensor) == "float64" for tensor in tensors):
+        yield f"a card has no float64 in {operator}"
 
 
 def ranks(*allowed: int, **tensors: Any) -> None:

@@ -12,4 +12,11 @@ Beside optax's `init` and `update`, each has `step(grads, state, params)`, which
 from npujax.optim._adam import adam, adamw, bert_adam
 from npujax.optim._states import AmsgradState, CompensatedAmsgradState, CompensatedState
 
-__all__ = ["AmsgradState", "CompensatedAmsgradState", "CompensatedState", "adam", "adamw", "bert_adam"]
+__all__ = [
+    "AmsgradState",
+    "CompensatedAmsgradState",
+    "CompensatedState",
+    "adam",
+    "adamw",
+    "bert_adam",
+]

@@ -6,40 +6,58 @@ Start it with `python -m npujax.torch script.py`, with `pytest -p npujax.torch`,
 
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
-__all__ = ["install"]
+from npujax.torch import _warnings
+from npujax.torch._warnings import CardWarning
 
-# Holds the `torch_npu` package. Spawned processes inherit `sys.path`, and so the stand-in too.
+__all__ = ["CardWarning", "install"]
+
+# Holds the `torch_npu` package, and the entry point by which `import torch` loads it in a child.
 _PATH = Path(__file__).with_name("_path")
 # The device is built on private interfaces of PyTorch, which change between its releases.
-_TORCH = "2.13"
+_RELEASES = "2.10", "2.11", "2.12", "2.13", "2.14"
 
 
-def install() -> None:
-    """Adds the `npu` device to PyTorch and makes `import torch_npu` work, for this process.
+def install(*, strict: bool = False) -> None:
+    """Adds the `npu` device to PyTorch and makes `import torch_npu` work.
 
-    A second call does nothing. It refuses where the real `torch_npu` is installed.
+    That lasts for this process and the Python processes that it starts. It refuses where the real
+    `torch_npu` is installed. With `strict`, each `CardWarning` is from then on an error. Otherwise
+    a second call does nothing.
     """
+    _check_environment()
+    if strict:
+        _warnings.make_strict()
+    if str(_PATH) not in sys.path:
+        sys.path.append(str(_PATH))
+    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if str(_PATH) not in inherited:
+        os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, str(_PATH)])
+    importlib.import_module("torch_npu")
+
+
+def _check_environment() -> None:
     found = importlib.util.find_spec("torch_npu")
     if found and found.origin and _PATH not in Path(found.origin).parents:
         raise RuntimeError(
             f"the real torch_npu is installed ({found.origin}), and the stand-in would take its"
             " place; use an environment without it"
         )
+    needs = f"the stand-in needs PyTorch {_RELEASES[0]} to {_RELEASES[-1]}"
     if not importlib.util.find_spec("torch"):
-        raise RuntimeError(f"the stand-in needs PyTorch: pip install 'torch=={_TORCH}.*'")
+        raise RuntimeError(f"{needs}: pip install 'torch=={_RELEASES[-1]}.*'")
     import torch
 
-    if not torch.__version__.startswith(f"{_TORCH}."):
-        raise RuntimeError(f"the stand-in needs PyTorch {_TORCH}, got {torch.__version__}")
-    owner = torch._C._get_privateuse1_backend_name()
+    if ".".join(torch.__version__.split(".")[:2]) not in _RELEASES:
+        raise RuntimeError(f"{needs}, got {torch.__version__}")
+    from npujax.torch import _private
+
+    owner = _private.custom_device_name()
     if owner != "privateuseone" and "torch_npu" not in sys.modules:
         raise RuntimeError(f"PyTorch has room for one custom device, and {owner!r} has taken it")
-    if str(_PATH) not in sys.path:
-        sys.path.append(str(_PATH))
-    importlib.import_module("torch_npu")
 
 
 def pytest_addoption() -> None:

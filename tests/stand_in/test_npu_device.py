@@ -4,7 +4,9 @@ import copy
 import gc
 import io
 import pickle
+import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -27,6 +29,13 @@ MAKERS = [
     lambda device: torch.ones_like(torch.zeros(2), device=device),
     lambda device: torch.arange(2, device=device).fill_(1),
     lambda device: nn.LayerNorm(2).to(device).weight,
+    lambda device: torch.empty(0, device=device).new_tensor([1, 1]),
+    lambda device: torch.empty(0, device=device).new([1, 1]),
+    lambda device: torch.empty(0, device=device).new(2).fill_(1),
+    lambda device: torch.ones(2, device=device).int().type(torch.npu.FloatTensor),
+    lambda device: torch.ones(2).type_as(torch.empty(0, device=device)),
+    lambda device: torch.ones(3, device=device)[[0, 2]],
+    lambda device: torch.npu.HalfTensor([1, 1], device=device),
 ]
 
 
@@ -263,11 +272,13 @@ def test_checkpointing_replays_dropout(use_reentrant):
         (torch.npu.amp.autocast, torch.float16),
     ],
 )
+@pytest.mark.filterwarnings("ignore::npujax.torch.CardWarning")
 def test_autocast(context, dtype):
     layer, x = nn.Linear(3, 2).npu(), torch.randn(4, 3).npu()
     with context():
         y = layer(x)
         assert torch.equal(y, F.linear(x.to(dtype), layer.weight.to(dtype), layer.bias.to(dtype)))
+        assert F.rms_norm(y, (2,)).dtype == F.interpolate(y[None], 4).dtype == dtype
         assert y.relu().dtype == y.sum(dtype=dtype).dtype == dtype
         assert y.softmax(1).dtype == y.addcmul(y, y.float()).dtype == torch.float32
         assert (x.cpu() @ x.cpu().T).dtype == torch.float32
@@ -361,3 +372,121 @@ def test_an_exception_in_a_backward_pass_is_raised(fail, device):
 def test_other_layouts_are_refused(call):
     with pytest.raises(NotImplementedError, match="no sparse, quantized or nested"):
         call()
+
+
+def test_autocast_to_float32():
+    x = torch.ones(2, 2, device="npu").half()
+    with torch.autocast("npu", torch.float32):
+        assert torch.npu.is_autocast_enabled() and (x @ x).dtype == torch.float32
+    assert not torch.npu.is_autocast_enabled()
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}])
+def test_autograd_notices_a_write_to_a_list_of_tensors(options):
+    w = torch.ones(2, device="npu", requires_grad=True)
+    w.grad, y = torch.ones_like(w), (w * w).sum()
+    torch.optim.SGD([w], 0.1, **options).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+DRAWS = [
+    lambda device: F.dropout(torch.ones(50, device=device), 0.25),
+    lambda device: torch.native_dropout(torch.ones(50, device=device), 0.25, True)[1],
+    lambda device: torch.randn(50, device=device),
+    lambda device: torch.rand(50, out=torch.empty(0, device=device)),
+    lambda device: torch.randint_like(torch.ones(50, device=device), 9),
+    lambda device: torch.randperm(50, device=device),
+    lambda device: torch.poisson(torch.ones(50, device=device)),
+    lambda device: torch.ones(50, device=device).multinomial(9),
+    lambda device: F.rrelu(-torch.ones(50, device=device), training=True),
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_draw_is_the_cpus_from_the_devices_own_generator(draw):
+    torch.manual_seed(3)
+    before = torch.get_rng_state()
+    got = draw("npu:1")
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_close(got.cpu(), draw("cpu"))
+
+
+def test_draws_in_another_thread_leave_the_cpus_stream_alone():
+    done, x = threading.Event(), torch.ones(10_000, device="npu")
+
+    def drop_out():
+        while not done.is_set():
+            F.dropout(x)
+
+    thread = threading.Thread(target=drop_out)
+    torch.manual_seed(0)
+    thread.start()
+    got = torch.cat([torch.rand(1) for _ in range(1000)])
+    done.set()
+    thread.join()
+    generator = torch.Generator().manual_seed(0)
+    assert torch.equal(got, torch.cat([torch.rand(1, generator=generator) for _ in range(1000)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: torch.cdist(x[0], x[1], 1),
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: torch.ops.aten.avg_pool3d.out(x, [2] * 3, out=x.new_empty(0)),
+        lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True),
+    ],
+)
+def test_16_bits_where_the_cpu_has_no_kernel(f, dtype):
+    x = torch.randn(2, 2, 4, 4).to(dtype)
+    got = f(x.npu())
+    assert got.is_npu and torch.equal(got.cpu(), f(x.float()).to(dtype))
+
+
+def test_a_widened_backward_pass():
+    x = torch.ones(1, 2, 2, 2, dtype=torch.half, device="npu", requires_grad=True)
+    F.avg_pool3d(x, 2).sum().backward()
+    assert x.grad.eq(1 / 8).all()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **options: torch.zeros(2, **options),
+        lambda **options: torch.tensor([0.0, 0.0], **options),
+        lambda **options: torch.zeros_like(torch.ones(2), **options),
+    ],
+)
+def test_a_factory_pins(make):
+    assert make(pin_memory=True).is_pinned() and not make().is_pinned()
+    assert make(pin_memory=True).npu().tolist() == [0, 0]
+
+
+def test_a_lazy_module():
+    layer = nn.LazyLinear(2).npu()
+    assert layer(torch.ones(3).npu()).is_npu and layer.weight.shape == (2, 3)
+
+
+def test_a_stream_brings_its_device():
+    stream = torch.npu.Stream(1)
+    for context in (torch.npu.stream(stream), stream):
+        with context:
+            assert torch.ones(1).npu().device == SECOND and torch.npu.current_stream() == stream
+        assert torch.npu.current_device() == 0
+        assert torch.npu.current_stream(1) == torch.npu.default_stream(1) != stream
+
+
+def test_a_signal_anywhere_in_a_backward_pass_is_raised():
+    loss = x = torch.ones(1, device="npu", requires_grad=True)
+    for _ in range(200):
+        loss = loss.view(1)  # Next to no work, so that much of the time goes to the device's guard.
+    delays = iter(range(1, 200))
+    loss.register_hook(lambda _: signal.setitimer(signal.ITIMER_REAL, next(delays) * 1e-5) and None)
+    x.register_hook(lambda _: time.sleep(0.003))
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(199):
+        with pytest.raises(KeyboardInterrupt):
+            loss.backward(retain_graph=True)
+    assert signal.signal(signal.SIGALRM, previous) is signal.default_int_handler

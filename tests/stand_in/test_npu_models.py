@@ -9,7 +9,7 @@ import transformers
 from transformers.models.qwen3 import modeling_qwen3
 from transformers.models.qwen3_moe import modeling_qwen3_moe
 
-from npujax.torch import _bridge
+from npujax.torch._bridge import dispatch
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
@@ -39,13 +39,13 @@ def losses(config, device, attention, padding):
 @pytest.fixture
 def calls(monkeypatch):
     """Counts the calls of each of Ascend's operators."""
-    counts, call = Counter(), _bridge.call
+    counts, results_of = Counter(), dispatch.results_of
 
-    def counted(f, *rest):
-        counts[f.__name__] += 1
-        return call(f, *rest)
+    def counted(call, *rest):
+        counts[call.name] += not call.pullbacks
+        return results_of(call, *rest)
 
-    monkeypatch.setattr(_bridge, "call", counted)
+    monkeypatch.setattr(dispatch, "results_of", counted)
     return counts
 
 

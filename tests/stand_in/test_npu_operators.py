@@ -12,6 +12,7 @@ import torch_npu
 from npujax import compat, reference
 
 HALF, BF16 = torch.float16, torch.bfloat16
+pytestmark = pytest.mark.filterwarnings("ignore::npujax.torch.CardWarning")
 
 
 def npu(*shape, dtype=torch.float32, seed=0):
@@ -100,7 +101,8 @@ def test_adam_writes_out(name, dtype, keywords):
     expected = getattr(reference, name)(*(f64(t).numpy() for t in (*out, grad)), **numbers)
     versions = [t._version for t in out]
     given = dict(zip(("var", "m", "v"), out, strict=True)) if keywords else {"out": out}
-    results = getattr(torch_npu, f"npu_{name}")(grad=grad, **numbers, **rest, **given)
+    operator = getattr(torch.ops.npu, f"npu_{name}")
+    results = (operator.out if dtype == HALF else operator)(grad=grad, **numbers, **rest, **given)
     for result, target, exact, version in zip(results, out, expected, versions, strict=True):
         assert result is target and target._version > version
         assert_close(target, exact)
@@ -136,10 +138,9 @@ def test_numbers_may_be_tensors_or_numpy_scalars():
 def test_autograd_notices_a_write():
     p, m, v = state()
     loss = (p.requires_grad_() ** 2).sum()
-    with pytest.raises(RuntimeError, match="no_grad"):
-        bert(npu(4, 6), out=(p, m, v))
-    with torch.no_grad():
-        bert(npu(4, 6), out=(p, m, v))
+    expected = reference.bert_apply_adam(*(f64(t).numpy() for t in (p, m, v, npu(4, 6))), **BERT)
+    assert bert(npu(4, 6), out=(p, m, v))[0] is p and p.is_leaf and p.requires_grad
+    assert_close(p, expected[0])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -158,11 +159,13 @@ def assert_differentiates_as(ours, formula, inputs):
     return grad, [t if t is None else t.grad for t in twins]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, HALF])
-@pytest.mark.parametrize("biased", [False, True])
-def test_linear(dtype, biased):
-    x, weight = npu(7, 5, dtype=dtype).T, npu(3, 7, dtype=dtype)
-    inputs = x, weight, npu(3, dtype=dtype) if biased else None
+@pytest.mark.parametrize(
+    ("dtype", "other"), [(torch.float32,) * 2, (HALF,) * 2, (BF16,) * 2, (HALF, BF16)]
+)
+@pytest.mark.parametrize("bias_shape", [None, (3,), (1, 3)])
+def test_linear(dtype, other, bias_shape):
+    x, weight = npu(7, 5, dtype=dtype).T, npu(3, 7, dtype=other)
+    inputs = x, weight, bias_shape and npu(*bias_shape, dtype=other)
     grad, exact = assert_differentiates_as(torch_npu.npu_linear, torch.nn.functional.linear, inputs)
     for got, expected in zip(
         torch_npu.npu_linear_backward(grad, x, weight), exact[:2], strict=True
@@ -193,6 +196,7 @@ def test_mhc_sinkhorn(out_flag):
 
     def ours(x):
         y, *rest = torch_npu.npu_mhc_sinkhorn(x, eps=0.01, num_iters=2, out_flag=out_flag)
+        assert not any(t.requires_grad for t in rest if out_flag)
         assert [t if t is None else len(t) for t in rest] == ([576, 96] if out_flag else [None] * 2)
         return y
 
@@ -206,6 +210,7 @@ def test_mhc_pre(dtype, groups):
     x, phi, alpha, bias, gamma = (t.requires_grad_() for t in inputs)
     *results, inv_rms, h_mix, h_pre = torch_npu.npu_mhc_pre(*inputs[:4], gamma=gamma, out_flag=1)
     assert torch_npu.npu_mhc_pre(x, phi, alpha, bias)[3:] == (None, None, None)
+    assert not any(t.requires_grad for t in (inv_rms, h_mix, h_pre))
 
     twins = [f64(t).requires_grad_() for t in inputs]
     normed = torch.nn.functional.rms_norm(twins[0], (4, 16), twins[4], 1e-6).flatten(-2)
@@ -331,9 +336,8 @@ REFUSALS = [
     ("share memory", lambda: bert(npu(4, 6), out=[npu(4, 6)] * 3)),
     (f"{TWO_DEVICES} npu:0 and cpu!", lambda: bert(torch.ones(4, 6), out=state())),
     ("input dim must be 2", lambda: torch_npu.npu_linear(npu(1, 2, 3), npu(4, 3))),
-    ("input dtype must be", lambda: torch_npu.npu_linear(*[npu(2, 2, dtype=BF16)] * 2)),
     ("input dtype must be", lambda: torch_npu.npu_linear(*[npu(2, 2).int()] * 2)),
-    ("weight must have the dtype", lambda: torch_npu.npu_linear(npu(2, 2), npu(2, 2).half())),
+    ("weight dtype must be", lambda: torch_npu.npu_linear(npu(2, 2), npu(2, 2).double())),
     ("needs npu tensors", lambda: torch_npu.npu_linear(torch.ones(2, 2), torch.ones(2, 2))),
     (f"{TWO_DEVICES} npu:0 and npu:1!", lambda: torch_npu.npu_linear(npu(2, 2), npu(2, 2).npu(1))),
     ("input dim must be 2", lambda: torch.embedding_renorm_(npu(3), IDS, 1, 2)),
@@ -397,3 +401,14 @@ def test_a_missing_operator_is_named_beside_those_we_have():
         torch.ops.npu.npu_group_norm_silu(npu(2))
     with pytest.raises(AttributeError, match=r"no scatter_update\b.*npu_linear"):
         torch_npu.scatter_update(npu(2))
+
+
+@pytest.mark.parametrize("namespace", [torch_npu, torch.ops.npu])
+def test_a_typo_reads_as_a_typo(namespace):
+    assert not hasattr(namespace, "npu_rms_nrom")
+    with pytest.raises(AttributeError, match=r"no such operator\. Did you mean npu_rms_norm\?"):
+        namespace.npu_rms_nrom(npu(2))
+    with pytest.raises(
+        (AttributeError, NotImplementedError), match="though Ascend's torch_npu has"
+    ):
+        namespace.npu_mish(npu(2))

@@ -1,11 +1,15 @@
 """`torch_npu.testing`: its assertions must be able to fail."""
 
 import random
+import unittest
+import warnings
 
+import expecttest
 import numpy as np
 import pytest
 import torch
 from torch_npu import testing
+from torch_npu.testing import common_utils, decorator
 
 CASE = testing.TestCase()
 ONES = np.ones(10, np.float32)
@@ -28,6 +32,8 @@ def with_outliers(count):
         (with_outliers(0), with_outliers(2), {}),
         ([ONES, (ONES, 3)], (ONES, [ONES, 3]), {}),
         (np.array([NAN, INF]), np.array([NAN, INF]), {}),
+        (np.array([10**6]), np.array([10**6 + 1]), {}),
+        (np.array([3]), np.array([4]), {"prec": 1}),
         (np.array([True]), torch.tensor([True]), {}),
         (np.float32(1), torch.tensor(1.0), {}),
         (np.ones((0, 2)), torch.ones(0, 2), {}),
@@ -50,7 +56,11 @@ def test_rtol_equal_accepts(x, y, options):
         ([ONES, ONES], [ONES, -ONES], "10 of 10"),
         (np.array([NAN, 1]), np.array([1, NAN]), "NaN"),
         (np.array([INF]), np.array([1.0]), "1 of 1"),
-        (np.array([2**60]), np.array([2**60 + 1]), "1 of 1"),
+        (np.array([1000]), np.array([1001]), "1 of 1"),
+        (np.arange(30_000) > 0, np.ones(30_000, bool), "1 of 30000"),
+        (*(torch.tensor(with_outliers(n)).bfloat16() for n in (0, 1)), "1 of 30000"),
+        (torch.ones(3).bfloat16(), torch.full((3,), 1.008).bfloat16(), "3 of 3"),
+        (*[torch.full((3,), NAN).bfloat16()] * 2, "3 of 3"),
         (ONES, ONES.astype(np.int32), "dtypes differ"),
     ],
 )
@@ -99,3 +109,64 @@ def test_only_a_third_device_skips():
 
     assert not skips(testing.SupportedDevices(["Ascend910B"]))
     assert [skips(testing.skipIfUnsupportMultiNPU(count)) for count in (2, 3)] == [False, True]
+    assert not skips(common_utils.SkipIfNotGteCANNVersion("9.0.0"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "made"),
+    [(torch.half, torch.half), (torch.bool, torch.bool), (torch.int64, torch.int32)],
+)
+def test_create_dtype_tensor(dtype, made, monkeypatch):
+    monkeypatch.setenv("SET_NPU_DEVICE", "1")
+    cpu, npu = common_utils.create_dtype_tensor((9, 9), dtype, 29, -1, 1, no_zero=True)
+    assert (npu.dtype, str(npu.device)) == (made, "npu:1") and torch.equal(cpu, npu.cpu())
+    assert cpu.all() and cpu.float().abs().max() <= 1
+
+
+def test_a_test_for_each_dtype_and_format():
+    seen = []
+
+    @decorator.instantiate_tests
+    class Cases(testing.TestCase):
+        @decorator.Dtypes(torch.half, torch.int32)
+        @decorator.Formats(2)
+        def test_add(self, device, dtype, npu_format):
+            seen.append((self._testMethodName, self.npu_device, device, dtype, npu_format))
+
+    assert (
+        unittest.defaultTestLoader.loadTestsFromTestCase(Cases)
+        .run(unittest.TestResult())
+        .wasSuccessful()
+    )
+    assert seen == [
+        ("test_add_float16_2", "npu:0", "npu", torch.half, 2),
+        ("test_add_int32_2", "npu:0", "npu", torch.int32, 2),
+    ]
+
+
+def warn():
+    warnings.warn("careful", stacklevel=1)
+
+
+def maybe_warns(pattern):
+    with CASE.maybeWarnsRegex(UserWarning, pattern):
+        warn()
+
+
+@pytest.mark.parametrize(
+    ("assertion", "holds", "fails"),
+    [
+        (CASE.assertAlmostEqual, (ONES, ONES + 1e-3, 2), (ONES, ONES + 1e-3, 4)),
+        (CASE.assertTensorsSlowEqual, [torch.ones(1)] * 2, (torch.ones(1), torch.ones(1).int())),
+        (CASE.assertEqual, (range(2), torch.arange(2)), ({1: 2}.values(), [3])),
+        (CASE.assertObjectIn, (ONES, [0, ONES]), ([], [[]])),
+        (CASE.assertWarns, [warn], [lambda: None]),
+        (CASE.assertNotWarn, [int], [warn]),
+        (maybe_warns, ["care"], ["other"]),
+    ],
+)
+def test_the_other_assertions(assertion, holds, fails):
+    assert isinstance(CASE, expecttest.TestCase)
+    assertion(*holds)
+    with pytest.raises(AssertionError):
+        assertion(*fails)

@@ -1,6 +1,6 @@
 """The Adam operators as Ascend has them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,6 +130,10 @@ def _bert_limits(var: Any, m: Any, v: Any, grad: Any, **_: Any) -> None:
     card.dtypes(card.dtype_name(var), m=m, v=v, grad=grad)
 
 
+def _adam_w_warnings(var: Any, m: Any, v: Any, grad: Any, **_: Any) -> Iterator[str]:
+    return card.float64_warnings("npu_apply_adam_w", var, m, v, grad)
+
+
 OPERATORS = [
     card.Operator(
         "npu_apply_adam(float beta1_power, float beta2_power, float lr, float beta1, float beta2,"
@@ -138,7 +142,8 @@ OPERATORS = [
     card.Operator(
         "npu_apply_adam_w(float beta1_power, float beta2_power, float lr, float weight_decay,"
         " float beta1, float beta2, float epsilon, Tensor grad, Tensor? max_grad_norm,"
-        " bool? amsgrad, bool? maximize)"
+        " bool? amsgrad, bool? maximize)",
+        warnings=_adam_w_warnings,
     ),
     card.Operator(
         "npu_bert_apply_adam(float lr, float beta1, float beta2, float epsilon, Tensor grad,"

@@ -37,6 +37,14 @@ class Arrays(NamedTuple):
     sink: Any
 
 
+class Unpadded(NamedTuple):
+    """The true sizes of arrays that the stand-in has padded. It is given as `actual_seq_qlen`."""
+
+    batch: int
+    queries: int
+    keys: int
+
+
 class _Static(NamedTuple):
     layout: Layout
     scales_pse: bool
@@ -49,6 +57,7 @@ class _Call(NamedTuple):
     scale: Any
     pattern: Pattern  # Its mask is still Ascend's, in which true hides.
     logits_shape: tuple[int, ...]
+    unpadded: Unpadded | None
 
 
 def forward(given: Given) -> tuple[Any, ...]:
@@ -116,11 +125,14 @@ def _checked(given: Given) -> _Call:
     scale = checks.number(scale_name, given[scale_name])
     scale = api.checked_inputs(query, key, value, arrays.pse, arrays.sink, scale).scale
 
-    lengths = _lengths(given, layout, shape)
+    unpadded = given["actual_seq_qlen"] if isinstance(given["actual_seq_qlen"], Unpadded) else None
+    lengths = _lengths({**given, "actual_seq_qlen": None} if unpadded else given, layout, shape)
     mask = _mask(given["atten_mask"], mode, shape, lengths)
     pattern = Pattern(_band(given, mode), mask, *lengths)
+    if unpadded:
+        pattern = pattern._replace(counts=np.array([unpadded.queries, unpadded.keys], np.int32))
     static = _Static(layout, pse_type == 1, resolve_precision(None))
-    return _Call(static, arrays, scale, pattern, shape)
+    return _Call(static, arrays, scale, pattern, shape, unpadded)
 
 
 def _heads_of(name: str, layout: Layout) -> int:
@@ -222,6 +234,8 @@ def _band(given: Given, mode: int) -> np.ndarray:
 
 def _count_logits(call: _Call) -> Any:
     query_lengths, key_lengths = call.pattern.query_lengths, call.pattern.key_lengths
+    if call.unpadded:
+        return call.static.layout.heads * math.prod(call.unpadded)
     if query_lengths is None:
         return math.prod(call.logits_shape)
     if checks.is_traced(query_lengths) or checks.is_traced(key_lengths):

@@ -21,6 +21,7 @@ class Pattern(NamedTuple):
     query_lengths: Any = None  # Both are None unless the sequences are packed.
     key_lengths: Any = None
     stream: Stream | None = None
+    counts: Any = None  # Of queries and of keys, where unpacked sequences end in padding.
 
 
 def band(left: int | None, right: int | None, bottom_right: bool) -> np.ndarray:
@@ -49,8 +50,11 @@ def reach_of(pattern: Pattern, query: jax.Array, key: jax.Array) -> Reach:
     if pattern.query_lengths is not None:
         return _packed(pattern, queries, keys, heads)
     row = jnp.arange(queries, dtype=jnp.int32)
-    query_count, key_count = jnp.full_like(row, queries), jnp.full_like(row, keys)
+    counts = (queries, keys) if pattern.counts is None else pattern.counts
+    query_count, key_count = (jnp.full_like(row, count) for count in counts)
     begin, end = _span(pattern.band, row, query_count, key_count)
+    if pattern.counts is not None:
+        end = jnp.where(row < query_count, end, begin)
     mask = None if pattern.mask is None else with_every_key(pattern.mask, keys)
     return Reach(begin, end, mask, None, pattern.stream, query_count * key_count, row * key_count)
 

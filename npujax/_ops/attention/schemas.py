@@ -8,6 +8,7 @@ import numpy as np
 from npujax._core import card
 from npujax._ops.attention import fusion
 from npujax._ops.attention.layout import layout_of
+from npujax._ops.attention.padding import padding
 
 
 @cache
@@ -37,14 +38,13 @@ def _limits(
     card.require(value_width <= width, f"Dv must be at most D, {width}", value_width)
     card.require(head_num <= 256, "head_num must be at most 256", head_num)
     if sparse_mode in (2, 3, 4) and getattr(atten_mask, "shape", None) == fusion.COMPRESSED_MASK:
-        is_triangle = np.array_equal(atten_mask.bool().cpu().numpy(), _triangle())
+        is_triangle = np.array_equal(atten_mask.bool().numpy(), _triangle())
         rule = "a compressed atten_mask must be true above the diagonal, and only there"
         card.require(is_triangle, rule, "another")
 
 
 def _gradients(grad: Any, **saved: Any) -> dict[str, Any]:
-    drawn = {"seed": saved["seed_used"], "offset": saved["offset_used"]}
-    return fusion.backward({**saved, **drawn, "dy": grad})._asdict()
+    return fusion.backward({**saved, "dy": grad})._asdict()
 
 
 def _draws(keep_prob: float, seed: int, dropout_mask: Any, **_: Any) -> bool:
@@ -70,11 +70,11 @@ _SINK = "str softmax_layout='', Tensor? sink=None"
 _SEED = "int seed=0, int offset=0"
 _RESULTS = (
     "(Tensor attention_in, Tensor softmax_max, Tensor softmax_sum, Tensor softmax_in,"
-    " int seed_used, int offset_used, int numels)"
+    " SymInt, SymInt, SymInt)"
 )
 
 _backward = partial(card.Operator, limits=_limits, differentiable=1)
-_forward = partial(_backward, gradients=_gradients, draws=_draws)
+_forward = partial(_backward, gradients=_gradients, draws=_draws, padding=partial(padding, ()))
 OPERATORS = [
     _forward(
         f"npu_fusion_attention({_ARRAYS}, {_HEADS}, {_MASKS}, float scale=1.0, {_BAND_V1},"
@@ -89,13 +89,15 @@ OPERATORS = [
     _backward(
         f"npu_fusion_attention_grad({_ARRAYS}, Tensor dy, {_HEADS}, *, {_MASKS}, {_SAVED},"
         f" float scale_value=1.0, {_BAND_V1}, int inner_precise=0, {_SEED}, int numels=0,"
-        f" {_MODES}, {_SINK}) -> (Tensor, Tensor, Tensor, Tensor?, Tensor)"
+        f" {_MODES}, {_SINK}) -> (Tensor, Tensor, Tensor, Tensor?, Tensor)",
+        padding=partial(padding, ("query", "key", "value", "pse")),
     ),
     _backward(
         f"npu_fusion_attention_grad_v2({_ARRAYS}, Tensor dy, {_HEADS}, *, {_MASKS}, {_SAVED},"
         f" {_ROPES}, float scale_value=1.0, {_BAND_V2}, int inner_precise=0, {_SEED},"
         f" int numels=0, {_MODES_V2}, {_SINK})"
-        " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor)"
+        " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor)",
+        padding=partial(padding, fusion.Arrays._fields),
     ),
     card.Operator(
         "_npu_dropout_gen_mask(Tensor self, int[] size, float p, int seed, int offset, *,"

@@ -12,6 +12,7 @@ import numpy as np
 
 from npujax._core import card, checks
 from npujax._core.out import Tensor, read
+from npujax._core.padding import Layout, Padding, Varying
 from npujax._ops.grouped import api
 
 
@@ -244,6 +245,19 @@ def _limits(
     card.require(covered == rows, f"group_list must cover all {rows} rows", covered)
 
 
+def _padding(x: list[Any], group_type: int | None, group_list: Any, **_: Any) -> Padding | None:
+    if group_type == -1:
+        layouts: list[Layout] = [(Varying(part.shape[:-1]),) for part in x]
+        return Padding({"x": layouts}, layouts)
+    if len(x) != 1 or x[0].ndim != 2 or group_list is None:
+        return None
+    if group_type == 2:
+        summed = Varying(x[0].shape[1:])
+        return Padding({"x": [(None, summed)], "weight": [(summed,)]}, [])
+    rows = (Varying(x[0].shape[:1]),)  # Those past the groups' total cost nothing.
+    return Padding({"x": [rows]}, [rows])
+
+
 _SCHEMA = (
     "npu_grouped_matmul{overload}(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None,"
     " Tensor[]? scale=None, Tensor[]? offset=None, Tensor[]? antiquant_scale=None,"
@@ -254,7 +268,7 @@ _SCHEMA = (
     " int[]? tuning_config=None, ScalarType? output_dtype=None, int? x_dtype=None,"
     " int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]"
 )
-_operator = partial(card.Operator, limits=_limits, differentiable=0)
+_operator = partial(card.Operator, limits=_limits, differentiable=0, padding=_padding)
 OPERATORS = [
     _operator(_SCHEMA.format(overload="", group_list="Tensor")),
     # Without this form a list would fail to match the schema, and not be told why.

@@ -1,11 +1,13 @@
 """`linear` as Ascend has it."""
 
+from functools import partial
 from typing import Any
 
 import jax
 
 from npujax._core import card, checks
 from npujax._core.out import Tensor, read
+from npujax._core.padding import Padding, by_token
 from npujax._ops.linear.api import check_inputs, linear, linear_backward
 
 
@@ -45,9 +47,12 @@ def _limits(input: Any, weight: Any, bias: Any = None, **_: Any) -> None:
     card.floats(input=input, weight=weight, bias=bias)
 
 
+def _padding(input: Any, **_: Any) -> Padding:
+    return by_token(input.shape[:-1], "input grad", [True])
+
+
+_operator = partial(card.Operator, limits=_limits, padding=_padding)
 OPERATORS = [
-    card.Operator("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor", _limits),
-    card.Operator(
-        "npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)", _limits
-    ),
+    _operator("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor"),
+    _operator("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)"),
 ]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from npujax._core import card, checks
 from npujax._core.checks import Number
 from npujax._core.out import Tensor, read
+from npujax._core.padding import Padding, by_token
 from npujax._ops.loss import api
 
 
@@ -45,24 +46,20 @@ def _results(logits: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
     return loss.astype(logits.dtype), log_prob.astype(logits.dtype), empty, empty
 
 
-def _limits(
-    input: Any,
-    target: Any,
-    weight: Any,
-    reduction: str,
-    ignore_index: int,
-    label_smoothing: float,
-    **_: Any,
-) -> None:
+def _limits(input: Any, target: Any, weight: Any, **_: Any) -> None:
     card.floats(input=input)
     card.ranks(2, input=input)
     card.dtypes("int64", target=target)
     card.dtypes("float32", weight=weight)
     rows, classes = input.shape
     card.require(rows <= 200_000, "N must be at most 200000", rows)
-    labels = target.cpu()
-    outside = labels[(labels < 0) | (labels >= classes)].tolist()
+    outside = target[(target < 0) | (target >= classes)].tolist()
     card.require(not outside, f"target must be in [0, {classes})", outside and outside[0])
+
+
+def _gradient_limits(
+    input: Any, weight: Any, reduction: str, ignore_index: int, label_smoothing: float, **_: Any
+) -> None:
     if not input.requires_grad:
         return
     rule = "where input requires a gradient, "
@@ -70,6 +67,11 @@ def _limits(
     if reduction == "mean":
         card.require(weight is None, rule + "the mean takes no weight", "one")
         card.require(ignore_index == -100, rule + "the mean takes no ignore_index", ignore_index)
+
+
+def _padding(input: Any, reduction: str, ignore_index: int, **_: Any) -> Padding:
+    results = [reduction == "none", True]
+    return by_token(input.shape[:-1], "input target", results, target=ignore_index)
 
 
 OPERATORS = [
@@ -80,5 +82,7 @@ OPERATORS = [
         " -> (Tensor, Tensor, Tensor, Tensor)",
         _limits,
         differentiable=1,
+        padding=_padding,
+        gradient_limits=_gradient_limits,
     )
 ]

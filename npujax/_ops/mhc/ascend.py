@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from npujax._core import card, checks
+from npujax._core import checks
 from npujax._core.checks import Number, optional_flag
 from npujax._core.out import Tensor, read
 from npujax._ops.mhc import api, gradients
@@ -164,67 +164,3 @@ def _pre_backward(
     if gamma is None:
         dgamma = jnp.zeros(x.shape[-2:], dtype)
     return dx, dphi, dalpha, dgates.bias, dgamma
-
-
-def _stream_limits(x: Any, arguments: dict[str, Any]) -> None:
-    """Every tensor among `arguments` is a coefficient."""
-    card.ranks(3, 4, x=x)
-    card.dtypes("float16", "bfloat16", x=x)
-    card.dtypes("float32", **{name: a for name, a in arguments.items() if hasattr(a, "dtype")})
-
-
-def _post_limits(x: Any, h_res: Any, h_out: Any, h_post: Any) -> None:
-    _stream_limits(x, {"h_res": h_res, "h_post": h_post})
-    card.dtypes(card.dtype_name(x), h_out=h_out)
-    *token_shape, n, width = x.shape
-    card.shape("h_res", h_res, *token_shape, n, n)
-    card.shape("h_out", h_out, *token_shape, width)
-    card.shape("h_post", h_post, *token_shape, n)
-
-
-def _post_backward_limits(grad_y: Any, x: Any, **rest: Any) -> None:
-    _post_limits(x, **rest)
-    card.not_empty(x)
-    card.dtypes(card.dtype_name(x), grad_y=grad_y)
-    rule = "grad_y shape must be the same as x shape"
-    card.require(grad_y.shape == x.shape, rule, tuple(grad_y.shape))
-
-
-def _pre_limits(x: Any, **rest: Any) -> None:
-    _stream_limits(x, rest)
-    card.not_empty(x)
-    n, width = x.shape[-2:]
-    card.stream_count(n)
-    rule = "D must be a multiple of 16, at most 16384"
-    card.require(width % 16 == 0 and width <= 16384, rule, width)
-
-
-def _pre_backward_limits(x: Any, grad_h_in: Any, grad_x_post: Any, **rest: Any) -> None:
-    _stream_limits(x, rest)
-    card.not_empty(x)
-    card.dtypes(card.dtype_name(x), grad_h_in=grad_h_in, grad_x_post=grad_x_post)
-
-
-OPERATORS = [
-    card.Operator(
-        "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor", _post_limits
-    ),
-    card.Operator(
-        "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post)"
-        " -> (Tensor, Tensor, Tensor, Tensor)",
-        _post_backward_limits,
-    ),
-    card.Operator(
-        "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None,"
-        " float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int inner_precise=0)"
-        " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
-        _pre_limits,
-    ),
-    card.Operator(
-        "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in,"
-        " Tensor grad_h_post, Tensor? grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre,"
-        " Tensor h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None)"
-        " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        _pre_backward_limits,
-    ),
-]

@@ -6,6 +6,7 @@ import jax
 
 from npujax._core import card, checks
 from npujax._core.out import Tensor, read
+from npujax._core.padding import Flat, Layout, Padding, Varying
 from npujax._ops.moe import api
 
 
@@ -68,16 +69,44 @@ def _unpermute_limits(permuted_tokens: Any, sorted_indices: Any, probs: Any, **_
     _copies_limit(probs)
 
 
+_LAST = 2**31 - 1  # An expert that sorts last, and a position that adds nothing.
+
+
+def _permute_padding(indices: Any, num_out_tokens: int | None, **_: Any) -> Padding | None:
+    if num_out_tokens and num_out_tokens < indices.numel():
+        return None
+    tokens = Varying(indices.shape[:1])
+    copies = (Flat(1, tokens, indices.shape[1] if indices.ndim == 2 else 1),)
+    layouts = {"tokens": (tokens,), "indices": (tokens,)}
+    return Padding(layouts, [copies, copies], {"indices": _LAST}, {"num_out_tokens": None})
+
+
+def _unpermute_padding(
+    permuted_tokens: Any, sorted_indices: Any, probs: Any, **_: Any
+) -> Padding | None:
+    if probs is not None and probs.ndim != 2:
+        return None
+    tokens = Varying((sorted_indices if probs is None else probs).shape[:1])
+    layouts: dict[str, Layout] = {
+        "permuted_tokens": (Varying(permuted_tokens.shape[:1]),),
+        "sorted_indices": (Flat(1, tokens, 1 if probs is None else probs.shape[1]),),
+        "probs": (tokens,),
+    }
+    return Padding(layouts, [(tokens,)], {"sorted_indices": _LAST}, {"restore_shape": None})
+
+
 OPERATORS = [
     card.Operator(
         "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None,"
         " bool padded_mode=False) -> (Tensor, Tensor)",
         _permute_limits,
+        padding=_permute_padding,
     ),
     card.Operator(
         "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None,"
         " bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
         _unpermute_limits,
         unsaved=lambda probs, **_: ["permuted_tokens"] if probs is None else [],
+        padding=_unpermute_padding,
     ),
 ]

@@ -1,5 +1,6 @@
 """`torch.embedding_renorm_` as Ascend has it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,14 @@ def _renorm_through_jax(
     table[named[changed]] = after[changed]
 
 
-def limits(input: Any, indices: Any, **_: Any) -> None:
-    """What a card refuses. The schema is PyTorch's own."""
+def _limits(input: Any, indices: Any, **_: Any) -> None:
     card.ranks(2, input=input)
     card.dtypes("int32", "int64", indices=indices)
+
+
+def _warnings(input: Any, **_: Any) -> Iterator[str]:
+    return card.float64_warnings("embedding_renorm_", input)
+
+
+# It is one of PyTorch's own operators, which has its schema.
+OPERATOR = card.Operator("embedding_renorm_", _limits, warnings=_warnings)

@@ -8,6 +8,7 @@ from jax import lax
 
 from npujax._core import card, checks
 from npujax._core.out import Tensor, read
+from npujax._core.padding import Padding, Varying
 from npujax._ops.rotary import api
 
 
@@ -39,10 +40,16 @@ def _limits(self: Any, r1: Any, r2: Any, **_: Any) -> None:
     card.require(self.shape[-1] < 896, "D must be below 896", self.shape[-1])
 
 
+def _padding(self: Any, **_: Any) -> Padding:
+    layout = tuple(Varying([size], least=1) for size in self.shape[:-1])
+    return Padding(dict.fromkeys(["self", "r1", "r2"], layout), [layout])
+
+
 OPERATORS = [
     card.Operator(
         "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
         " Tensor? rotate=None) -> Tensor",
         _limits,
+        padding=_padding,
     )
 ]

@@ -213,7 +213,7 @@ def test_inner_precise_rounds_ties_away_from_zero():
 
 
 def test_inner_precise_has_the_backward_operators_gradients():
-    x, phi, alpha, bias, gamma = arrays = inputs((3,), 4, 5, np.float32, 3, True)
+    x, phi, alpha, _, gamma = arrays = inputs((3,), 4, 5, np.float32, 3, True)
 
     def forward(x, phi, alpha, bias, gamma):
         options = {"gamma": gamma, "out_flag": 1, "inner_precise": 1, **EPS}

@@ -3,60 +3,43 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from npujax.torch._devices import COUNT, current, generators, index_of, offsets
-
-# A state is the generator's own and then, unless it is 0, the offset as an int64.
-_GENERATOR_BYTES = len(generators[0].get_state())
-
-
-def _seed(index: int, seed: int) -> None:
-    generators[index].manual_seed(int(seed))
-    offsets[index] = 0
+from npujax.torch._device.devices import count, current, index_of
+from npujax.torch._device.generators import DEFAULTS
 
 
 def manual_seed(seed: int) -> None:
-    _seed(current(), seed)
+    DEFAULTS[current()].manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    for index in range(COUNT):
-        _seed(index, seed)
+    for generator in DEFAULTS:
+        generator.manual_seed(int(seed))
 
 
 def seed() -> None:
-    manual_seed(generators[current()].seed())
+    DEFAULTS[current()].seed()
 
 
 def seed_all() -> None:
-    manual_seed_all(generators[0].seed())
+    manual_seed_all(DEFAULTS[0].seed())
 
 
 def initial_seed() -> int:
-    return generators[current()].initial_seed()
+    return DEFAULTS[current()].initial_seed()
 
 
 def get_rng_state(device: Any = "npu") -> Tensor:
-    index = index_of(device)
-    state = generators[index].get_state()
-    if offsets[index] == 0:
-        return state
-    return torch.cat([state, torch.tensor([offsets[index]], device="cpu").view(torch.uint8)])
+    return DEFAULTS[index_of(device)].get_state()
 
 
 def set_rng_state(new_state: Tensor, device: Any = "npu") -> None:
-    index, state, offset = index_of(device), new_state.cpu(), 0
-    if state.numel() == _GENERATOR_BYTES + 8:
-        offset = int(state[_GENERATOR_BYTES:].clone().view(torch.int64))
-        state = state[:_GENERATOR_BYTES]
-    generators[index].set_state(state)
-    offsets[index] = offset
+    DEFAULTS[index_of(device)].set_state(new_state)
 
 
 def get_rng_state_all() -> list[Tensor]:
-    return [get_rng_state(index) for index in range(COUNT)]
+    return [get_rng_state(index) for index in range(count())]
 
 
 def set_rng_state_all(new_states: Iterable[Tensor]) -> None:

@@ -1,16 +1,23 @@
 """Streams and events. Every operator has finished when it returns, so nothing ever waits."""
 
+import itertools
+import threading
 import time
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from npujax.torch import _devices
+from npujax.torch import _private
+from npujax.torch._device import devices
+
+_ids = itertools.count(1)  # Each device's default stream is 0.
+_thread = threading.local()
 
 
 class Event:
-    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
         self._timed = enable_timing
         self._seconds: float | None = None
 
@@ -32,12 +39,26 @@ class Event:
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: Any = None, priority: int = 0) -> "Stream":
-        index = _devices.index_of(device)
-        kind = int(torch._C._autograd.DeviceType.PrivateUse1.value)
-        return super().__new__(cls, stream_id=0, device_index=index, device_type=kind)
+    def __new__(
+        cls, device: Any = None, priority: int = 0, *, stream_id: int | None = None
+    ) -> "Stream":
+        return super().__new__(
+            cls,
+            stream_id=next(_ids) if stream_id is None else stream_id,
+            device_index=devices.index_of(device),
+            device_type=int(_private.DEVICE_TYPE.value),
+        )
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None: ...
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._contexts: list[StreamContext] = []
+
+    def __enter__(self) -> "Stream":
+        self._contexts.append(StreamContext(self))
+        self._contexts[-1].__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._contexts.pop().__exit__()
 
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
@@ -46,13 +67,43 @@ class Stream(torch.Stream):
 
     def wait_event(self, event: Any) -> None: ...
 
+    def wait_stream(self, stream: Any) -> None: ...
+
+
+def _current_streams() -> dict[int, Stream]:
+    return vars(_thread).setdefault("streams", {})
+
+
+def default_stream(device: Any = None) -> Stream:
+    return Stream(device, stream_id=0)
+
 
 def current_stream(device: Any = None) -> Stream:
-    return Stream(device)
+    return _current_streams().get(devices.index_of(device)) or default_stream(device)
 
 
-default_stream = current_stream
+def set_stream(stream: Stream | None) -> None:
+    """Its device becomes the current one too."""
+    if stream is not None:
+        devices.set_current(stream.device_index)
+        _current_streams()[stream.device_index] = stream
 
 
-def stream(stream: Stream | None) -> AbstractContextManager[None]:
-    return nullcontext()
+class StreamContext:
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+
+    def __enter__(self) -> None:
+        # That of the stream's device, and then that of the current device.
+        self.previous = (
+            [current_stream(self.stream.device), current_stream()] if self.stream else []
+        )
+        set_stream(self.stream)
+
+    def __exit__(self, *exception: Any) -> None:
+        for previous in self.previous:
+            set_stream(previous)
+
+
+def stream(stream: Stream | None) -> StreamContext:
+    return StreamContext(stream)

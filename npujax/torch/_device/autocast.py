@@ -1,13 +1,12 @@
-"""`torch.autocast("npu")`, with the rules that PyTorch has for CUDA."""
+"""`torch.autocast("npu")`, with the rules that PyTorch has for CUDA, but for those a card lacks."""
 
 from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from npujax.torch._aten import operators_with
+from npujax.torch import _private, _warnings
+from npujax.torch._private import OpOverload, tree_leaves, tree_map_only
 
 # PyTorch lists the operators that it casts, but not how. Those named in neither set go to float32.
 _NARROW = {
@@ -22,13 +21,14 @@ _WIDEST = {
     *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put"),
     *("scatter_add", "tensordot", "vdot"),
 }
-_KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 
 
 def register(aten: torch.library.Library, anything: torch.library.Library) -> None:
     anything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for op in operators_with("AutocastCUDA"):
-        aten.impl(op, partial(_cast_and_call, op), "AutocastPrivateUse1")
+    for op in _private.operators_with("AutocastCUDA"):
+        name = _private.name_of(op)
+        if name != "rms_norm" and "upsample" not in name:
+            aten.impl(op, partial(_cast_and_call, op), "AutocastPrivateUse1")
 
 
 def _eligible(value: Any) -> bool:
@@ -37,13 +37,17 @@ def _eligible(value: Any) -> bool:
 
 
 def _cast_and_call(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    dtype = (
-        torch.float32 if op._opname not in _NARROW | _WIDEST else torch.get_autocast_dtype("npu")
-    )
-    if op._opname in _WIDEST:
+    name = _private.name_of(op)
+    if name == "binary_cross_entropy":
+        _warnings.warn(
+            "a card refuses binary_cross_entropy and BCELoss under autocast; use"
+            " binary_cross_entropy_with_logits or BCEWithLogitsLoss"
+        )
+    dtype = torch.get_autocast_dtype("npu") if name in _NARROW | _WIDEST else torch.float32
+    if name in _WIDEST:
         dtypes = (t.dtype for t in tree_leaves((args, kwargs)) if _eligible(t))
         dtype = reduce(torch.promote_types, dtypes, dtype)
-    with torch._C._ExcludeDispatchKeyGuard(_KEY):
+    with _private.without_npu_autocast():
         if kwargs.get("dtype") is None:
             args, kwargs = tree_map_only(_eligible, lambda t: t.to(dtype), (args, kwargs))
         return op(*args, **kwargs)

@@ -1,0 +1,97 @@
+"""Runs a `Call` on the memory of `npu` tensors.
+
+A result that is no tensor travels as a CPU tensor: a number has no axes, and None is empty.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from npujax import compat
+from npujax._core import card
+from npujax.torch import _warnings
+from npujax.torch._bridge import buckets, in_jax, programs
+from npujax.torch._bridge.call import Call, parse
+from npujax.torch._device import memory
+
+
+def unpacked(result: Tensor) -> Any:
+    if not result.is_cpu:
+        return result
+    return result.item() if result.ndim == 0 else None
+
+
+def compute(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
+    """`stream` holds the seed and the offset that the device's generator gave, if it gave any."""
+    call, index = parse(text), tensors[0].device.index
+    with in_jax.computing():
+        hosts = list(map(memory.on_host, tensors))
+        if stream is not None:
+            seed, offset = memory.on_host(stream).tolist()
+            drawn = {"seed": card.DrawnSeed(seed), "offset": offset}
+            call = call._replace(constants={**call.constants, **drawn})
+        _check(call, hosts)
+        results = _in_buckets(call, hosts) or _run(call, hosts)
+        if call.pullbacks:
+            pairs = zip(results, hosts, strict=False)
+            results = [None if grad is None else grad.to(host.dtype) for grad, host in pairs]
+        return [_packed(result, index) for result in results]
+
+
+def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
+    """Runs an operator that writes in place. Its tensors are `written` and then the others."""
+    call = parse(text)
+    with in_jax.computing():
+        hosts = list(map(memory.on_host, [*written, *tensors]))
+        _check(call, hosts)
+        arguments = call.arguments(map(in_jax.array_of, hosts))
+        if "var" in arguments:
+            arguments["out"] = [arguments.pop(name) for name in ("var", "m", "v")]
+        getattr(compat, call.name)(**arguments)
+
+
+def _check(call: Call, hosts: Sequence[Tensor]) -> None:
+    operator, arguments = call.operator, call.arguments(hosts)
+    if operator.limits and not call.pullbacks:
+        operator.limits(**arguments)
+    find_warnings = operator.backward_warnings if call.pullbacks else operator.warnings
+    for message in find_warnings(**arguments) if find_warnings else ():
+        _warnings.warn(message)
+
+
+def _run(call: Call, hosts: Sequence[Tensor]) -> list[Any]:
+    # Awaited here, since the caller may go on to overwrite what JAX is reading.
+    results = jax.block_until_ready(programs.run(call, list(map(in_jax.array_of, hosts))))
+    return [torch.from_dlpack(r) if isinstance(r, jax.Array) else r for r in results]
+
+
+def _in_buckets(call: Call, hosts: Sequence[Tensor]) -> list[Any] | None:
+    """None if the call is to run unpadded."""
+    padding = call.operator.padding and call.operator.padding(**call.arguments(hosts))
+    if padding is None:
+        return None
+    hosts, constants = list(hosts), dict(call.constants)
+    for name, value in padding.changes.items():
+        if isinstance(value, np.ndarray):
+            hosts[call.tensor_names.index(name)] = torch.from_numpy(value)
+        else:
+            constants[name] = value
+    chosen = buckets.choose(call, padding, hosts)
+    if chosen is None:
+        return None
+    try:
+        padded = list(map(chosen.pad, hosts, chosen.inputs))
+        results = _run(call._replace(constants=constants), padded)
+    except (TypeError, ValueError):  # The unpadded call will say so, with the user's own shapes.
+        return None
+    return [chosen.cut(i, r) if isinstance(r, Tensor) else r for i, r in enumerate(results)]
+
+
+def _packed(result: Any, index: int) -> Tensor:
+    if isinstance(result, Tensor):
+        return memory.on_device(result, index)
+    return torch.tensor([] if result is None else result, dtype=torch.int64, device="cpu")

@@ -1,0 +1,75 @@
+"""A `Call` as a JAX function from a flat list of arrays to a tuple of results."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import jax
+
+from npujax import compat
+from npujax._core.checks import Number
+from npujax.torch._bridge.call import Call
+
+
+def run(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    if call.uses_saved:
+        return _from_saved_results(call, arrays)
+    if not call.pullbacks:
+        return _results(call, arrays)
+    # These are traced, so that a new value compiles nothing.
+    traceable = _number_names(getattr(compat, call.name))
+    numbers = {name: float(value) for name, value in call.constants.items() if name in traceable}
+    others = {name: value for name, value in call.constants.items() if name not in traceable}
+    static = call._replace(constants=others)
+    return _gradients(_Static(static, repr(static)), numbers, arrays)
+
+
+@dataclass(frozen=True)
+class _Static:
+    call: Call = field(compare=False)
+    key: str
+
+
+@cache
+def _number_names(f: Callable[..., Any]) -> set[str]:
+    return {name for name, p in inspect.signature(f).parameters.items() if p.annotation == Number}
+
+
+def _results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    result = getattr(compat, call.name)(**call.arguments(arrays))
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def _from_saved_results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    assert call.operator.gradients
+    *saved, grad = arrays[len(call.tensor_names) :]
+    named = call.arguments(arrays) | dict(zip(call.saved_results.values(), saved, strict=True))
+    by_name = call.operator.gradients(grad=grad, **named)
+    ((_, wanted),) = call.pullbacks
+    return tuple(by_name[n] if i in wanted else None for i, n in enumerate(call.tensor_names))
+
+
+# Under `jit`, what the gradients do not need of the forward pass is not computed again.
+@partial(jax.jit, static_argnums=0)
+def _gradients(static: _Static, numbers: dict[str, Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
+    f = partial(_results, static.call._replace(constants={**static.call.constants, **numbers}))
+    for used, wanted in static.call.pullbacks:
+        f = partial(_pull_back, f, used, wanted)
+    return f(arrays)
+
+
+def _pull_back(
+    f: Callable[..., Any], used: Sequence[int], wanted: Sequence[int], arrays: Sequence[Any]
+) -> tuple[Any, ...]:
+    """From `f`'s inputs and the gradients of its `used` results, those of the `wanted` inputs."""
+    count = len(arrays) - len(used)
+    inputs, grads = arrays[:count], list(arrays[count:])
+
+    def used_results(moving: dict[int, Any]) -> list[Any]:
+        results = f([moving.get(i, array) for i, array in enumerate(inputs)])
+        return [results[i] for i in used]
+
+    (gradients,) = jax.vjp(used_results, {i: inputs[i] for i in wanted})[1](grads)
+    return tuple(map(gradients.get, range(count)))

@@ -1,0 +1,65 @@
+"""The shapes and dtypes of a `Call`'s results, for `torch.compile`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from npujax._core import card
+from npujax._core.padding import Padding
+from npujax.torch import _private
+from npujax.torch._bridge import buckets, in_jax, programs
+from npujax.torch._bridge.call import Call, parse
+
+
+def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
+    call = parse(text)
+    if call.pullbacks:
+        used, wanted = call.pullbacks[-1]
+        count = len(call.tensor_names) if call.uses_saved else len(tensors) - len(used)
+        return [
+            t.new_empty(t.shape) if i in wanted else _none() for i, t in enumerate(tensors[:count])
+        ]
+
+    if stream is not None:
+        call = call._replace(constants={**call.constants, "seed": card.DrawnSeed(0)})
+    layouts = dict(enumerate(_varying_axes(call, tensors).results))
+    examples = [
+        jax.ShapeDtypeStruct(tuple(map(_private.example_size, t.shape)), card.dtype_name(t))
+        for t in tensors
+    ]
+    with in_jax.card_errors(), jax.enable_x64():
+        results = jax.eval_shape(partial(programs.run, call), examples)
+
+    def fake(index: int, result: Any) -> Tensor:
+        if result is None:
+            return _none()
+        if result.shape == () and result.dtype == "int64":
+            return torch.empty((), dtype=torch.int64, device="cpu")
+        shape = buckets.result_shape(result.shape, layouts.get(index, ()))
+        return tensors[0].new_empty(shape, dtype=getattr(torch, result.dtype.name))
+
+    return [fake(index, result) for index, result in enumerate(results)]
+
+
+def _varying_axes(call: Call, tensors: list[Tensor]) -> Padding:
+    """The axes that may be padded stay symbolic. This ties the graph to the size of each other."""
+    padding = call.operator.padding and call.operator.padding(**call.arguments(tensors))
+    layouts = buckets.input_layouts(call, padding or Padding({}, []))
+    all_parts = [
+        buckets.parts_of(t.shape, layout) for t, layout in zip(tensors, layouts, strict=True)
+    ]
+    if padding is None or None in all_parts:
+        padding, fixed = Padding({}, []), [size for tensor in tensors for size in tensor.shape]
+    else:
+        parts = [part for parts in all_parts for part in parts or ()]
+        fixed = [size for part in parts if not part.padded for size in part.sizes]
+    for size in fixed:
+        int(size)
+    return padding
+
+
+def _none() -> Tensor:
+    return torch.empty(0, dtype=torch.int64, device="cpu")

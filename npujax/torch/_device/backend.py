@@ -1,0 +1,66 @@
+"""Registers the `npu` device and its kernels with PyTorch."""
+
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.library import Library
+
+from npujax.torch import _private
+from npujax.torch._device import (
+    aten,
+    autocast,
+    backward,
+    devices,
+    generators,
+    hccl,
+    pinned,
+    rnn,
+    storages,
+    tensors,
+)
+
+# A library's kernels last as long as it does.
+_ATEN, _ANYTHING = Library("aten", "IMPL"), Library("_", "IMPL")
+_IN_ACCELERATOR = (
+    *("device_count", "empty_cache", "synchronize", "current_stream", "set_stream"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+    *("memory_stats", "reset_accumulated_memory_stats", "reset_peak_memory_stats"),
+)
+
+
+def register(npu: ModuleType) -> None:
+    """`npu` becomes `torch.npu`."""
+    _private.register_device(npu, backward.DeviceGuard())
+    aten.register(_ATEN, _ANYTHING)
+    rnn.register(_ATEN)
+    autocast.register(_ATEN, _ANYTHING)
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns of kernels that are replaced.
+        pinned.register(_ATEN)
+        if torch.distributed.is_available():
+            hccl.register()
+    storages.patch()
+    tensors.patch()
+    torch.Generator = generators.Generator  # type: ignore[misc]
+    _private.wrap_engine(backward.Engine)
+    _private.bypass_inductor(_uses_npu)
+    _patch_accelerator(npu)
+    # The transformer layers' inference shortcut uses nested tensors.
+    torch.backends.mha.set_fastpath_enabled(False)
+
+
+def _uses_npu(graph: torch.fx.GraphModule) -> bool:
+    values = _private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return any(isinstance(value, torch.Tensor) and devices.is_npu(value.device) for value in values)
+
+
+def _patch_accelerator(npu: ModuleType) -> None:
+    """Its C++ would ask the device's allocator and guard, which know nothing of these."""
+    own = {name: getattr(npu, name) for name in _IN_ACCELERATOR}
+    own |= {"get_memory_info": npu.mem_get_info, "device_index": npu.device}
+    own |= {"current_device_index": npu.current_device, "set_device_index": npu.set_device}
+    own |= {"current_device_idx": npu.current_device, "set_device_idx": npu.set_device}
+    accelerator: Any = torch.accelerator
+    for module in (accelerator, accelerator.memory):
+        vars(module).update({name: f for name, f in own.items() if hasattr(module, name)})
