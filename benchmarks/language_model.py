@@ -1,10 +1,8 @@
 """A whole training step of `examples/llama.py`, in SmolLM2-135M's shape and with random weights."""
 
 import os
-import re
 import zlib
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -27,6 +25,7 @@ from benchmarks.measure import (
     apart,
     check_agreement,
     median_ratio,
+    peak_bytes,
     study_row,
     take_turns,
 )
@@ -124,8 +123,7 @@ def _peak_bytes(contender: str, dtype: str, scale: float) -> int:
     run = build(contender, dtype, scale)
     for _ in range(3):
         run()
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kibibytes)
+    return peak_bytes()
 
 
 def study(scale: float, rounds: int) -> list[dict[str, Any]]:

@@ -34,6 +34,12 @@ def apart(f: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(f, *arguments).result()
 
 
+def peak_bytes() -> int:
+    """Of this process's memory. `getrusage` would count its parent's too."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
 def measure(name: str, scale: float, rounds: int) -> dict[str, Any]:
     case = CASES[name](scale)
     ours, plain = case.ours(), case.plain()

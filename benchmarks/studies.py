@@ -211,6 +211,12 @@ def language_model(scale: float, rounds: int) -> Rows:
     return language_model.study(scale, rounds)
 
 
+def stand_in(scale: float, rounds: int) -> Rows:
+    from benchmarks import stand_in  # The module has this function's name.
+
+    return stand_in.study(scale, rounds)
+
+
 STUDIES: dict[str, Callable[[float, int], Rows]] = {
     study.__name__: study
     for study in (
@@ -220,6 +226,7 @@ STUDIES: dict[str, Callable[[float, int], Rows]] = {
         instruction_sets,
         not_donated,
         numpy_out,
+        stand_in,
         small_calls,
         compile_leaves,
     )

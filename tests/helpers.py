@@ -134,6 +134,8 @@ def signatures(module):
     """Each public callable as `name(arguments)`, without annotations."""
 
     def spelled(name, f):
+        if inspect.isclass(f) and issubclass(f, Warning):
+            return name
         is_layer = inspect.isclass(f) and not issubclass(f, tuple)
         parameters = inspect.signature(partial(f.__init__, None) if is_layer else f).parameters
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])

@@ -61,7 +61,8 @@ def test_growth(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["not_donated", "skipped_work", "numpy_out", "small_calls", "compile_leaves"]
+    "name",
+    ["not_donated", "skipped_work", "numpy_out", "stand_in", "small_calls", "compile_leaves"],
 )
 def test_a_study_compares_two_times(name, standard_promotion):
     rows = STUDIES[name](0.005, 1)

@@ -71,6 +71,17 @@ def test_follows_pytorch_across_a_saved_state(name, options, resumes_from):
     assert_follows(params, exact)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore::npujax.torch.CardWarning")
+def test_one_group_may_mix_dtypes_and_hold_an_empty_tensor(dtype):
+    values = [torch.arange(70.0).to(dtype), torch.ones(0), torch.arange(5.0)]
+    params = [value.npu() for value in values]
+    for param in params:
+        param.grad = torch.full_like(param, 8)
+    optim.NpuFusedAdamW(params, lr=0.5, weight_decay=1).step()
+    assert_close([param.cpu() for param in params], [value / 2 - 0.5 for value in values])
+
+
 SHARES = {  # Of the learning rate, for a warm-up of a half, at each quarter of the run.
     "warmup_linear": [0, 0.5, 1, 0.5],
     "warmup_constant": [0, 0.5, 1, 1],

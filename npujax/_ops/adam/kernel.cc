@@ -97,6 +97,30 @@ void StepInAnyDtypes(const Call& call) {
   });
 }
 
+// Steps many parameters of one `dtype` where they lie, for one crossing from Python.
+void StepEach(const Call& call) {
+  struct Row {  // The layout of `step_each_kernel`'s table in `passes.py`.
+    int64_t size;
+    void *grad, *var, *m, *v, *v_max;
+  };
+  const Array table = call["table"];
+  const auto dtype = static_cast<Dtype>(call.Size("dtype"));
+  const size_t row_count = table.size * sizeof(int64_t) / sizeof(Row);
+  Call step = call;
+  for (size_t i = 0; i < row_count; ++i) {
+    const Row row = table.As<Row>()[i];
+    const auto array = [&](const char* name, void* data) {
+      return Array{name, data, row.size, dtype};
+    };
+    step.arrays = {call["coefficients"],      array("grad", row.grad),
+                   array("var", row.var),     array("new_var", row.var),
+                   array("m", row.m),         array("new_m", row.m),
+                   array("v", row.v),         array("new_v", row.v),
+                   array("v_max", row.v_max), array("new_v_max", row.v_max)};
+    StepInAnyDtypes(step);
+  }
+}
+
 // The inputs are `scale` and then any number of gradients.
 void SumOfAllSquares(const Call& call) {
   struct Piece {
@@ -129,6 +153,7 @@ void SumOfAllSquares(const Call& call) {
 }
 
 const Kernel kStep("adam_step", StepInAnyDtypes);
+const Kernel kStepEach("adam_step_each", StepEach);
 const Kernel kSumOfSquares("sum_of_squares", SumOfAllSquares);
 
 }  // namespace

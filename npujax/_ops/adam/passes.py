@@ -1,11 +1,12 @@
 """The passes, each with its call of kernel.cc."""
 
 import jax
+import numpy as np
 
 from npujax._core.dispatch import Pass
-from npujax._core.native import Run
+from npujax._core.native import DTYPES, Run
 from npujax._ops.adam import formula
-from npujax._ops.adam.rule import Decay
+from npujax._ops.adam.rule import Decay, Rule
 
 
 def step_kernel(
@@ -28,6 +29,21 @@ def step_kernel(
         updates={name: array for name, array in state.items() if array is not None},
         nesterov=nesterov,
         decay_mode=decay_mode,
+    )
+
+
+def step_each_kernel(run: Run, table: list[list[int]], dtype: np.dtype, rule: Rule) -> None:
+    """Steps contiguous arrays of one dtype in place, on the host.
+
+    A row of `table` is their size, and the addresses of `grad`, `var`, `m`, `v` and `v_max` (or 0).
+    """
+    coefficients = rule.coefficients.pack(np.dtype(np.float32))
+    run(
+        "adam_step_each",
+        inputs={"table": np.array(table, np.int64), "coefficients": coefficients},
+        dtype=DTYPES.index(dtype),
+        nesterov=rule.nesterov,
+        decay_mode=rule.decay_mode,
     )
 
 

@@ -1,42 +1,91 @@
 """Adam's step on `npu` tensors, for the fused optimizers."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 import torch
 from torch import Tensor
 
+from npujax._core import native, switch
 from npujax._ops.adam.ascend import step_in_place
+from npujax._ops.adam.passes import step_each_kernel
 from npujax._ops.adam.rule import Rule
 from npujax.torch._bridge import in_jax
 from npujax.torch._device import devices, memory
 
 _STATE = "var", "m", "v", "v_max"
-# A parameter with its two moments and, for AMSGrad, the second's maximum; and the step's rule.
-Step = tuple[list[Tensor], Rule]
+_KERNEL_DTYPES = {
+    torch.float32: np.dtype(np.float32),
+    torch.float16: np.dtype(np.float16),
+    torch.bfloat16: np.dtype(jnp.bfloat16),
+}
+
+
+class Batch(NamedTuple):
+    """Parameters that step by one rule.
+
+    Each of `states` is a parameter, its two moments and, for AMSGrad, the second's maximum.
+    """
+
+    rule: Rule
+    states: list[list[Any]]
 
 
 @torch.compiler.disable
-def run(steps: Sequence[Step]) -> None:
-    """If any is refused, none is taken."""
-    all_tensors: list[list[Any]] = [[*state, state[0].grad] for state, _ in steps]
-    for tensors in all_tensors:
-        _check(tensors)
+def run(batches: Sequence[Batch]) -> None:
+    """If any step is refused, none is taken."""
     with in_jax.computing():
-        for (state, rule), tensors in zip(steps, all_tensors, strict=True):
-            *arrays, grad = (in_jax.array_of(memory.on_host(tensor)) for tensor in tensors)
-            step_in_place(dict(zip(_STATE, arrays, strict=False)), grad, rule)
-            torch.autograd.graph.increment_version(state)
+        for batch in batches:
+            for state in batch.states:
+                _check(*state, state[0].grad)
+        for batch in batches:
+            _step(batch)
+            torch.autograd.graph.increment_version([t for state in batch.states for t in state])
 
 
-def _check(tensors: list[Any]) -> None:
+def _step(batch: Batch) -> None:
+    # The kernel gets a table of addresses, since a call from Python for each tensor is too slow.
+    instruction_set = switch.current().instruction_set
+    tables = defaultdict(list)
+    for state in batch.states:
+        param = state[0]
+        row = _row(param.grad, *state) if instruction_set else None
+        if row:
+            tables[_KERNEL_DTYPES[param.dtype]].append(row)
+        else:
+            grad, *arrays = (in_jax.array_of(memory.on_host(t)) for t in (param.grad, *state))
+            step_in_place(dict(zip(_STATE, arrays, strict=False)), grad, batch.rule)
+    for dtype, table in tables.items():
+        assert instruction_set
+        step_each_kernel(native.run_on_host(instruction_set), table, dtype, batch.rule)
+
+
+def _row(*tensors: Tensor) -> list[int] | None:
+    """One of `step_each_kernel`'s table, or None if that cannot step these tensors."""
+    dtype = tensors[0].dtype
+    if dtype not in _KERNEL_DTYPES:
+        return None
+    for tensor in tensors:
+        if tensor.dtype != dtype or not tensor.is_contiguous() or tensor.is_neg():
+            return None
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    if not all(addresses):  # An empty tensor has none.
+        return None
+    absent = [0] * (1 + len(_STATE) - len(addresses))
+    return [tensors[0].numel(), *addresses, *absent]
+
+
+def _check(*tensors: Tensor) -> None:
     param = tensors[0]
-    device = devices.common(tensor.device for tensor in tensors)
+    device = devices.common([tensor.device for tensor in tensors])
     if device.type != "npu":
         raise RuntimeError(f"a fused optimizer needs parameters on npu, but got one on {device}")
     if type(param) not in (Tensor, torch.nn.Parameter) or not param.is_floating_point():
         kind = f"{type(param).__name__} of {param.dtype}"
         raise RuntimeError(f"a fused optimizer needs plain float parameters, but got a {kind}")
-    if any(tensor.shape != param.shape for tensor in tensors):
+    if len({tensor.shape for tensor in tensors}) > 1:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
         raise RuntimeError(f"a parameter, its state and its gradient differ in shape: {shapes}")

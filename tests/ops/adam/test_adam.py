@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 
 import npujax
 from npujax import compat, reference
+from npujax._core import native
+from npujax._ops.adam.passes import step_each_kernel
+from npujax._ops.adam.rule import make_rule
 from tests.helpers import (
     NATIVE_DTYPES,
     SEEDS,
@@ -215,3 +218,18 @@ def test_gradient_through_a_step(moments):
     by_lr = (exact(grad, 1) - exact(grad, 0)).sum()
     np.testing.assert_allclose(got[0], by_grad, rtol=1e-5)
     np.testing.assert_allclose(got[1], by_lr, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", NATIVE_DTYPES)
+def test_a_table_of_addresses_steps_as_one_call_for_each(implementation, dtype):
+    if implementation == "formula":
+        pytest.skip("only a kernel takes addresses")
+    states = [inputs(size, [dtype] * 4, seed=size) for size in (1, 70, 2**16 + 3)]
+    expected = [npujax.bert_apply_adam(*map(jnp.array, state), lr=0.1) for state in states]
+    expected = jax.tree.map(np.array, expected)
+    table = [[g.size, *(a.ctypes.data for a in (g, var, m, v)), 0] for var, m, v, g in states]
+    rule = make_rule(0.1, 0.9, 0.999, 1e-6, decay=0.0)
+    step_each_kernel(native.run_on_host(implementation), table, np.dtype(dtype), rule)
+    for state, results in zip(states, expected, strict=True):
+        for array, result in zip(state[:3], results, strict=True):
+            np.testing.assert_array_equal(bits(array), bits(result))

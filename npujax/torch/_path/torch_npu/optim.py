@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npujax._ops.adam.rule import bert_rule, pytorch_rule
+from npujax._ops.adam.rule import Rule, bert_rule, pytorch_rule
 from npujax.torch import _warnings
 from npujax.torch._bridge import adam
 
@@ -51,45 +51,55 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class _ComputedByNpujax(NpuFusedOptimizerBase):
-    def steps_of(self, group: _Group) -> Iterator[adam.Step]:
-        """Each parameter's next step, in the order of `_with_gradients`."""
+    def rule_of(self, group: _Group, completed: int) -> Rule:
+        """For the group's parameters that have `completed` steps."""
         raise NotImplementedError
+
+    def prepare_gradients(self, group: _Group) -> None:
+        pass
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            adam.run([step for group in self.param_groups for step in self.steps_of(group)])
+            for group in self.param_groups:
+                self.prepare_gradients(group)
+            adam.run([batch for group in self.param_groups for batch in self._batches_of(group)])
         for group in self.param_groups:
             for param in _with_gradients(group):
                 self.state[param]["step"] += 1
         return loss
 
-    def state_of(self, param: Tensor, amsgrad: bool = False) -> tuple[int, list[Tensor]]:
-        """The count of its completed steps, and it and its moments."""
-        state = self.state[param]
+    def _batches_of(self, group: _Group) -> Iterator[adam.Batch]:
         names = ["exp_avg", "exp_avg_sq"]
-        if amsgrad:
+        if group.get("amsgrad"):
             names.append("max_exp_avg_sq")
-        for name in names:
-            if name not in state:
-                state[name] = torch.zeros_like(param)
-        state["step"] = int(state.get("step", 0))  # Loading a state makes it a tensor.
-        return state["step"], [param, *(state[name] for name in names)]
+        by_completed_steps = defaultdict(list)
+        for param in _with_gradients(group):
+            state = self.state[param]
+            for name in names:
+                if name not in state:
+                    state[name] = torch.zeros_like(param)
+            state["step"] = int(state.get("step", 0))  # Loading a state makes it a tensor.
+            by_completed_steps[state["step"]].append([param, *(state[name] for name in names)])
+        for completed, states in by_completed_steps.items():
+            yield adam.Batch(self.rule_of(group, completed), states)
 
 
 class _Adam(_ComputedByNpujax):
-    def steps_of(self, group: _Group) -> Iterator[adam.Step]:
+    def rule_of(self, group: _Group, completed: int) -> Rule:
         lr, eps, decay = (float(group[name]) for name in ("lr", "eps", "weight_decay"))
         beta1, beta2 = map(float, group["betas"])
-        options = {
-            "decoupled": group["decoupled_weight_decay"],
-            "grad_scale": -1.0 if group["maximize"] else 1.0,
-        }
-        for param in _with_gradients(group):
-            completed, state = self.state_of(param, group["amsgrad"])
-            corrections = 1 - beta1 ** (completed + 1), 1 - beta2 ** (completed + 1)
-            yield state, pytorch_rule(lr, (beta1, beta2), corrections, eps, decay, **options)
+        corrections = 1 - beta1 ** (completed + 1), 1 - beta2 ** (completed + 1)
+        return pytorch_rule(
+            lr,
+            (beta1, beta2),
+            corrections,
+            eps,
+            decay,
+            decoupled=group["decoupled_weight_decay"],
+            grad_scale=-1.0 if group["maximize"] else 1.0,
+        )
 
 
 class NpuFusedAdam(_Adam, torch.optim.Adam):
@@ -171,7 +181,7 @@ class NpuFusedBertAdam(_ComputedByNpujax):
                 raise ValueError(f"Invalid {name}: it must be {rule}, got {group[name]!r}")
         super().add_param_group(param_group)
 
-    def steps_of(self, group: _Group) -> Iterator[adam.Step]:
+    def prepare_gradients(self, group: _Group) -> None:
         # As upstream, it reads the optimizer's limit and not a group's own.
         if (limit := self.defaults["max_grad_norm"]) > 0:
             by_dtype = defaultdict(list)
@@ -179,12 +189,19 @@ class NpuFusedBertAdam(_ComputedByNpujax):
                 by_dtype[param.dtype].append(param)
             for params in by_dtype.values():
                 _clip(params, limit)
-        numbers = {"beta1": group["b1"], "beta2": group["b2"], "epsilon": group["e"]}
-        numbers |= {"weight_decay": max(group["weight_decay"], 0), "step_size": None}
-        for param in _with_gradients(group):
-            completed, state = self.state_of(param)
-            lr = float(group["lr"]) * _scheduled(group, completed)
-            yield state, bert_rule(lr, max_grad_norm=-1, global_grad_norm=0, adam_mode=0, **numbers)
+
+    def rule_of(self, group: _Group, completed: int) -> Rule:
+        return bert_rule(
+            float(group["lr"]) * _scheduled(group, completed),
+            group["b1"],
+            group["b2"],
+            group["e"],
+            weight_decay=max(group["weight_decay"], 0),
+            max_grad_norm=-1,
+            global_grad_norm=0,
+            step_size=None,
+            adam_mode=0,
+        )
 
 
 def _scheduled(group: _Group, completed: int) -> float:
