@@ -1,3 +1,4 @@
+import inspect
 import tracemalloc
 from functools import partial
 
@@ -12,6 +13,7 @@ from npujax import compat, reference
 from tests.helpers import assert_rounded_once, bits, f64, normal
 from tests.ops.linear.cases import exact_gradients
 from tests.ops.mhc.test_post import exact_both_ways, inputs
+from tests.ops.table import ASCEND
 
 # Every number differs, so that two swapped arguments show.
 SHARED = {"lr": 0.2, "beta1": 0.8, "beta2": 0.9, "epsilon": 0.05}
@@ -203,7 +205,7 @@ def test_renorm_leaves_other_float64_rows_unrounded_without_x64():
     start = np.array([[0.1, 0.1], [0.3, np.nan], [3, 4], [0.7, 9]])
     table = compat.embedding_renorm_(start.copy(), [0, 1, 2], 2.5, 2)
     assert_array_equal(table[[0, 1, 3]], start[[0, 1, 3]])
-    assert_array_equal(table[2], [1.5, 2])
+    assert_array_equal(table[2], np.array([3, 4]) * (2.5 / (5 + 1e-7)))
 
 
 def test_renorm_with_a_bad_index_writes_nothing(hold):
@@ -285,3 +287,78 @@ def test_unaligned_memory_and_a_jax_gradient(call):
     assert_step(call[0](jnp.array(GRAD), [a.reshape(4, 6) for a in out]), call[1])
     assert_step(call[0](jnp.array(GRAD), state()), call[1])
     assert_step(call[0](strided(GRAD), state()), call[1])
+
+
+def aligned_ones(*shape):
+    """JAX reads such an array in place."""
+    size = int(np.prod(shape))
+    memory = np.ones(size + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + size].reshape(shape)
+
+
+def adam_on(make):
+    def first_moment(grad):
+        zeros = jnp.zeros(grad.shape)
+        out = [make(zeros @ zeros) for _ in range(3)]  # The step must wait for these.
+        _, m, _ = compat.npu_apply_adam(0.5, 0.5, 0.1, 0.5, 0.5, 0.1, grad, None, None, out=out)
+        return lambda: 2 * m[...]
+
+    return first_moment
+
+
+def linear_of(x):
+    y = compat.npu_linear(x, jnp.eye(1024))
+    return lambda: y
+
+
+def pullback_of(weight):
+    _, pull = jax.vjp(lambda x: compat.npu_linear(x, weight), jnp.zeros((1, 1024)))
+    return lambda: pull(jnp.eye(1, 1024))[0]
+
+
+@pytest.mark.parametrize(
+    "start", [adam_on(jnp.asarray), adam_on(jax.new_ref), linear_of, pullback_of]
+)
+def test_a_numpy_argument_may_be_overwritten_when_the_call_returns(start):
+    for _ in range(10):
+        argument = aligned_ones(1024, 1024)
+        result = start(argument)
+        argument[::-1] = 0
+        assert (np.asarray(result()) == 1).all()
+
+
+def test_every_function_is_an_ascend_operator():
+    codes = {getattr(compat, name).__code__ for name in compat.__all__}
+    assert [code.co_qualname for code in codes] == ["ascend_operator.<locals>.call"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_float64_numpy_out_is_computed_in_float64_without_x64(name):
+    call, exact = CALLS[name]
+    grad, *out = (abs(normal(seed, 5, np.float64)) for seed in range(4))
+    expected = exact(*out, grad)
+    call(grad, out)
+    np.testing.assert_allclose(out, expected, rtol=1e-13)
+
+
+def test_a_float64_numpy_table_is_rescaled_in_float64_without_x64():
+    table = normal(0, (3, 5), np.float64)
+    expected = reference.embedding_renorm(table, [0, 2], 0.3)
+    compat.embedding_renorm_(table, jnp.array([0, 2]), 0.3, 2)
+    np.testing.assert_allclose(table, expected, rtol=1e-13)
+
+
+@pytest.mark.parametrize("name", [name for name, case in ASCEND.items() if case.numbers])
+@pytest.mark.slow
+def test_a_number_may_be_a_ref(name):
+    case = ASCEND[name]
+
+    def call(spell):
+        numbers = {key: spell(jnp.full(1, value, float)) for key, value in case.numbers.items()}
+        if "out" in inspect.signature(getattr(compat, name)).parameters:
+            numbers["out"] = [jnp.ones((3, 5))] * 3
+        return jax.tree.leaves(case(*case.arrays(), **numbers))
+
+    for got, expected in zip(call(jax.new_ref), call(jnp.asarray), strict=True):
+        assert_array_equal(got, expected)

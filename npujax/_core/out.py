@@ -1,8 +1,11 @@
 """Reading and writing the arrays that `compat` updates in place."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import wraps
 from itertools import combinations
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -11,11 +14,52 @@ from npujax._core import checks, native, switch
 
 # A `jax.Array`, a `jax.Ref` or a `numpy.ndarray`.
 Tensor = Any
+_Operator = TypeVar("_Operator", bound=Callable[..., Any])
+
+
+def ascend_operator(f: _Operator) -> _Operator:
+    """Gives a function of `compat` what holds for all of them.
+
+    It writes `out` or, if its name ends in an underscore, its first argument. Any other argument
+    may be a `Ref`. A float64 NumPy array is written in float64, even with x64 off. When the call
+    returns it has finished reading its NumPy arguments, which JAX would go on reading in place.
+    """
+    names = list(inspect.signature(f).parameters)
+    written_name = names[0] if f.__name__.endswith("_") else "out"
+
+    def unless_written(name: str, value: Any) -> Any:
+        return value if name == written_name else _contents(value)
+
+    @wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        args = (*map(unless_written, names, args), *args[len(names) :])
+        kwargs = {name: unless_written(name, value) for name, value in kwargs.items()}
+        writes_float64 = any(a.dtype == np.float64 for a in _in_numpy(given.get(written_name)))
+        with jax.enable_x64() if writes_float64 else nullcontext():
+            results = f(*args, **kwargs)
+        if _in_numpy(*given.values()):
+            jax.block_until_ready(results)
+        return results
+
+    return cast(_Operator, call)
+
+
+def _contents(value: Any) -> Any:
+    return value[...] if isinstance(value, jax.Ref) else value
+
+
+def _in_numpy(*arguments: Any) -> list[np.ndarray]:
+    """Those that are NumPy arrays, and those in the lists among them."""
+    lists = (value if isinstance(value, list | tuple) else [value] for value in arguments)
+    return [item for items in lists for item in items if isinstance(item, np.ndarray)]
 
 
 def read(*values: Any) -> list[Any]:
     """The values, with each `Ref` replaced by its contents, once they are seen to be together."""
-    arrays = [value[...] if isinstance(value, jax.Ref) else value for value in values]
+    arrays = list(map(_contents, values))
+    if any(map(checks.is_traced, arrays)):  # No wait helps: a pullback reads them later still.
+        arrays = [a.copy() if isinstance(a, np.ndarray) else a for a in arrays]
     places = [
         a.sharding.device_set
         for a in arrays
@@ -89,6 +133,8 @@ def write(targets: dict[str, Tensor], results: Sequence[jax.Array]) -> tuple[Ten
         to_host(name, result) if isinstance(target, np.ndarray) else result
         for (name, target), result in zip(targets.items(), results, strict=True)
     ]
+    if any(isinstance(target, jax.Ref) for target in targets.values()):
+        jax.block_until_ready(ready)  # The caller cannot wait for a `Ref`.
     for i, target in enumerate(targets.values()):
         if isinstance(target, np.ndarray | jax.Ref):
             target[...] = ready[i]

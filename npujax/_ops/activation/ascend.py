@@ -7,25 +7,28 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import card, checks
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Padding, Varying, by_token
 from npujax._ops.activation import api, formula
 from npujax._ops.activation.formula import Unit
 from npujax._ops.activation.passes import result_shape
 
 
+@ascend_operator
 def npu_swiglu(self: Tensor, dim: int = -1) -> jax.Array:
     """`npujax.swiglu`."""
     (x,) = read(self)
     return api.activate(x, Unit(formula.SILU, api.halved_axis("dim", dim, "self", x)))
 
 
+@ascend_operator
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> jax.Array:
     """The gradient of `self`, given that of `npu_swiglu`'s result."""
     grad, x = read(grad_output, self)
     return _gradient(grad, x, Unit(formula.SILU, api.halved_axis("dim", dim, "self", x)))
 
 
+@ascend_operator
 def npu_geglu(
     self: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
 ) -> tuple[jax.Array, jax.Array]:
@@ -44,18 +47,21 @@ def _geglu(x: jax.Array, unit: Unit) -> tuple[jax.Array, jax.Array]:
     return api.activate(x, unit), api.activate(activated, Unit(unit.gate))
 
 
+@ascend_operator
 def npu_gelu(self: Tensor, *, approximate: str = "none") -> jax.Array:
     """GELU: by erf for "none", or in its "tanh" form."""
     (x,) = read(self)
     return api.activate(x, _gelu_unit(x, approximate))
 
 
+@ascend_operator
 def npu_gelu_backward(grad_output: Tensor, self: Tensor, *, approximate: str = "none") -> jax.Array:
     """The gradient of `self`, given that of `npu_gelu`'s result."""
     grad, x = read(grad_output, self)
     return _gradient(grad, x, _gelu_unit(x, approximate))
 
 
+@ascend_operator
 def npu_fast_gelu(self: Tensor) -> jax.Array:
     """`npujax.fast_gelu`."""
     (x,) = read(self)
@@ -63,6 +69,7 @@ def npu_fast_gelu(self: Tensor) -> jax.Array:
     return api.fast_gelu(x)
 
 
+@ascend_operator
 def fast_gelu(self: Tensor) -> jax.Array:
     """Another name for `npu_fast_gelu`."""
     return npu_fast_gelu(self)

@@ -7,12 +7,21 @@ import numpy as np
 
 from npujax._core import card, checks
 from npujax._core.checks import Number, optional_flag
-from npujax._core.out import Tensor, check_writable, host_input, host_runner, read, write
+from npujax._core.out import (
+    Tensor,
+    ascend_operator,
+    check_writable,
+    host_input,
+    host_runner,
+    read,
+    write,
+)
 from npujax._ops.adam.api import apply_rule
 from npujax._ops.adam.passes import step_kernel
 from npujax._ops.adam.rule import Rule, adam_rule, adam_w_rule, bert_rule
 
 
+@ascend_operator
 def npu_apply_adam(
     beta1_power: Number,
     beta2_power: Number,
@@ -39,6 +48,7 @@ def npu_apply_adam(
     return _update(out, grad, rule)
 
 
+@ascend_operator
 def npu_apply_adam_w(
     beta1_power: Number,
     beta2_power: Number,
@@ -67,6 +77,7 @@ def npu_apply_adam_w(
     return _update(out, grad, rule, v_max=max_grad_norm if amsgrad else None)
 
 
+@ascend_operator
 def npu_bert_apply_adam(
     lr: Number,
     beta1: Number,

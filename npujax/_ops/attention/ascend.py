@@ -11,10 +11,11 @@ import numpy as np
 
 from npujax._core import checks
 from npujax._core.checks import Number
-from npujax._core.out import Tensor
+from npujax._core.out import Tensor, ascend_operator
 from npujax._ops.attention import dropout, fusion
 
 
+@ascend_operator
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -50,6 +51,7 @@ def npu_fusion_attention(
     return fusion.forward(locals())
 
 
+@ascend_operator
 def npu_fusion_attention_grad(
     query: Tensor,
     key: Tensor,
@@ -90,6 +92,7 @@ def npu_fusion_attention_grad(
     return dq, dk, dv, dpse, _or_empty(dsink)
 
 
+@ascend_operator
 def npu_fusion_attention_v2(
     query: Tensor,
     key: Tensor,
@@ -129,6 +132,7 @@ def npu_fusion_attention_v2(
     return fusion.forward(locals())
 
 
+@ascend_operator
 def npu_fusion_attention_grad_v2(
     query: Tensor,
     key: Tensor,
@@ -175,6 +179,7 @@ def _or_empty(dsink: jax.Array | None) -> jax.Array:
     return jnp.zeros(0, jnp.float32) if dsink is None else dsink
 
 
+@ascend_operator
 def _npu_dropout_gen_mask(
     self: Tensor,
     size: Sequence[int],

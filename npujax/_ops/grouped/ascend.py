@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._core import card, checks
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Layout, Padding, Varying
 from npujax._ops.grouped import api
 
 
+@ascend_operator
 def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],

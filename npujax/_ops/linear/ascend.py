@@ -6,11 +6,12 @@ from typing import Any
 import jax
 
 from npujax._core import card, checks
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Padding, by_token
 from npujax._ops.linear.api import check_inputs, linear, linear_backward
 
 
+@ascend_operator
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> jax.Array:
     """`npujax.linear`, but `bias` may be `[1, out]` and dtypes may differ. `input`'s is kept."""
     x, weight, bias = read(input, weight, bias)
@@ -21,6 +22,7 @@ def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> jax
     return linear(*wide).astype(checks.dtype_of(x))
 
 
+@ascend_operator
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[jax.Array, jax.Array]:
     """`(grad_input, grad_weight)`, given the gradient of `npu_linear`'s result."""
     grad, x, weight = read(grad, input, weight)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from npujax._core import card, checks
 from npujax._core.checks import Number
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Padding, by_token
 from npujax._ops.loss import api
 
 
+@ascend_operator
 def npu_cross_entropy_loss(
     input: Tensor,
     target: Tensor,

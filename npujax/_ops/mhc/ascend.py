@@ -8,16 +8,18 @@ import jax.numpy as jnp
 
 from npujax._core import checks
 from npujax._core.checks import Number, optional_flag
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._ops.mhc import api, gradients
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
 
 
+@ascend_operator
 def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> jax.Array:
     """`npujax.mhc_post`."""
     return api.mhc_post(*read(x, h_res, h_out, h_post))
 
 
+@ascend_operator
 def npu_mhc_post_backward(
     grad_y: Tensor, x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
@@ -46,6 +48,7 @@ def _post_backward(
     return grad if h_res is None else dx, dh_res, dh_out, dh_post
 
 
+@ascend_operator
 def npu_mhc_pre(
     x: Tensor,
     phi: Tensor,
@@ -79,6 +82,7 @@ def npu_mhc_pre(
 _pre_in_full = jax.jit(api.pre_in_full, static_argnames="in_hf32")
 
 
+@ascend_operator
 def npu_mhc_pre_backward(
     x: Tensor,
     phi: Tensor,

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 
 from npujax._core import card, checks
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Flat, Layout, Padding, Varying
 from npujax._ops.moe import api
 
 
+@ascend_operator
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[jax.Array, jax.Array]:
@@ -25,6 +26,7 @@ def npu_moe_token_permute(
     return permuted[:kept] if kept else permuted, positions.ravel()
 
 
+@ascend_operator
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor,
     sorted_indices: Tensor,

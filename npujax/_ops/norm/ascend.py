@@ -7,11 +7,12 @@ import jax
 
 from npujax._core import card, checks
 from npujax._core.checks import Number
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Padding, by_token
 from npujax._ops.norm import api
 
 
+@ascend_operator
 def npu_rms_norm(
     self: Tensor, gamma: Tensor, epsilon: Number = 1e-6
 ) -> tuple[jax.Array, jax.Array]:
@@ -21,6 +22,7 @@ def npu_rms_norm(
     return y, rstd
 
 
+@ascend_operator
 def npu_rms_norm_backward(
     dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor
 ) -> tuple[jax.Array, jax.Array]:
@@ -34,6 +36,7 @@ def npu_rms_norm_backward(
     return api.gradients(dy, x, gamma, rstd)
 
 
+@ascend_operator
 def npu_add_rms_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: Number = 1e-6
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

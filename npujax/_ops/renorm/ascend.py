@@ -7,11 +7,12 @@ import numpy as np
 
 from npujax._core import card, checks, out
 from npujax._core.checks import Indices, Number
-from npujax._core.out import Tensor
+from npujax._core.out import Tensor, ascend_operator
 from npujax._ops.renorm.api import check_table, embedding_renorm
 from npujax._ops.renorm.passes import renorm_kernel
 
 
+@ascend_operator
 def embedding_renorm_(
     input: Tensor, indices: Indices, max_norm: Number, norm_type: float
 ) -> Tensor:
@@ -39,13 +40,12 @@ def _renorm_through_jax(
 ) -> None:
     """Only the named rows go to JAX, and only the changed ones come back.
 
-    That saves two copies of the table, and with x64 off it leaves the other rows of a float64 table
-    unrounded.
+    That saves two copies of the table.
     """
     named = np.unique(ids)
     if named.size:  # Repeated up to a power of two, so that few batches need a new compilation.
         named = np.resize(named, 1 << (named.size - 1).bit_length())
-    before = table[named].astype(checks.dtype_of(table), copy=False)
+    before = table[named]
     result = embedding_renorm(before, np.arange(named.size), max_norm, norm_type)
     after = out.to_host("input", result)
     bits = f"uint{8 * after.itemsize}"

@@ -7,11 +7,12 @@ import jax
 from jax import lax
 
 from npujax._core import card, checks
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Padding, Varying
 from npujax._ops.rotary import api
 
 
+@ascend_operator
 def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: None = None
 ) -> jax.Array:

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from npujax._core import card
 from npujax._core.checks import Number, optional_flag
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Flat, Padding, Varying
 from npujax._ops.sinkhorn.api import mhc_sinkhorn, mhc_sinkhorn_steps
 
 
+@ascend_operator
 def npu_mhc_sinkhorn(
     x: Tensor, *, eps: Number = 1e-6, num_iters: int = 20, out_flag: int = 0
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:

@@ -7,11 +7,12 @@ import numpy as np
 
 from npujax._core import card, checks
 from npujax._core.checks import Number
-from npujax._core.out import Tensor, read
+from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.padding import Padding, Varying
 from npujax._ops.softmax import api
 
 
+@ascend_operator
 def npu_scaled_masked_softmax(
     x: Tensor, mask: Tensor, scale: Number = 1, fixed_triu_mask: bool = False
 ) -> jax.Array:
