@@ -1,7 +1,14 @@
 """Saves a run with Orbax, and resumes it."""
 
+import fcntl
 import hashlib
 import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,29 +16,46 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils.epath.gpath import PosixGPath
 from flax import nnx
 from training import Run
 
 FORMAT = 1
 
 
+class SaveError(Exception):
+    pass
+
+
+class _LiteralPath(PosixGPath):
+    """Orbax's own paths take `[`, `*` and `?` in a folder's name for a pattern, and miss files."""
+
+    def glob(self, pattern: str) -> Iterator[Any]:
+        return map(_LiteralPath, Path(self).glob(pattern))
+
+
 class Checkpoints:
     """Brings `run` to the newest checkpoint in `folder`, if there is one, and saves later ones.
 
     Orbax renames a checkpoint into place once it is whole, so a kill at any moment leaves the last
-    good one. A damaged or mismatched one is a `ValueError`, and nothing is written.
+    good one. A damaged or mismatched one is a `ValueError`, as is a folder that another run is
+    using, and nothing is written. A save that fails is a `SaveError` from a later call.
     """
 
     def __init__(self, folder: Path, run: Run, text: np.ndarray) -> None:
         recipe = asdict(run.recipe)
         self.run, self.settings = run, {**recipe.pop("model"), **recipe, "text": _digest(text)}
-        folder = folder.resolve()
-        steps = [int(path.name) for path in folder.glob("*") if path.name.isdecimal()]
-        if steps:
-            self._restore(folder / str(max(steps)))
+        self.folder = folder = folder.resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        self.manager = ocp.CheckpointManager(folder, options=options)
+        with ExitStack() as stack:
+            if jax.process_index() == 0:
+                stack.enter_context(_locked(folder))
+            steps = [int(path.name) for path in folder.iterdir() if path.name.isdecimal()]
+            if steps:
+                self._restore(folder / str(max(steps)))
+            options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+            self.manager = ocp.CheckpointManager(_LiteralPath(folder), options=options)
+            self.held = stack.pop_all()
 
     def save(self) -> None:
         arrays, run = self._arrays(), self.run
@@ -39,11 +63,23 @@ class Checkpoints:
         record["held_out_losses"] = [*run.held_out_losses.items()]
         record["digest"] = _digest(arrays, record)
         items = {"arrays": ocp.args.StandardSave(arrays), "record": ocp.args.JsonSave(record)}
-        self.manager.save(len(run.losses), args=ocp.args.Composite(**items))
+        with self._saving():
+            self.manager.save(len(run.losses), args=ocp.args.Composite(**items))
 
     def close(self) -> None:
         """Waits for the last save, which runs beside training."""
-        self.manager.close()
+        with self.held, self._saving():
+            self.manager.close()
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # TensorStore's messages are long, and name the system's error among their details.
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else error
+            raise SaveError(f"a checkpoint could not be saved in {self.folder}: {cause}") from error
 
     def _arrays(self) -> Any:
         """Plain nested dicts, so that what is stored depends on no class of Flax's or optax's."""
@@ -56,9 +92,10 @@ class Checkpoints:
         damaged = f"{path} is damaged; move it away to resume from the checkpoint before it"
 
         def read(**item: Any) -> Any:
+            (name,) = item
             with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
                 try:
-                    return reader.restore(path, ocp.args.Composite(**item))[next(iter(item))]
+                    return reader.restore(_LiteralPath(path), ocp.args.Composite(**item))[name]
                 except Exception as error:  # Orbax raises many kinds, a bare Exception among them.
                     raise ValueError(f"{damaged} ({type(error).__name__})") from error
 
@@ -81,6 +118,33 @@ class Checkpoints:
             nnx.replace_by_pure_dict(getattr(run.state, name), state[name])
         run.state = run.state._replace(count=state["count"])
         run.losses, run.held_out_losses = record["losses"], dict(record["held_out_losses"])
+
+
+def hide_background_tracebacks() -> None:
+    """When a save fails, Orbax's threads each print the error that `SaveError` reports once."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+    # Each write that was still under way then reports to an event loop that has gone.
+    def unless_orphaned(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = unless_orphaned
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system ends the lock with the process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another run is using {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _digest(arrays: Any, record: Any = None) -> str:

@@ -8,7 +8,7 @@ import jax
 import launch
 import numpy as np
 from byte_model import RESIDUALS, Config
-from checkpoints import Checkpoints
+from checkpoints import Checkpoints, SaveError, hide_background_tracebacks
 from corpus import CONTEXT, hold_out, name_of, printable, read_text, unigram_bits_per_byte
 from matplotlib.figure import Figure
 from tqdm import trange
@@ -33,13 +33,14 @@ def train(
     run: Run, text: np.ndarray, held_out: np.ndarray, checkpoints: Checkpoints | None, every: int
 ) -> None:
     steps, done = run.recipe.steps, len(run.losses)
-    bar = trange(done + 1, steps + 1, initial=done, total=steps, disable=jax.process_index() > 0)
-    for step in bar:
-        run.step(text)
-        if step % max(1, steps // 6) == 0 or step == steps:
-            bar.set_postfix_str(f"held out {run.evaluate(held_out):.2f} bits/byte")
-        if checkpoints and (step % every == 0 or step == steps):
-            checkpoints.save()
+    is_quiet = jax.process_index() > 0
+    with trange(done + 1, steps + 1, initial=done, total=steps, disable=is_quiet) as bar:
+        for step in bar:
+            run.step(text)
+            if step % max(1, steps // 6) == 0 or step == steps:
+                bar.set_postfix_str(f"held out {run.evaluate(held_out):.2f} bits/byte")
+            if checkpoints and (step % every == 0 or step == steps):
+                checkpoints.save()
 
 
 def report(run: Run, text: np.ndarray, held_out: np.ndarray, path: Path | None, out: Path) -> None:
@@ -99,11 +100,17 @@ def main() -> None:
 
     if run.losses:
         print(f"resuming after step {len(run.losses)}", file=sys.stderr)
-    train(run, text, held_out, checkpoints, args.save_every)
-    if checkpoints:
-        checkpoints.close()
-    if jax.process_index() == 0:
-        report(run, text, held_out, args.text, args.out)
+    hide_background_tracebacks()
+    try:
+        train(run, text, held_out, checkpoints, args.save_every)
+        if checkpoints:
+            checkpoints.close()
+        if jax.process_index() == 0:
+            report(run, text, held_out, args.text, args.out)
+    except SaveError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename or args.out}: {error.strerror}")
 
 
 if __name__ == "__main__":

@@ -30,8 +30,14 @@ pytestmark = [
 STEPS = 24
 
 
-def start(folder, *options):
-    command = [sys.executable, ROOT / "examples/train.py", folder.parent / "text.txt", *options]
+def start(folder, *options, launcher=()):
+    command = [
+        *launcher,
+        sys.executable,
+        ROOT / "examples/train.py",
+        folder.parent / "text.txt",
+        *options,
+    ]
     command += ["--steps", STEPS, "--checkpoints", folder, "--out", folder.parent / "out"]
     # Programs are compiled once for all these runs.
     cache = {"JAX_COMPILATION_CACHE_DIR": str(folder.parent / "cache")}
@@ -80,6 +86,31 @@ def test_killed_runs_resume_to_the_same_bits(whole):
     assert "resuming after step 1" in finish(start(folder))
     chex.assert_trees_all_equal(arrays(folder), arrays(whole), strict=True)
     assert losses(folder) == losses(whole)
+
+
+def test_a_failed_save_is_one_line_and_keeps_the_earlier_checkpoint(whole):
+    folder, half = whole.with_name("full"), str(STEPS // 2)
+    before = contents(shutil.copytree(whole / half, folder / half))
+    process = start(folder, launcher=["bash", "-c", 'ulimit -f 100 && exec "$@"', "-"])
+    lines = process.communicate()[0].decode().splitlines()
+    assert process.returncode == 1
+    assert [line for line in lines if line and "%|" not in line] == [
+        f"resuming after step {half}",
+        f"error: a checkpoint could not be saved in {folder}: File too large",
+    ]
+    assert contents(folder / half) == before
+    finish(start(folder))
+    assert losses(folder) == losses(whole)
+
+
+def test_of_two_runs_in_one_new_folder_one_is_refused(whole):
+    folder = whole.with_name("contested")
+    processes = [start(folder, "--seed", seed) for seed in (0, 1)]
+    outputs = [process.communicate()[0].decode() for process in processes]
+    codes = [process.returncode for process in processes]
+    assert sorted(codes) == [0, 1], outputs
+    (line,) = outputs[codes.index(1)].splitlines()
+    assert line.startswith("error: ") and "another run" in line
 
 
 def seen(folder, pattern):
@@ -165,6 +196,27 @@ def test_the_first_format_loads_and_trains_on(tmp_path):
         run.step(TEXT)
     # As the run that wrote it went on.
     assert run.losses[5:] == pytest.approx([7.9107, 7.808], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["run [1]", "*?#%20 |é"])
+def test_any_name_of_a_folder_resumes(name, tmp_path):
+    first, second = Run(TINY), Run(TINY)
+    checkpoints = Checkpoints(tmp_path / name / "saved", first, TEXT)
+    for _ in range(3):
+        first.step(TEXT)
+        checkpoints.save()
+    checkpoints.close()
+    Checkpoints(tmp_path / name / "saved", second, TEXT).close()
+    chex.assert_trees_all_equal(second.params, first.params)
+    assert sorted(path.name for path in (tmp_path / name / "saved").iterdir()) == ["2", "3"]
+
+
+def test_a_folder_is_held_until_it_is_closed(tiny, tmp_path):
+    first = Checkpoints(tmp_path, tiny, TEXT)
+    with pytest.raises(ValueError, match="another run is using"):
+        Checkpoints(tmp_path, tiny, TEXT)
+    first.close()
+    Checkpoints(tmp_path, tiny, TEXT).close()
 
 
 def flip_a_bit(path):
