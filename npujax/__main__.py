@@ -4,6 +4,7 @@ import platform
 import sys
 from importlib import metadata
 
+from npujax import __version__
 from npujax._core import native, switch
 
 
@@ -24,7 +25,8 @@ def _kernels() -> str:
 
 
 if __name__ == "__main__":
-    for package in ("npujax", "jax", "jaxlib", "numpy", "optax"):
+    print(f"npujax: {__version__}")
+    for package in ("jax", "jaxlib", "numpy", "optax"):
         print(f"{package}: {_version(package)}")
     print(f"Python: {platform.python_version()} on {platform.machine()}")
     try:

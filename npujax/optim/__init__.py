@@ -1,12 +1,16 @@
-"""The Adam operators as optax transforms.
+"""The Adam operators as optax transforms, over any pytree of float arrays.
 
-Each works on any pytree of float arrays. Its state is `optax.ScaleByAdamState`, whose moments are
-at least float32 unless `moment_dtype` says otherwise, and its updates have the gradients' dtype.
-With `compensated=True` the state is `CompensatedState`, and what rounding takes from one update is
-added to the next. `amsgrad=True` has states of its own too.
+Each function returns an `optax.GradientTransformationExtraArgs`, with one more method:
 
-Beside optax's `init` and `update`, each has `step(grads, state, params)`, which returns the new
-`(params, state)` from one pass over memory.
+| method | takes | returns |
+|---|---|---|
+| `init(params)` | arrays, or `jax.ShapeDtypeStruct`s with their sharding | the state |
+| `update(updates, state, params=None)` | the gradients | `(updates, state)` |
+| `step(grads, state, params)` | the same | `(params, state)`, from one pass over memory |
+
+The state is `optax.ScaleByAdamState`, unless `compensated` or `amsgrad` asks for one of those
+below. Updates have the gradients' dtype. Trees that do not match are a `ValueError`, as are
+missing `params` where weight decay or compensation reads them.
 """
 
 from npujax.optim._adam import adam, adamw, bert_adam

@@ -1,21 +1,22 @@
 """The three transforms: each chooses the rule for a step from the step's number."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import DTypeLike
 
 from npujax._core import checks
 from npujax._core.checks import Number, Scalar, number
 from npujax._ops.adam.rule import Rule, clipping_scale, debias, make_rule, pytorch_rule
 from npujax.optim._clipping import norm_over_limit
-from npujax.optim._transform import LearningRate, Optimizer, transform
+from npujax.optim._transform import Optimizer, Schedule, transform
 
 
 def adam(
-    learning_rate: LearningRate,
+    learning_rate: Schedule,
     b1: Number = 0.9,
     b2: Number = 0.999,
     eps: Number = 1e-8,
@@ -23,93 +24,224 @@ def adam(
     nesterov: bool = False,
     moment_dtype: DTypeLike | None = None,
     compensated: bool = False,
+    eps_root: Number = 0.0,
 ) -> Optimizer:
     """`apply_adam` as a transform. Epsilon and Nesterov are TensorFlow's, not `optax.adam`'s.
 
-    >>> params, optimizer = jnp.ones(1), adam(0.1)
-    >>> params, state = optimizer.step(jnp.array([5.0]), optimizer.init(params), params)
-    >>> print(f"{params[0]:.4f}")
-    0.9000
+    Args:
+        learning_rate: A number, or an optax schedule, which is read at step 0 first.
+        b1: The first moment's decay, from 0 to below 1.
+        b2: The second moment's.
+        eps: Added to the root of the uncorrected second moment.
+        nesterov: Steps by `b1 * m' + (1 - b1) * grad` in place of `m'`.
+        moment_dtype: None means at least float32. A float16 second moment underflows, and a
+            bfloat16 one stops moving.
+        compensated: Adds what rounding takes from one update to the next, for 16-bit parameters.
+        eps_root: Added to the uncorrected second moment, inside the root. If it is positive,
+            gradients through a step are finite.
+
+    Returns:
+        An optax transform, with `step` beside `init` and `update`.
+
+    Raises:
+        ValueError: A beta is out of range, or `eps_root` is negative.
+        TypeError: A number, flag or dtype is not one.
+
+    Examples:
+        >>> params, optimizer = jnp.ones(1), adam(0.1)
+        >>> params, state = optimizer.step(jnp.array([5.0]), optimizer.init(params), params)
+        >>> print(f"{params[0]:.4f}")
+        0.9000
     """
-    beta1, beta2, epsilon = _beta("b1", b1), _beta("b2", b2), number("eps", eps)
+    lr_at = _schedule("learning_rate", learning_rate)
+    beta1, beta2 = _beta("b1", b1), _beta("b2", b2)
+    epsilon, epsilon_root = number("eps", eps), _epsilon_root(eps_root)
     nesterov = checks.flag("nesterov", nesterov)
 
-    def rule_at(lr: Scalar, t: jax.Array, grads: list[jax.Array]) -> Rule:
-        step_size, _ = debias(lr, _bias_correction(beta1, t), _bias_correction(beta2, t))
-        return make_rule(step_size, beta1, beta2, epsilon, nesterov=nesterov)
+    def rule_at(completed: jax.Array, grads: list[jax.Array]) -> Rule:
+        step_size, _ = debias(lr_at(completed), *_bias_corrections(beta1, beta2, completed))
+        return make_rule(
+            step_size, beta1, beta2, epsilon, epsilon_root=epsilon_root, nesterov=nesterov
+        )
 
-    return transform(rule_at, learning_rate, moment_dtype, compensated)
+    return transform(rule_at, moment_dtype, compensated)
 
 
 def adamw(
-    learning_rate: LearningRate,
+    learning_rate: Schedule,
     b1: Number = 0.9,
     b2: Number = 0.999,
     eps: Number = 1e-8,
     *,
-    weight_decay: Number = 0.01,
+    weight_decay: Schedule = 0.01,
     mask: Any = None,
     moment_dtype: DTypeLike | None = None,
     compensated: bool = False,
     amsgrad: bool = False,
     decoupled_weight_decay: bool = True,
+    max_grad_norm: Number | None = None,
+    axis_name: Hashable | None = None,
+    eps_root: Number = 0.0,
 ) -> Optimizer:
     """`apply_adam_w` as a transform: `torch.optim.AdamW`, with its default decay.
 
-    `mask` picks the leaves that decay: a tree of booleans (or a prefix of one), or a function from
-    the parameters to such a tree. `amsgrad` is PyTorch's: it divides by the running maximum of the
-    uncorrected second moment. `decoupled_weight_decay=False` adds `weight_decay * param` to the
-    gradient instead, which is `torch.optim.Adam`.
+    Args:
+        learning_rate: A number, or an optax schedule, which is read at step 0 first.
+        b1: The first moment's decay, from 0 to below 1.
+        b2: The second moment's.
+        eps: Added to the root of the corrected second moment.
+        weight_decay: A number or a schedule. With a Python 0, `update` needs no parameters.
+        mask: The leaves that decay: a tree of booleans, a prefix of one, or a function from the
+            parameters to one.
+        moment_dtype: As in `adam`.
+        compensated: As in `adam`.
+        amsgrad: PyTorch's: divides by the running maximum of the uncorrected second moment.
+            `optax.amsgrad` takes that of the corrected one.
+        decoupled_weight_decay: False adds `weight_decay * param` to the clipped gradient instead,
+            which is `torch.optim.Adam`.
+        max_grad_norm: The whole tree's gradient norm is first clipped to this, unless it is None.
+            The norm is taken in at least float32, and does not overflow.
+        axis_name: Inside `shard_map`, the mesh axes over which the squared norm is summed.
+        eps_root: Added to the corrected second moment inside the root, as in optax. If it is
+            positive, gradients through a step are finite.
+
+    Returns:
+        An optax transform, with `step` beside `init` and `update`.
+
+    Raises:
+        ValueError: A beta is out of range, `eps_root` is negative, or `max_grad_norm` is not
+            positive.
+        TypeError: A number, flag, dtype or axis name is not one.
+
+    Examples:
+        >>> params, optimizer = jnp.ones(1), adamw(0.1, weight_decay=0.5, max_grad_norm=1)
+        >>> params, state = optimizer.step(jnp.array([5.0]), optimizer.init(params), params)
+        >>> print(f"{params[0]:.4f} {state.mu[0]:.4f}")
+        0.8500 0.1000
     """
-    beta1, beta2, epsilon = _beta("b1", b1), _beta("b2", b2), number("eps", eps)
-    decay = number("weight_decay", weight_decay)
+    lr_at, decay_at = _schedule("learning_rate", learning_rate), _decay_schedule(weight_decay)
+    beta1, beta2 = _beta("b1", b1), _beta("b2", b2)
+    epsilon, epsilon_root = number("eps", eps), _epsilon_root(eps_root)
     decoupled = checks.flag("decoupled_weight_decay", decoupled_weight_decay)
+    grad_scale_of = _clipping(max_grad_norm, axis_name)
 
-    def rule_at(lr: Scalar, t: jax.Array, grads: list[jax.Array]) -> Rule:
-        corrections = _bias_correction(beta1, t), _bias_correction(beta2, t)
-        return pytorch_rule(lr, (beta1, beta2), corrections, epsilon, decay, decoupled=decoupled)
+    def rule_at(completed: jax.Array, grads: list[jax.Array]) -> Rule:
+        return pytorch_rule(
+            lr_at(completed),
+            (beta1, beta2),
+            _bias_corrections(beta1, beta2, completed),
+            epsilon,
+            decay_at(completed),
+            epsilon_root=epsilon_root,
+            decoupled=decoupled,
+            grad_scale=grad_scale_of(grads),
+        )
 
-    return transform(rule_at, learning_rate, moment_dtype, compensated, mask=mask, amsgrad=amsgrad)
+    return transform(rule_at, moment_dtype, compensated, mask=mask, amsgrad=amsgrad)
 
 
 def bert_adam(
-    learning_rate: LearningRate,
+    learning_rate: Schedule,
     b1: Number = 0.9,
     b2: Number = 0.999,
     eps: Number = 1e-6,
     *,
-    weight_decay: Number = 0.01,
+    weight_decay: Schedule = 0.01,
     max_grad_norm: Number | None = 1.0,
     correct_bias: bool = False,
     mask: Any = None,
     moment_dtype: DTypeLike | None = None,
     axis_name: Hashable | None = None,
     compensated: bool = False,
+    eps_root: Number = 0.0,
 ) -> Optimizer:
     """`bert_apply_adam` as a transform, after clipping the whole tree's gradient norm.
 
-    `max_grad_norm` is the threshold, and `None` turns clipping off. Inside `shard_map`, the squared
-    norm is summed over `axis_name`. `correct_bias=True` is the operator's mode 1 with Adam's usual
-    step size, and still clips. `mask` is as in `adamw`.
+    Args:
+        learning_rate: A number, or an optax schedule, which is read at step 0 first.
+        b1: The first moment's decay, from 0 to below 1.
+        b2: The second moment's.
+        eps: Added to the root of the uncorrected second moment.
+        weight_decay: As in `adamw`.
+        max_grad_norm: As in `adamw`. Here it is the threshold, and no mere switch.
+        correct_bias: The operator's mode 1, with Adam's usual step size. It still clips.
+        mask: As in `adamw`.
+        moment_dtype: As in `adam`.
+        axis_name: As in `adamw`.
+        compensated: As in `adam`.
+        eps_root: As in `adam`.
+
+    Returns:
+        An optax transform, with `step` beside `init` and `update`.
+
+    Raises:
+        ValueError: A beta is out of range, `eps_root` is negative, or `max_grad_norm` is not
+            positive.
+        TypeError: A number, flag, dtype or axis name is not one.
+
+    Examples:
+        >>> params, optimizer = jnp.ones(1), bert_adam(0.1, weight_decay=0)
+        >>> updates, state = optimizer.update(jnp.array([8.0]), optimizer.init(params))
+        >>> print(f"{updates[0]:.4f}")
+        -0.3162
     """
-    beta1, beta2, epsilon = _beta("b1", b1), _beta("b2", b2), number("eps", eps)
-    decay = number("weight_decay", weight_decay)
+    lr_at, decay_at = _schedule("learning_rate", learning_rate), _decay_schedule(weight_decay)
+    beta1, beta2 = _beta("b1", b1), _beta("b2", b2)
+    epsilon, epsilon_root = number("eps", eps), _epsilon_root(eps_root)
     corrected = checks.flag("correct_bias", correct_bias)
-    axes = _axes(axis_name)
-    limit = None if max_grad_norm is None else number("max_grad_norm", max_grad_norm)
-    if limit is not None and not checks.is_traced(limit) and not float(limit) > 0:
-        raise ValueError(f"max_grad_norm must be positive, or None for no clipping, got {limit}")
+    grad_scale_of = _clipping(max_grad_norm, axis_name)
 
-    def rule_at(lr: Scalar, t: jax.Array, grads: list[jax.Array]) -> Rule:
-        step_size = lr
+    def rule_at(completed: jax.Array, grads: list[jax.Array]) -> Rule:
+        step_size = lr = lr_at(completed)
         if corrected:
-            step_size, _ = debias(lr, _bias_correction(beta1, t), _bias_correction(beta2, t))
-        grad_scale: Scalar = 1.0
-        if limit is not None:
-            grad_scale = clipping_scale(norm_over_limit(grads, limit, axes), enabled=limit > 0)
-        return make_rule(step_size, beta1, beta2, epsilon, decay=lr * decay, grad_scale=grad_scale)
+            step_size, _ = debias(lr, *_bias_corrections(beta1, beta2, completed))
+        decay = decay_at(completed)
+        return make_rule(
+            step_size,
+            beta1,
+            beta2,
+            epsilon,
+            epsilon_root=epsilon_root,
+            decay=None if decay is None else lr * decay,
+            grad_scale=grad_scale_of(grads),
+        )
 
-    return transform(rule_at, learning_rate, moment_dtype, compensated, mask=mask)
+    return transform(rule_at, moment_dtype, compensated, mask=mask)
+
+
+def _schedule(name: str, value: Schedule) -> Callable[[jax.Array], Scalar]:
+    if callable(value):
+        return lambda completed: number(name, value(completed))
+    number(name, value)
+    # Converted at each step, where x64 may be on or off.
+    return lambda completed: number(name, value)
+
+
+def _decay_schedule(weight_decay: Schedule) -> Callable[[jax.Array], Scalar | None]:
+    """It gives None for a constant 0, with which the parameters are not read."""
+    if not callable(weight_decay):
+        decay = number("weight_decay", weight_decay)
+        if isinstance(decay, float) and decay == 0:
+            return lambda completed: None
+    return _schedule("weight_decay", weight_decay)
+
+
+def _clipping(max_grad_norm: Number | None, axis_name: Any) -> Callable[[list[jax.Array]], Scalar]:
+    """From the gradients' leaves, their factor."""
+    axes = _axes(axis_name)
+    if max_grad_norm is None:
+        return lambda grads: 1.0
+    limit = number("max_grad_norm", max_grad_norm)
+    if not checks.is_traced(limit) and not float(limit) > 0:
+        raise ValueError(f"max_grad_norm must be positive, or None for no clipping, got {limit}")
+    return lambda grads: clipping_scale(norm_over_limit(grads, limit, axes), enabled=limit > 0)
+
+
+def _epsilon_root(value: Number) -> Scalar:
+    root = number("eps_root", value)
+    if not checks.is_traced(root) and not float(root) >= 0:
+        raise ValueError(f"eps_root must be at least 0, got {root}")
+    return root
 
 
 def _beta(name: str, value: Number) -> Scalar:
@@ -132,6 +264,9 @@ def _axes(axis_name: Any) -> tuple[Hashable, ...]:
     return () if axis_name is None else axes
 
 
-def _bias_correction(beta: Scalar, t: jax.Array) -> jax.Array:
-    """`1 - beta ** t`, without the cancellation that costs early steps half their digits."""
-    return -jnp.expm1(t.astype(float) * jnp.log1p(beta - 1))
+def _bias_corrections(
+    beta1: Scalar, beta2: Scalar, completed: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each `1 - beta ** t`, without the cancellation that costs early steps half their digits."""
+    t = optax.safe_increment(completed).astype(float)
+    return -jnp.expm1(t * jnp.log1p(beta1 - 1)), -jnp.expm1(t * jnp.log1p(beta2 - 1))

@@ -1,11 +1,12 @@
 """Kahan summation for updates that are too small for their parameter's dtype."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from npujax._core import checks
 from npujax._core.checks import Array
-from npujax._ops.adam.formula import rounded_to
+from npujax._ops.adam.formula import lost_in_rounding, rounded_to
 
 
 def compensation_dtype(param: Array) -> np.dtype:
@@ -22,7 +23,7 @@ def compensate(
     # An update that lands on a value of the parameter's dtype, so that it matters little whether
     # XLA rounds the sum.
     target = rounded_to(start + wanted, param.dtype)
-    given = rounded_to(target - start, dtype)
+    given = rounded_to(jnp.where(jnp.isinf(start), wanted, target - start), dtype)
     reached = rounded_to(start + given, param.dtype)
-    lost = wanted - (reached - start)
+    lost = lost_in_rounding(start, wanted, reached)
     return given.astype(dtype), lost.astype(compensation.dtype)

@@ -7,7 +7,10 @@ import optax
 
 
 class CompensatedState(NamedTuple):
-    """`optax.ScaleByAdamState`, and what rounding has so far kept from each parameter."""
+    """`optax.ScaleByAdamState`, and what rounding has so far kept from each parameter.
+
+    Each leaf of `compensation` has its parameter's dtype, or float32 for a float16 one.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     mu: Any
@@ -16,7 +19,7 @@ class CompensatedState(NamedTuple):
 
 
 class AmsgradState(NamedTuple):
-    """`optax.ScaleByAdamState`, and the running maximum of the uncorrected `nu`."""
+    """`optax.ScaleByAdamState`, and the running maximum of `nu`: PyTorch's `max_exp_avg_sq`."""
 
     count: jax.Array  # type: ignore[assignment]
     mu: Any

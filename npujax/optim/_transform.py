@@ -12,15 +12,16 @@ import optax
 from jax.typing import DTypeLike
 
 from npujax._core import checks
-from npujax._core.checks import Number, Scalar, compute_dtype, number
+from npujax._core.checks import Number, compute_dtype
 from npujax._ops.adam import api, formula
 from npujax._ops.adam.rule import Decay, Rule
 from npujax.optim._compensation import compensate, compensation_dtype
 from npujax.optim._states import state_type
 
-LearningRate = Number | Callable[[Any], Any]
-# From the learning rate, the number of this step (from 1) and the gradients' leaves.
-_RuleAt = Callable[[Scalar, jax.Array, list[jax.Array]], Rule]
+# A number, or an optax schedule: a function from the count of completed steps to one.
+Schedule = Number | Callable[[Any], Any]
+# From the count of completed steps and the gradients' leaves.
+_RuleAt = Callable[[jax.Array, list[jax.Array]], Rule]
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -31,20 +32,17 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
 def transform(
     rule_at: _RuleAt,
-    learning_rate: LearningRate,
     moment_dtype: DTypeLike | None,
     compensated: bool,
     *,
     mask: Any = None,
     amsgrad: bool = False,
 ) -> Optimizer:
-    if not callable(learning_rate):
-        number("learning_rate", learning_rate)
     if moment_dtype is not None:
         moment_dtype = checks.float_dtype("moment_dtype", moment_dtype)
     compensated = checks.flag("compensated", compensated)
     amsgrad = checks.flag("amsgrad", amsgrad)
-    adam = _TreeAdam(rule_at, learning_rate, moment_dtype, compensated, amsgrad, mask)
+    adam = _TreeAdam(rule_at, moment_dtype, compensated, amsgrad, mask)
     optimizer = Optimizer(adam.init, adam.update)
     optimizer.step = adam.step
     return optimizer
@@ -53,7 +51,6 @@ def transform(
 @dataclass(frozen=True, eq=False)
 class _TreeAdam:
     rule_at: _RuleAt
-    learning_rate: LearningRate
     moment_dtype: DTypeLike | None
     compensated: bool
     amsgrad: bool
@@ -62,6 +59,9 @@ class _TreeAdam:
     def init(self, params: Any) -> Any:
         def zeros(dtype_for: Callable[[Any], DTypeLike]) -> Any:
             def like(path: Any, param: Any) -> jax.Array:
+                if isinstance(param, jax.ShapeDtypeStruct):
+                    checks.float_dtype(f"params{jax.tree_util.keystr(path)}", param.dtype)
+                    return jnp.zeros(param.shape, dtype_for(param), device=param.sharding)
                 param = _checked_leaf("params", path, param)
                 return jnp.zeros_like(param, dtype_for(param))
 
@@ -97,9 +97,8 @@ class _TreeAdam:
         # Each of `mu`, `nu`, `nu_max` and `compensation` as a list of leaves.
         fields = {f: tree.leaves_of("state", getattr(state, f)) for f in expected._fields[1:]}
         count = optax.safe_increment(state.count)
-        lr = self.learning_rate(state.count) if callable(self.learning_rate) else self.learning_rate
         given_grads = [grad for grad in tree.grads if grad is not None]
-        rule = self.rule_at(number("learning_rate", lr), count, given_grads)
+        rule = self.rule_at(state.count, given_grads)
         pack = cache(rule.coefficients.pack)
 
         decays = rule.decay_mode != Decay.NONE

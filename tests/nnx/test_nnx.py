@@ -190,3 +190,33 @@ REFUSALS = {
 def test_refusal(message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         REFUSALS[message]()
+
+
+def test_initializers_give_flaxs_values():
+    # This one's scale follows from the first axis, so it shows a shape that is the wrong way round.
+    initializers = {"kernel_init": nnx.initializers.he_uniform()}
+    initializers["bias_init"] = nnx.initializers.normal(1.0)
+    ours, theirs = (kind(3, 5, **initializers, rngs=rngs()) for kind in (Linear, nnx.Linear))
+    np.testing.assert_array_equal(ours.weight[...], theirs.kernel[...].T)
+    np.testing.assert_array_equal(ours.bias[...], theirs.bias[...])
+
+
+@pytest.mark.parametrize("dtype", [None, BF16])
+def test_attend_is_flaxs(dtype, standard_promotion):
+    options = {"embedding_init": nnx.initializers.he_uniform(), "dtype": dtype}
+    ours, theirs = (kind(5, 3, **options, rngs=rngs()) for kind in (Embed, nnx.Embed))
+    query = normal(0, (2, 4, 3))
+    assert_same(ours.attend(query), theirs.attend(query))
+    with pytest.raises(ValueError, match=r"query must have shape \(3,\)"):
+        ours.attend(jnp.ones(5))
+
+
+def test_an_initializer_of_another_shape_is_refused():
+    with pytest.raises(ValueError, match=r"kernel_init's result must have shape \(3, 5\)"):
+        Linear(3, 5, kernel_init=lambda key, shape, dtype: jnp.ones((5, 3)), rngs=rngs())
+
+
+def test_an_embedding_in_scans_carry_keeps_its_rescaled_rows():
+    layer = Embed(3, 4, max_norm=1, embedding_init=nnx.initializers.ones, rngs=rngs())
+    nnx.scan(lambda layer, ids: (layer, layer(ids)))(layer, jnp.arange(2))
+    np.testing.assert_allclose(layer.weight[:, 0], [0.5, 0.5, 1], rtol=1e-6)

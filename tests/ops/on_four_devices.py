@@ -329,3 +329,36 @@ def test_layers(mode):
 
     ids = np.arange(24, dtype=np.int32).reshape(4, 6) % 20
     check(mode, apply, [params, ids], [P(), P(ALL)], P(ALL), run=run)
+
+
+def test_init_gives_abstract_parameters_their_sharding():
+    optimizer = npujax.optim.adamw(0.1, compensated=True)
+    with jax.set_mesh(make_mesh("explicit")):
+        shapes = jax.eval_shape(lambda: jnp.ones((4, 6), jnp.bfloat16, out_sharding=P("b")))
+        state = optimizer.init(shapes)
+    assert [leaf.sharding.spec for leaf in state[1:]] == [P("b", None)] * 3
+
+
+def test_adamw_clips_by_the_norm_of_every_block():
+    optimizer, grads = npujax.optim.adamw(0.1, max_grad_norm=1, axis_name="a"), jnp.full(4, 3.0)
+
+    @jax.shard_map(mesh=make_mesh("auto"), in_specs=P("a"), out_specs=P("a"))
+    def first_moment(grads):
+        return optimizer.step(grads, optimizer.init(grads), grads)[1].mu
+
+    np.testing.assert_allclose(first_moment(grads), 0.1 * 3 / 6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("given", [("a", "b"), ("a",), P("a", "b"), P("a")])
+def test_a_kernels_sharding_is_transposed_with_it(mode, given):
+    initializer = nnx.with_partitioning(nnx.initializers.normal(), given)
+    with jax.set_mesh(make_mesh(mode)):
+        ours = layers.Linear(4, 6, kernel_init=initializer, rngs=nnx.Rngs(0))
+        theirs = nnx.Linear(4, 6, kernel_init=initializer, rngs=nnx.Rngs(0))
+        table = layers.Embed(4, 6, embedding_init=initializer, rngs=nnx.Rngs(0)).weight
+    weight, kernel = ours.weight[...], theirs.kernel[...]
+    np.testing.assert_array_equal(weight, np.asarray(kernel).T)
+    assert weight.sharding.spec == P("b" if len(given) == 2 else None, "a")
+    assert nnx.get_partition_spec(nnx.state(ours))["weight"].get_value() == weight.sharding.spec
+    assert table[...].sharding == kernel.sharding

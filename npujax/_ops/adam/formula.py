@@ -32,7 +32,7 @@ def adam_update(
     new_v = c.beta2 * v.astype(compute_dtype) + c.one_minus_beta2 * g * g
     numerator = c.beta1 * new_m + c.one_minus_beta1 * g if nesterov else new_m
     square = new_v if v_max is None else jnp.maximum(v_max.astype(compute_dtype), new_v)
-    update = -c.step_size * numerator / (jnp.sqrt(square) + c.epsilon)
+    update = -c.step_size * numerator / (jnp.sqrt(square + c.epsilon_root) + c.epsilon)
     if decay_mode == Decay.DECOUPLED:
         assert var is not None
         update -= c.decay * var.astype(compute_dtype)
@@ -64,8 +64,14 @@ def adam_step(
         return (start + update).astype(var.dtype), *moments
     wanted = update + compensation.astype(update.dtype)
     reached = rounded_to(start + wanted, var.dtype)
-    lost = wanted - (reached - start)
+    lost = lost_in_rounding(start, wanted, reached)
     return reached.astype(var.dtype), *moments, lost.astype(compensation.dtype)
+
+
+def lost_in_rounding(start: jax.Array, wanted: jax.Array, reached: jax.Array) -> jax.Array:
+    """Nothing is owed to an infinite parameter: `inf - inf` would make it NaN at the next step."""
+    lost = wanted - (reached - start)
+    return jnp.where(jnp.isfinite(lost), lost, 0)
 
 
 def rounded_to(value: jax.Array, dtype: np.dtype) -> jax.Array:

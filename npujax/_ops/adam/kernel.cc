@@ -8,7 +8,8 @@ namespace {
 
 // The layout of `Coefficients` in `rule.py`.
 struct Coefficients {
-  float step_size, beta1, one_minus_beta1, beta2, one_minus_beta2, epsilon, decay, grad_scale;
+  float step_size, beta1, one_minus_beta1, beta2, one_minus_beta2;
+  float epsilon, epsilon_root, decay, grad_scale;
 };
 
 enum class Decay : uint8_t { kNone, kDecoupled, kL2 };  // As in `rule.py`.
@@ -31,7 +32,7 @@ struct Rule {
     const Vec numerator = nesterov ? c.beta1 * new_m + c.one_minus_beta1 * g : new_m;
     Vec square = new_v;
     if (v_max) square = *v_max == *v_max ? Max(*v_max, new_v) : *v_max;  // Either one's NaN stays.
-    Vec update = -c.step_size * numerator / (Sqrt(square) + c.epsilon);
+    Vec update = -c.step_size * numerator / (Sqrt(square + c.epsilon_root) + c.epsilon);
     if (decay_mode == Decay::kDecoupled) update -= c.decay * var;
     return {update, new_m, new_v, square};
   }
@@ -58,7 +59,9 @@ void Step(const Call& call) {
     if (compensation.data) {
       const Vec wanted = next.update + Load(compensation, i, count);
       const Vec reached = Store(new_var, i, count, start + wanted);
-      Store(new_compensation, i, count, wanted - (reached - start));
+      const Vec lost = wanted - (reached - start);
+      const auto is_finite = 0 * lost == 0;
+      Store(new_compensation, i, count, is_finite ? lost : Vec{});
     } else {
       Store(new_var, i, count, start + next.update);
     }

@@ -18,7 +18,7 @@ class Coefficients(NamedTuple):
     g    = grad_scale * grad
     m'   = beta1 * m + one_minus_beta1 * g
     v'   = beta2 * v + one_minus_beta2 * g * g
-    var' = var - step_size * m' / (sqrt(v') + epsilon) - decay * var
+    var' = var - step_size * m' / (sqrt(v' + epsilon_root) + epsilon) - decay * var
     """
 
     step_size: Scalar
@@ -27,6 +27,7 @@ class Coefficients(NamedTuple):
     beta2: Scalar
     one_minus_beta2: Scalar
     epsilon: Scalar
+    epsilon_root: Scalar
     decay: Scalar
     grad_scale: Scalar
 
@@ -58,6 +59,7 @@ def make_rule(
     beta2: Scalar,
     epsilon: Scalar,
     *,
+    epsilon_root: Scalar = 0.0,
     decay: Scalar | None = None,
     grad_scale: Scalar = 1.0,
     nesterov: bool = False,
@@ -65,7 +67,7 @@ def make_rule(
     # `1 - beta` is formed here, before narrowing: `1 - float32(0.999)` is off by 1.3e-5.
     rate = 0.0 if decay is None else decay
     coefficients = Coefficients(
-        step_size, beta1, 1 - beta1, beta2, 1 - beta2, epsilon, rate, grad_scale
+        step_size, beta1, 1 - beta1, beta2, 1 - beta2, epsilon, epsilon_root, rate, grad_scale
     )
     return Rule(coefficients, Decay.NONE if decay is None else Decay.DECOUPLED, nesterov)
 
@@ -87,18 +89,24 @@ def pytorch_rule(
     betas: tuple[Scalar, Scalar],
     bias_corrections: tuple[Scalar, Scalar],
     epsilon: Scalar,
-    weight_decay: Scalar,
+    weight_decay: Scalar | None,
     *,
+    epsilon_root: Scalar = 0.0,
     decoupled: bool = True,
     grad_scale: Scalar = 1.0,
 ) -> Rule:
     """A step of `torch.optim.AdamW` or, if the decay is not `decoupled`, of `torch.optim.Adam`."""
-    step_size, epsilon_factor = debias(lr, *bias_corrections)
-    decay = lr * weight_decay if decoupled else weight_decay
+    bias_correction1, bias_correction2 = bias_corrections
+    step_size, epsilon_factor = debias(lr, bias_correction1, bias_correction2)
     rule = make_rule(
-        step_size, *betas, epsilon * epsilon_factor, decay=decay, grad_scale=grad_scale
+        step_size,
+        *betas,
+        epsilon * epsilon_factor,
+        epsilon_root=epsilon_root * bias_correction2,
+        decay=lr * weight_decay if decoupled and weight_decay is not None else weight_decay,
+        grad_scale=grad_scale,
     )
-    return rule if decoupled else rule._replace(decay_mode=Decay.L2)
+    return rule if decoupled or weight_decay is None else rule._replace(decay_mode=Decay.L2)
 
 
 def clipping_scale(ratio: Scalar, enabled: bool | jax.Array) -> Scalar:
