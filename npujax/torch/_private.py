@@ -7,6 +7,7 @@ support a new release of PyTorch, check this file.
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -191,6 +192,29 @@ def bypass_inductor(is_bypassed: Callable[[Any], bool]) -> None:
         return with_inductor(self, graph, inputs, **options)
 
     wrapper.__call__ = compile_graph
+
+
+def hide_from_dynamo(f: Any) -> None:
+    """At a graph break Dynamo would compile a Python kernel, and JAX beneath it, as user code.
+
+    `torch.compiler.disable` would do, but takes seconds to import and time at every call.
+    """
+    frames = _C._dynamo.eval_frame
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    function = f.func if isinstance(f, partial) else f
+    frames.set_code_exec_strategy(function.__code__, with_callees)
+
+
+class Library(torch.library.Library):
+    """One whose kernels are hidden from Dynamo."""
+
+    def impl(self, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
+        hide_from_dynamo(fn)
+        super().impl(op_name, fn, *args, **kwargs)
+
+    def fallback(self, fn: Any, *args: Any, **kwargs: Any) -> None:
+        hide_from_dynamo(fn)
+        super().fallback(fn, *args, **kwargs)
 
 
 def example_size(size: Any) -> int:

@@ -63,6 +63,23 @@ def test_a_compiled_graph_draws_at_each_call_and_returns_what_it_drew():
     assert_close(*runs)
 
 
+def test_a_graph_break_compiles_none_of_the_stand_ins_own_code():
+    def f(x):
+        attended = torch_npu.npu_fusion_attention(x, x, x, 2, "BSH")[0]
+        return attended[attended > 0].sum().item() + attended.nonzero().sum()
+
+    files = set()
+
+    def backend(graph, inputs):
+        traces = (node.stack_trace or "" for node in graph.graph.nodes)
+        files.update(line.split('"')[1] for t in traces for line in t.split("\n") if "File" in line)
+        return graph
+
+    x = torch.randn(1, 5, 8).npu()
+    assert_close(torch.compile(f, backend=backend)(x), f(x))
+    assert files == {__file__}
+
+
 def test_results_that_are_none_or_lists():
     def f(x, logits):
         mix, nothing, _ = torch_npu.npu_mhc_sinkhorn(logits)

@@ -11,7 +11,7 @@ from npujax.torch._bridge import compute, shapes
 from npujax.torch._bridge.call import Call, parse
 from npujax.torch._device import generators
 
-_LIBRARY = torch.library.Library("npujax", "DEF")
+_LIBRARY = _private.Library("npujax", "DEF")
 
 
 def register() -> None:

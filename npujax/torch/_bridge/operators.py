@@ -13,7 +13,7 @@ from npujax.torch._bridge import compute, dispatch, in_jax, missing
 from npujax.torch._bridge.call import OPERATORS, Call, split
 from npujax.torch._device import devices
 
-_NPU, _ATEN = torch.library.Library("npu", "DEF"), torch.library.Library("aten", "IMPL")
+_NPU, _ATEN = _private.Library("npu", "DEF"), _private.Library("aten", "IMPL")
 
 _STATE = "var", "m", "v"
 _THREE_RESULTS = "-> (Tensor(a!), Tensor(a!), Tensor(a!))"

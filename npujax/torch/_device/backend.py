@@ -5,7 +5,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.library import Library
 
 from npujax.torch import _private
 from npujax.torch._device import (
@@ -22,7 +21,7 @@ from npujax.torch._device import (
 )
 
 # A library's kernels last as long as it does.
-_ATEN, _ANYTHING = Library("aten", "IMPL"), Library("_", "IMPL")
+_ATEN, _ANYTHING = _private.Library("aten", "IMPL"), _private.Library("_", "IMPL")
 _IN_ACCELERATOR = (
     *("device_count", "empty_cache", "synchronize", "current_stream", "set_stream"),
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),

@@ -10,7 +10,7 @@ from torch import Tensor
 from npujax.torch import _private
 from npujax.torch._device import memory
 
-_COLLECTIVES = torch.library.Library("c10d", "IMPL")
+_COLLECTIVES = _private.Library("c10d", "IMPL")
 _POINT_TO_POINT = "send", "recv_", "recv_any_source_"
 
 
