@@ -12,7 +12,7 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune test test-all test-slow test-sanitized test-newest lint bench gpu-check notebooks constraints
+.PHONY: demo finetune test test-all test-slow test-sanitized test-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -45,6 +45,13 @@ lint: .venv/dev.installed
 	printf '%s\n' $(TIDIED_AS_BUILT) | xargs -P 4 -n 1 $(BIN)/clang-tidy --quiet -p .venv/build
 	printf '%s\n' $(filter-out $(TIDIED_AS_BUILT),$(filter %.cc,$(CXX_SOURCES))) | \
 		xargs -P 4 -I {} $(BIN)/clang-tidy --quiet {} -- -std=c++17 -I. -Wall -Wextra -march=native
+
+# The pages link to one another, and to examples and tests, as they lie in the repository.
+docs: .venv/dev.installed
+	rm -rf runs/manual && mkdir -p runs/manual/tests
+	cp -R README.md CHANGELOG.md LICENSE docs examples notebooks runs/manual
+	cp -R tests/stand_in runs/manual/tests
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)

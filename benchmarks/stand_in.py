@@ -69,7 +69,9 @@ def _train(lengths: list[int]) -> tuple[float, int]:
     import torch_npu
 
     shapes = (WIDTH,), (3 * WIDTH, WIDTH), (CLASSES, WIDTH // 2)
-    gamma, to_heads, to_logits = params = [torch.randn(shape).div(16).npu() for shape in shapes]
+    gamma, to_heads, to_logits = params = [
+        torch.randn(shape, device="npu") / 16 for shape in shapes
+    ]
     optimizer = torch_npu.optim.NpuFusedAdamW([param.requires_grad_() for param in params])
     hidden = torch.ones(2048, 2048, dtype=torch.bool, device="npu").triu(1)
     causal = {"atten_mask": hidden, "sparse_mode": 3, "keep_prob": 0.9}

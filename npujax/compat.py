@@ -2,7 +2,8 @@
 
 `out` is `(var, m, v)`. A `jax.Ref` or NumPy array in it is written in place and returned. A
 `jax.Array` is left as it is, and its result is returned. A refused call writes nothing. Any other
-array argument may be a `jax.Ref` too, and is only read.
+array or number may be a `jax.Ref` too, and is only read. A flag of the Adam and mHC operators may
+be None, which is false. Arrays that are committed to different devices are a `RuntimeError`.
 """
 
 from npujax._ops.activation.ascend import (

@@ -90,6 +90,8 @@ class Linear(nnx.Module):
         TypeError: A dtype is not a float's, or an initializer is not callable.
 
     Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
         >>> layer = Linear(3, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
         >>> print(layer.weight.shape, layer(jnp.ones(3)))
         (2, 3) [3. 3.]
@@ -152,6 +154,8 @@ class Embed(nnx.Module):
         TypeError: A dtype is not a float's, or the initializer is not callable.
 
     Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
         >>> layer = Embed(2, 4, max_norm=1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
         >>> print(layer([0]).round(4), layer.attend(jnp.ones(4)).round(4))
         [[0.5 0.5 0.5 0.5]] [2. 4.]
@@ -249,6 +253,8 @@ class HyperConnection(_Gated):
         TypeError: `sublayer` is not callable.
 
     Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
         >>> layer = HyperConnection(jnp.square, 1, rngs=nnx.Rngs(0))
         >>> print(layer(expand_streams(jnp.array([2.0]), 4)).round().T)
         [[6. 6. 6. 6.]]
@@ -291,6 +297,8 @@ class HyperHead(_Gated):
         ValueError: A count is below 1.
 
     Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
         >>> head = HyperHead(1, num_streams=2, rngs=nnx.Rngs(0))
         >>> print(head(jnp.array([[2.0], [4.0]])).round())
         [3.]
@@ -319,6 +327,7 @@ def expand_streams(x: Array, num_streams: int) -> jax.Array:
         TypeError: `x` is not an array of floats.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> expand_streams(jnp.ones((5, 8)), 4).shape
         (5, 4, 8)
     """

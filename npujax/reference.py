@@ -1,6 +1,7 @@
 """Each operator's formula in float64 NumPy, to read and to test against.
 
-The arguments are the operators' own. Nothing is checked, and nothing is rounded.
+The arguments and results are the operators' own, and any array may be a list. Nothing is checked,
+so a bad argument gets NumPy's error, and nothing is rounded.
 """
 
 from npujax._ops.activation.reference import fast_gelu, geglu, swiglu

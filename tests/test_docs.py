@@ -1,16 +1,26 @@
-"""The manual's code runs, its signatures are the real ones and its links lead somewhere."""
+"""The manual's code runs, its docstrings are whole and its links lead somewhere."""
 
+import importlib
+import inspect
+import pkgutil
 import re
 
 import nbclient
 import nbformat
 import pytest
 
-import npujax
-import npujax.nnx
-from tests.helpers import ROOT, run_python, signatures
+from docs import list_operators
+from npujax import compat
+from tests.helpers import ROOT, run_python
+from tests.test_api import MODULES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+PUBLIC = {
+    f"{module.__name__}.{name}": f
+    for module in (importlib.import_module(f"npujax{suffix}") for suffix in MODULES)
+    for name in module.__all__
+    if callable(f := getattr(module, name)) and not name.endswith(("State", "Warning"))
+}
 
 
 def code_of(page):
@@ -25,18 +35,42 @@ def test_code(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(
-    ("module", "pages"),
-    [
-        (npujax, "api.md transformer.md"),
-        (npujax.optim, "optimizers.md"),
-        (npujax.compat, "porting.md porting-transformer.md"),
-        (npujax.nnx, "layers.md"),
-    ],
-)
-def test_signatures(module, pages):
-    text = "".join((ROOT / "docs" / page).read_text() for page in pages.split())
-    assert set(re.findall(r"^### `(.*)`$", text, re.M)) == signatures(module)
+def section(f, title):
+    found = re.search(rf"^{title}:\n(.*?)(^\S|\Z)", inspect.getdoc(f), re.M | re.S)
+    return found[1] if found else ""
+
+
+def described_arguments(f):
+    """Its own, those that it refuses, and those of the functions to which it refers the rest."""
+    names = set(re.findall(r"^    \*{0,2}(\w+):", section(f, "Args"), re.M))
+    names.update(re.findall(r"`(\w+)", section(f, "Raises").partition("NotImplementedError")[2]))
+    text = " ".join(inspect.getdoc(f).split())
+    for referral in re.findall(r"are those of (.*?`)\.(?: |$)|^(\S+) in float64 NumPy", text):
+        for other in re.findall(r"`(.*?)`", "".join(referral)):
+            names |= described_arguments(pkgutil.resolve_name(other))
+    return names
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_has_the_arguments_result_errors_and_an_example(name):
+    f = PUBLIC[name]
+    parameters = set(inspect.signature(f.__init__ if inspect.isclass(f) else f).parameters)
+    assert parameters - {"self"} <= described_arguments(f)
+    assert ">>> " in section(f, "Examples")
+    if not name.startswith("npujax.reference."):  # They refer to the operators for the rest.
+        assert section(f, "Raises")
+        assert section(f, "Returns") or inspect.isclass(f) or name == "npujax.torch.install"
+
+
+def test_the_list_of_operators_is_current():
+    assert list_operators.PAGE.read_text() == list_operators.page(), "run docs/list_operators.py"
+
+
+@pytest.mark.parametrize("name", compat.__all__)
+def test_an_argument_that_must_be_none_is_listed_as_not_implemented(name):
+    parameters = inspect.signature(getattr(compat, name)).parameters.values()
+    lacking = [p.name for p in parameters if p.annotation is None]
+    assert [key for key in lacking if f"`{key}`" not in list_operators.row(name)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

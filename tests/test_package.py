@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib import metadata
 
 import pytest
 
@@ -50,6 +51,9 @@ def check_installed(site):
     assert succeeded(run_installed(site, "-c", USE)).splitlines() == [str(site), "0.5"]
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"npujax"}
     assert (site / "npujax" / "py.typed").exists()
+    stand_in = site / "npujax" / "torch"
+    assert (stand_in / "_bridge" / "upstream.txt").exists()
+    assert any(stand_in.glob("_path/*.dist-info/entry_points.txt"))
     return succeeded(run_installed(site, "-m", "npujax")).splitlines()[-1]
 
 
@@ -77,6 +81,12 @@ def test_without_a_compiler(source, tmp_path):
     assert re.match("kernels: none, because .* without a working C", check_installed(site))
     done = run_installed(site, "-c", "import npujax; npujax.kernels(True)")
     assert "To build them, install a C++17 compiler" in done.stderr.splitlines()[-1]
+
+
+def test_the_version_needs_no_installation(source):
+    done = run_installed(source, "-c", "import npujax; print(npujax.__version__)")
+    assert succeeded(done).strip() == metadata.version("npujax")
+    assert f"\n## {metadata.version('npujax')}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_importing_loads_no_other_framework_and_starts_no_back_end():

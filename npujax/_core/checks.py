@@ -1,6 +1,6 @@
 """Checks of arrays, numbers, flags and indices, and their messages.
 
-Most run at every call, where a microsecond is a tenth of a small operator's time.
+Most run at every call, and a small operator takes only microseconds, so they are kept cheap.
 """
 
 import math
@@ -145,7 +145,7 @@ def narrow(value: Scalar, dtype: np.dtype) -> Any:
 
 
 def pack(values: Sequence[Scalar], dtype: np.dtype) -> Array:
-    """Checked numbers as one argument. Passing each would cost half as much as a small call."""
+    """Checked numbers as one argument. `jit` takes time over each that it is passed."""
     for value in values:
         if not isinstance(value, float):
             return jnp.stack([narrow(value, dtype) for value in values])

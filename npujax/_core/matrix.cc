@@ -34,7 +34,7 @@ __attribute__((noinline)) void Tile(Matrix out, Strided left, Matrix right, int6
       __builtin_prefetch(out[i] + v * kLanes);
     }
   }
-#pragma GCC unroll 4  // The loop's own instructions would take about 5% of the time.
+#pragma GCC unroll 4  // The loop's own instructions would compete with the products.
   for (int64_t k = 0; k < inner; ++k) {
     Vec values[kWidth];
     UNROLL for (int v = 0; v < kWidth; ++v) values[v] = Load(right[k] + v * kLanes, kLanes);

@@ -21,16 +21,27 @@ choosing: Any = jax.make_user_context(None)
 
 
 def kernels(enabled: bool | str) -> AbstractContextManager[None]:
-    """A context in which the CPU's native kernels are off, or are used at every size.
+    """Turns the CPU's native kernels off, or on at every size.
 
-    Outside one, they are used where they were built and are the faster. `enabled` may also name an
-    instruction set: "baseline", "avx2" or "avx512". Asking for kernels that were not built is a
-    `RuntimeError`, and for an instruction set that the CPU lacks a `ValueError`.
+    Otherwise they are used where they were built and are the faster, unless the environment
+    variable `NPUJAX_KERNELS` holds one of these choices, with 0 and 1 for the first two.
 
-    >>> import jax.numpy as jnp, npujax
-    >>> with kernels(False):
-    ...     print(npujax.mhc_sinkhorn(jnp.zeros((1, 1)), eps=0))
-    [[1.]]
+    Args:
+        enabled: False, True, or an instruction set: "baseline", "avx2" or "avx512".
+
+    Returns:
+        A context manager. Its choice is part of `jit`'s cache key, so it also acts on a function
+        that is already jitted.
+
+    Raises:
+        RuntimeError: The kernels were not built.
+        ValueError: The CPU lacks that instruction set.
+
+    Examples:
+        >>> import jax.numpy as jnp, npujax
+        >>> with kernels(False):
+        ...     print(npujax.mhc_sinkhorn(jnp.zeros((1, 1)), eps=0))
+        [[1.]]
     """
     if isinstance(enabled, str):
         return choosing(Choice(_supported("enabled", enabled), every_size=True))

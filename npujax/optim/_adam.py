@@ -48,6 +48,7 @@ def adam(
         TypeError: A number, flag or dtype is not one.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> params, optimizer = jnp.ones(1), adam(0.1)
         >>> params, state = optimizer.step(jnp.array([5.0]), optimizer.init(params), params)
         >>> print(f"{params[0]:.4f}")
@@ -114,6 +115,7 @@ def adamw(
         TypeError: A number, flag, dtype or axis name is not one.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> params, optimizer = jnp.ones(1), adamw(0.1, weight_decay=0.5, max_grad_norm=1)
         >>> params, state = optimizer.step(jnp.array([5.0]), optimizer.init(params), params)
         >>> print(f"{params[0]:.4f} {state.mu[0]:.4f}")
@@ -180,6 +182,7 @@ def bert_adam(
         TypeError: A number, flag, dtype or axis name is not one.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> params, optimizer = jnp.ones(1), bert_adam(0.1, weight_decay=0)
         >>> updates, state = optimizer.update(jnp.array([8.0]), optimizer.init(params))
         >>> print(f"{updates[0]:.4f}")

@@ -24,9 +24,21 @@ _RELEASES = "2.10", "2.11", "2.12", "2.13", "2.14"
 def install(*, strict: bool = False) -> None:
     """Adds the `npu` device to PyTorch and makes `import torch_npu` work.
 
-    That lasts for this process and the Python processes that it starts. It refuses where the real
-    `torch_npu` is installed. With `strict`, each `CardWarning` is from then on an error. Otherwise
-    a second call does nothing.
+    That lasts for this process and the Python processes that it starts. A second call does nothing,
+    unless it turns `strict` on.
+
+    Args:
+        strict: Each `CardWarning` is from then on an error.
+
+    Raises:
+        RuntimeError: The real `torch_npu` is installed, PyTorch is missing or of another release,
+            or another custom device has taken its one place.
+
+    Examples:
+        >>> install()
+        >>> import torch
+        >>> torch.ones(1).npu().device
+        device(type='npu', index=0)
     """
     _check_environment()
     if strict:

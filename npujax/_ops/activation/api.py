@@ -11,11 +11,23 @@ from npujax._ops.activation.formula import Logistic, Unit
 
 
 def swiglu(x: Array, axis: int = -1) -> jax.Array:
-    """`silu(a) * b`, where `a` and `b` are the first and second halves of `x` along `axis`.
+    """`a * sigmoid(a) * b`, where `a` and `b` are the first and second halves of `x`.
 
-    >>> import jax.numpy as jnp
-    >>> print(f"{swiglu(jnp.array([1.0, 2.0]))[0]:.4f}")
-    1.4621
+    Args:
+        x: Any shape.
+        axis: The one to halve. It is static.
+
+    Returns:
+        An array like `x`, with that axis halved.
+
+    Raises:
+        ValueError: The axis is out of range, or its size is odd.
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{swiglu(jnp.array([1.0, 2.0]))[0]:.4f}")
+        1.4621
     """
     return activate(x, Unit(formula.SILU, halved_axis("axis", axis, "x", x)))
 
@@ -25,12 +37,23 @@ def geglu(
 ) -> jax.Array:
     """`a * gelu(b)` for the halves of `x`: not the half that `swiglu` activates.
 
-    `activate_left` gives `gelu(a) * b`. `approximate` is True or "tanh" for GELU's tanh form, and
-    False or "none" for erf.
+    Args:
+        x: Any shape.
+        axis: The one to halve. It is static.
+        approximate: True, 1 or "tanh" for GELU's tanh form, and False, 0 or "none" for erf.
+        activate_left: Gives `gelu(a) * b`.
 
-    >>> import jax.numpy as jnp
-    >>> print(f"{geglu(jnp.array([1.0, 2.0]))[0]:.4f}")
-    1.9546
+    Returns:
+        An array like `x`, with that axis halved.
+
+    Raises:
+        ValueError: The axis is out of range, or its size is odd.
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{geglu(jnp.array([1.0, 2.0]))[0]:.4f}")
+        1.9546
     """
     halved = halved_axis("axis", axis, "x", x)
     if isinstance(approximate, str):
@@ -41,7 +64,22 @@ def geglu(
 
 
 def fast_gelu(x: Array) -> jax.Array:
-    """`x * sigmoid(1.702 * x)`."""
+    """`x * sigmoid(1.702 * x)`.
+
+    Args:
+        x: Any shape.
+
+    Returns:
+        An array like `x`.
+
+    Raises:
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{fast_gelu(jnp.array(1.0)):.4f}")
+        0.8458
+    """
     checks.floats(x=x)
     return activate(x, Unit(formula.FAST_GELU))
 

@@ -16,14 +16,52 @@ from npujax._ops.activation.passes import result_shape
 
 @ascend_operator
 def npu_swiglu(self: Tensor, dim: int = -1) -> jax.Array:
-    """`npujax.swiglu`."""
+    """`a * sigmoid(a) * b`, for the halves of `self`.
+
+    In JAX: `npujax.swiglu`.
+
+    Args:
+        self: Any shape.
+        dim: The axis to halve.
+
+    Returns:
+        An array like `self`, with that axis halved.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{npu_swiglu(jnp.array([1.0, 2.0]))[0]:.4f}")
+        1.4621
+    """
     (x,) = read(self)
     return api.activate(x, Unit(formula.SILU, api.halved_axis("dim", dim, "self", x)))
 
 
 @ascend_operator
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> jax.Array:
-    """The gradient of `self`, given that of `npu_swiglu`'s result."""
+    """The gradient of `npu_swiglu`.
+
+    In JAX: `jax.vjp` of `npujax.swiglu`. The other arguments are those of
+    `npujax.compat.npu_swiglu`.
+
+    Args:
+        grad_output: That of its result.
+
+    Returns:
+        An array like `self`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_swiglu_backward(jnp.ones(1), jnp.array([0.0, 2.0])))
+        [1. 0.]
+    """
     grad, x = read(grad_output, self)
     return _gradient(grad, x, Unit(formula.SILU, api.halved_axis("dim", dim, "self", x)))
 
@@ -32,7 +70,29 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> jax
 def npu_geglu(
     self: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """`npujax.geglu`, and the activated half's GELU. `approximate` is 1 for tanh, 0 for erf."""
+    """`a * gelu(b)`, for the halves of `self`.
+
+    In JAX: `npujax.geglu`.
+
+    Args:
+        self: Any shape.
+        dim: The axis to halve.
+        approximate: 1 for GELU's tanh form, and 0 for erf.
+        activate_left: Gives `gelu(a) * b`.
+
+    Returns:
+        That product, and the GELU of the activated half.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> y, gelu = npu_geglu(jnp.array([2.0, 1.0]))
+        >>> print(f"{y[0]:.4f} {gelu[0]:.4f}")
+        1.6824 0.8412
+    """
     (x,) = read(self)
     axis = api.halved_axis("dim", dim, "self", x)
     unit = Unit(api.gelu_gate(approximate), axis, checks.flag("activate_left", activate_left))
@@ -49,21 +109,75 @@ def _geglu(x: jax.Array, unit: Unit) -> tuple[jax.Array, jax.Array]:
 
 @ascend_operator
 def npu_gelu(self: Tensor, *, approximate: str = "none") -> jax.Array:
-    """GELU: by erf for "none", or in its "tanh" form."""
+    """GELU.
+
+    In JAX: `jax.nn.gelu`.
+
+    Args:
+        self: Any shape.
+        approximate: "none" for erf, or "tanh".
+
+    Returns:
+        An array like `self`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{npu_gelu(jnp.array(1.0)):.4f}")
+        0.8413
+    """
     (x,) = read(self)
     return api.activate(x, _gelu_unit(x, approximate))
 
 
 @ascend_operator
 def npu_gelu_backward(grad_output: Tensor, self: Tensor, *, approximate: str = "none") -> jax.Array:
-    """The gradient of `self`, given that of `npu_gelu`'s result."""
+    """The gradient of `npu_gelu`.
+
+    In JAX: `jax.vjp` of `jax.nn.gelu`. The other arguments are those of `npujax.compat.npu_gelu`.
+
+    Args:
+        grad_output: That of its result.
+
+    Returns:
+        An array like `self`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_gelu_backward(jnp.ones(1), jnp.zeros(1)))
+        [0.5]
+    """
     grad, x = read(grad_output, self)
     return _gradient(grad, x, _gelu_unit(x, approximate))
 
 
 @ascend_operator
 def npu_fast_gelu(self: Tensor) -> jax.Array:
-    """`npujax.fast_gelu`."""
+    """`self * sigmoid(1.702 * self)`.
+
+    In JAX: `npujax.fast_gelu`.
+
+    Args:
+        self: Any shape.
+
+    Returns:
+        An array like `self`.
+
+    Raises:
+        TypeError: `self` is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{npu_fast_gelu(jnp.array(1.0)):.4f}")
+        0.8458
+    """
     (x,) = read(self)
     checks.floats(self=x)
     return api.fast_gelu(x)
@@ -71,7 +185,24 @@ def npu_fast_gelu(self: Tensor) -> jax.Array:
 
 @ascend_operator
 def fast_gelu(self: Tensor) -> jax.Array:
-    """Another name for `npu_fast_gelu`."""
+    """Another name for `npu_fast_gelu`.
+
+    In JAX: `npujax.fast_gelu`.
+
+    Args:
+        self: Any shape.
+
+    Returns:
+        An array like `self`.
+
+    Raises:
+        TypeError: `self` is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{fast_gelu(jnp.array(1.0)):.4f}")
+        0.8458
+    """
     return npu_fast_gelu(self)
 
 

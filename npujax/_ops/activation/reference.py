@@ -20,6 +20,12 @@ def gelu(x: ArrayLike, approximate: bool | str) -> np.ndarray:
 
 
 def swiglu(x: ArrayLike, axis: int = -1) -> np.ndarray:
+    """`npujax.swiglu` in float64 NumPy.
+
+    Examples:
+        >>> print(swiglu([1, 2]).round(4))
+        [1.4621]
+    """
     a, b = np.split(f64(x), 2, axis)
     return a * _sigmoid(a) * b
 
@@ -27,9 +33,21 @@ def swiglu(x: ArrayLike, axis: int = -1) -> np.ndarray:
 def geglu(
     x: ArrayLike, axis: int = -1, *, approximate: bool | str = True, activate_left: bool = False
 ) -> np.ndarray:
+    """`npujax.geglu` in float64 NumPy.
+
+    Examples:
+        >>> print(geglu([1, 2]).round(4))
+        [1.9546]
+    """
     a, b = np.split(f64(x), 2, axis)
     return gelu(a, approximate) * b if activate_left else a * gelu(b, approximate)
 
 
 def fast_gelu(x: ArrayLike) -> np.ndarray:
+    """`npujax.fast_gelu` in float64 NumPy.
+
+    Examples:
+        >>> print(fast_gelu([1]).round(4))
+        [0.8458]
+    """
     return f64(x) * _sigmoid(1.702 * f64(x))

@@ -27,22 +27,44 @@ def apply_adam(
     epsilon: Number = 1e-8,
     use_nesterov: bool = False,
 ) -> State:
-    """One Adam step, with TensorFlow's placement of epsilon. Returns the new `(var, m, v)`.
+    """One Adam step, with TensorFlow's placement of epsilon.
 
         m'   = beta1 * m + (1 - beta1) * grad
         v'   = beta2 * v + (1 - beta2) * grad * grad
         lr_t = lr * sqrt(1 - beta2_power) / (1 - beta1_power)
-        var' = var - lr_t * n / (sqrt(v') + epsilon)
+        var' = var - lr_t * m' / (sqrt(v') + epsilon)
 
-    `n` is `m'`, or `beta1 * m' + (1 - beta1) * grad` with `use_nesterov`. The powers are
-    `beta ** t`, with `t` counted from 1. The arrays have one shape, and each keeps its dtype.
+    Powers of 1 and a negative `v` do not raise: `var'` is what IEEE arithmetic gives, and the
+    moments are right.
 
-    >>> import jax.numpy as jnp
-    >>> var, zero = jnp.ones(2), jnp.zeros(2)
-    >>> grad = jnp.array([3.0, -3.0])
-    >>> var, m, v = apply_adam(var, zero, zero, grad, lr=0.1, beta1_power=0.9, beta2_power=0.999)
-    >>> print(f"{var[0]:.4f} {var[1]:.4f}")
-    0.9000 1.1000
+    Args:
+        var: The parameter. The four arrays have one shape, and any float dtypes.
+        m: The first moment.
+        v: The second moment. In float16 it underflows.
+        grad: The gradient.
+        lr: The learning rate.
+        beta1_power: `beta1 ** t`, with the step `t` counted from 1.
+        beta2_power: `beta2 ** t`.
+        beta1: The first moment's decay.
+        beta2: The second moment's.
+        epsilon: Added to the root.
+        use_nesterov: Steps by `beta1 * m' + (1 - beta1) * grad` in place of `m'`.
+
+    Returns:
+        The new `(var, m, v)`, each in its input's dtype.
+
+    Raises:
+        ValueError: The arrays differ in shape.
+        TypeError: An argument is not an array of floats, or not a number.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> var, zero = jnp.ones(2), jnp.zeros(2)
+        >>> grad = jnp.array([3.0, -3.0])
+        >>> powers = {"beta1_power": 0.9, "beta2_power": 0.999}
+        >>> var, m, v = apply_adam(var, zero, zero, grad, lr=0.1, **powers)
+        >>> print(f"{var[0]:.4f} {var[1]:.4f}")
+        0.9000 1.1000
     """
     checks.alike(var=var, m=m, v=v, grad=grad)
     rule = adam_rule(lr, beta1_power, beta2_power, beta1, beta2, epsilon, use_nesterov)
@@ -65,24 +87,38 @@ def bert_apply_adam(
     step_size: Number | None = None,
     adam_mode: int = 0,
 ) -> State:
-    """One BERT-Adam step, without bias correction. Returns the new `(var, m, v)`.
+    """One BERT-Adam step, without bias correction.
 
     With `m'` and `v'` as in `apply_adam` and `u = m' / (sqrt(v') + epsilon)`:
 
         adam_mode=0 (BERT):   var' = var - lr * (u + weight_decay * var)
         adam_mode=1 (mBART):  var' = var - step_size * u - lr * weight_decay * var
 
-    Mode 0 first divides `grad` by `global_grad_norm` if `max_grad_norm > 0` and
-    `1 < global_grad_norm < inf`: `max_grad_norm` is a switch, and the threshold is always 1.
-    Mode 1 never clips. `step_size=None` means `lr`.
+    The other arguments are those of `npujax.apply_adam`.
 
-    >>> import jax.numpy as jnp
-    >>> var, zero = jnp.ones(1), jnp.zeros(1)
-    >>> var, m, v = bert_apply_adam(
-    ...     var, zero, zero, jnp.array([8.0]), lr=0.1, max_grad_norm=1, global_grad_norm=8
-    ... )
-    >>> print(f"{var[0]:.4f} {m[0]:.4f}")
-    0.6838 0.1000
+    Args:
+        weight_decay: The rate of decay.
+        max_grad_norm: Only a switch: if it is positive, mode 0 clips. The threshold is always 1.
+        global_grad_norm: Clipping divides `grad` by this, if it is finite and above 1.
+        step_size: None means `lr`, and mode 0 ignores it. For bias correction, pass
+            `lr * sqrt(1 - beta2**t) / (1 - beta1**t)`.
+        adam_mode: 0 or 1, and static. Mode 1 never clips.
+
+    Returns:
+        The new `(var, m, v)`, each in its input's dtype.
+
+    Raises:
+        ValueError: The arrays differ in shape, or the mode is another.
+        TypeError: An argument is not an array of floats, or not a number.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> var, zero = jnp.ones(1), jnp.zeros(1)
+        >>> var, m, v = bert_apply_adam(
+        ...     var, zero, zero, jnp.array([8.0]), lr=0.1, max_grad_norm=1, global_grad_norm=8
+        ... )
+        >>> print(f"{var[0]:.4f} {m[0]:.4f}")
+        0.6838 0.1000
     """
     checks.alike(var=var, m=m, v=v, grad=grad)
     rule = bert_rule(
@@ -114,21 +150,36 @@ def apply_adam_w(
     weight_decay: Number = 0.01,
     maximize: bool = False,
 ) -> State:
-    """One step of `torch.optim.AdamW`. Returns the new `(var, m, v)`.
+    """One step of `torch.optim.AdamW`.
 
-    With `m'` and `v'` as in `apply_adam`, from `-grad` if `maximize`:
+    With `m'` and `v'` as in `apply_adam`:
 
         var' = var * (1 - lr * weight_decay)
                - lr * m' / (1 - beta1_power * beta1)
                  / (sqrt(v' / (1 - beta2_power * beta2)) + epsilon)
 
-    Unlike `apply_adam`'s, these powers are the previous step's: 1 at the first step.
+    The other arguments are those of `npujax.apply_adam`.
 
-    >>> import jax.numpy as jnp
-    >>> var, zero = jnp.ones(1), jnp.zeros(1)
-    >>> var, m, v = apply_adam_w(var, zero, zero, var, lr=0.1, beta1_power=1, beta2_power=1)
-    >>> print(f"{var[0]:.4f}")
-    0.8990
+    Args:
+        beta1_power: Unlike `apply_adam`'s, it is the **previous** step's power: 1 at the first
+            step.
+        beta2_power: The same for `beta2`.
+        weight_decay: The rate of decay.
+        maximize: Takes `-grad` for the gradient.
+
+    Returns:
+        The new `(var, m, v)`, each in its input's dtype.
+
+    Raises:
+        ValueError: The arrays differ in shape, or a power is infinite.
+        TypeError: An argument is not an array of floats, or not a number.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> var, zero = jnp.ones(1), jnp.zeros(1)
+        >>> var, m, v = apply_adam_w(var, zero, zero, var, lr=0.1, beta1_power=1, beta2_power=1)
+        >>> print(f"{var[0]:.4f}")
+        0.8990
     """
     checks.alike(var=var, m=m, v=v, grad=grad)
     rule = adam_w_rule(lr, beta1_power, beta2_power, beta1, beta2, epsilon, weight_decay, maximize)

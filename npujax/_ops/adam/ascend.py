@@ -35,12 +35,29 @@ def npu_apply_adam(
     *,
     out: Sequence[Tensor],
 ) -> tuple[Tensor, ...]:
-    """`npujax.apply_adam` on `out`. `use_locking` has no effect.
+    """One Adam step on `out`.
 
-    >>> var, m, v, grad = np.ones(1), np.zeros(1), np.zeros(1), np.ones(1)
-    >>> _ = npu_apply_adam(0.9, 0.999, 0.1, 0.9, 0.999, 1e-8, grad, False, False, out=(var, m, v))
-    >>> print(var.round(4))
-    [0.9]
+    In JAX: `npujax.apply_adam`, or `npujax.optim.adam`. The other arguments are those of
+    `npujax.apply_adam`.
+
+    Args:
+        use_locking: It has no effect.
+        out: `(var, m, v)`, to be written in place.
+
+    Returns:
+        The new `(var, m, v)`.
+
+    Raises:
+        ValueError: The arrays differ in shape, or those of `out` are read-only or share memory.
+        TypeError: A dtype is wrong, or `out` holds NumPy arrays and an input is traced.
+
+    Examples:
+        >>> import numpy as np
+        >>> var, m, v, grad = np.ones(1), np.zeros(1), np.zeros(1), np.ones(1)
+        >>> numbers = 0.9, 0.999, 0.1, 0.9, 0.999, 1e-8
+        >>> _ = npu_apply_adam(*numbers, grad, False, False, out=(var, m, v))
+        >>> print(var.round(4))
+        [0.9]
     """
     optional_flag("use_locking", use_locking)
     nesterov = optional_flag("use_nesterov", use_nesterov)
@@ -64,10 +81,31 @@ def npu_apply_adam_w(
     *,
     out: Sequence[Tensor],
 ) -> tuple[Tensor, ...]:
-    """`npujax.apply_adam_w` on `out`.
+    """One AdamW step on `out`.
 
-    `max_grad_norm` is no norm, but AMSGrad's running maximum of `v`. `amsgrad` requires it, and
-    uses `maximum(max_grad_norm, v')` in place of `v'`. It is never written.
+    In JAX: `npujax.apply_adam_w`, or `npujax.optim.adamw`. The other arguments are those of
+    `npujax.apply_adam_w`.
+
+    Args:
+        max_grad_norm: No norm, but AMSGrad's running maximum of `v`. As on Ascend, it is never
+            written.
+        amsgrad: Uses `maximum(max_grad_norm, v')` in place of `v'`, and requires that array.
+        out: `(var, m, v)`, to be written in place.
+
+    Returns:
+        The new `(var, m, v)`.
+
+    Raises:
+        ValueError: The arrays differ in shape, or those of `out` are read-only or share memory.
+        TypeError: A dtype is wrong, or `out` holds NumPy arrays and an input is traced.
+
+    Examples:
+        >>> import numpy as np
+        >>> var, m, v, grad = np.ones(1), np.zeros(1), np.zeros(1), np.ones(1)
+        >>> numbers = 1, 1, 0.1, 0.01, 0.9, 0.999, 1e-8
+        >>> _ = npu_apply_adam_w(*numbers, grad, None, False, False, out=(var, m, v))
+        >>> print(var.round(4))
+        [0.899]
     """
     amsgrad = optional_flag("amsgrad", amsgrad)
     if amsgrad and max_grad_norm is None:
@@ -92,7 +130,29 @@ def npu_bert_apply_adam(
     *,
     out: Sequence[Tensor],
 ) -> tuple[Tensor, ...]:
-    """`npujax.bert_apply_adam` on `out`. Any nonzero `adam_mode` is mode 1."""
+    """One BERT-Adam step on `out`.
+
+    In JAX: `npujax.bert_apply_adam`, or `npujax.optim.bert_adam`. The other arguments are those of
+    `npujax.bert_apply_adam`.
+
+    Args:
+        adam_mode: Any nonzero mode is mode 1.
+        out: `(var, m, v)`, to be written in place.
+
+    Returns:
+        The new `(var, m, v)`.
+
+    Raises:
+        ValueError: The arrays differ in shape, or those of `out` are read-only or share memory.
+        TypeError: A dtype is wrong, or `out` holds NumPy arrays and an input is traced.
+
+    Examples:
+        >>> import numpy as np
+        >>> var, m, v, grad = np.ones(1), np.zeros(1), np.zeros(1), np.ones(1)
+        >>> _ = npu_bert_apply_adam(0.1, 0.9, 0.999, 1e-6, grad, -1, 0, 0, out=(var, m, v))
+        >>> print(var.round(4))
+        [0.6838]
+    """
     is_mbart = adam_mode is not None and checks.static_number("adam_mode", adam_mode) != 0
     mode = 1 if is_mbart else 0
     rule = bert_rule(

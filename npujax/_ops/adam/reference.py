@@ -28,6 +28,12 @@ def apply_adam(
     epsilon: float = 1e-8,
     use_nesterov: bool = False,
 ) -> _State:
+    """`npujax.apply_adam` in float64 NumPy.
+
+    Examples:
+        >>> print(apply_adam(1, 0, 0, 3, lr=0.1, beta1_power=0.9, beta2_power=0.999)[0].round(4))
+        0.9
+    """
     g = f64(grad)
     m, v = _moments(m, v, g, beta1, beta2)
     lr_t = lr * np.sqrt(1 - beta2_power) / (1 - beta1_power)
@@ -51,6 +57,12 @@ def bert_apply_adam(
     step_size: float | None = None,
     adam_mode: int = 0,
 ) -> _State:
+    """`npujax.bert_apply_adam` in float64 NumPy.
+
+    Examples:
+        >>> print(bert_apply_adam(1, 0, 0, 1, lr=0.1)[0].round(4))
+        0.6838
+    """
     var, g = f64(var), f64(grad)
     if adam_mode == 0 and max_grad_norm > 0 and 1 < global_grad_norm < np.inf:
         g = g / global_grad_norm
@@ -75,6 +87,12 @@ def apply_adam_w(
     weight_decay: float = 0.01,
     maximize: bool = False,
 ) -> _State:
+    """`npujax.apply_adam_w` in float64 NumPy.
+
+    Examples:
+        >>> print(apply_adam_w(1, 0, 0, 1, lr=0.1, beta1_power=1, beta2_power=1)[0].round(4))
+        0.899
+    """
     m, v = _moments(m, v, -f64(grad) if maximize else f64(grad), beta1, beta2)
     m_hat, v_hat = m / (1 - beta1_power * beta1), v / (1 - beta2_power * beta2)
     return f64(var) * (1 - lr * weight_decay) - lr * m_hat / (np.sqrt(v_hat) + epsilon), m, v

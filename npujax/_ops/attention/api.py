@@ -36,6 +36,13 @@ def attention(
 ) -> Any:
     """Softmax attention with `jax.nn.dot_product_attention`'s conventions, in linear memory.
 
+    For query `i` and key `j`:
+
+        s    = scale * (q_i . k_j) + bias
+        seen = mask and -left <= j - i - shift <= right
+        lse  = log(sum of exp(s) over seen keys + exp(sink))
+        out  = sum of exp(s - lse) * keep / (1 - dropout_rate) * v_j over seen keys
+
     A query that sees no key gives zeros, and has no gradient.
 
     Args:
@@ -46,20 +53,29 @@ def attention(
             leading ones absent.
         mask: Booleans in such a shape. True shows.
         scale: None means `D ** -0.5`.
-        is_causal: Caps the window's right side at 0.
-        local_window_size: `(left, right)`, or one number for both. Query `i` sees the keys from
-            `i - left` to `i + right`. A side may be negative, or None for no bound.
-        align: "bottom_right" moves that window by `Sk - Sq`, so that the last query is level with
-            the last key.
+        is_causal: Caps `right` at 0.
+        local_window_size: `(left, right)`, or one number for both. A side may be negative, or None
+            for no bound.
+        align: "top_left" for a `shift` of 0, or "bottom_right" for `Sk - Sq`, which puts the last
+            query level with the last key.
         sink: `[N]`: one more logit for each head, which is not scaled and has no value.
-        dropout_rate: The share of the weights to drop. Above 0 it needs `dropout_key`.
-        dropout_key: A JAX random key.
-        return_residual: Gives `(out, lse)`, with the logits' log-sum-exp as `[B, Sq, N]`.
+        dropout_rate: The share of the weights to drop. It is static.
+        dropout_key: A JAX random key, which a positive rate needs.
+        return_residual: Also gives `lse`.
 
-    >>> import jax.numpy as jnp
-    >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([1.0, 2.0]).reshape(2, 1, 1)
-    >>> print(attention(zeros, zeros, values, is_causal=True).ravel())
-    [1.  1.5]
+    Returns:
+        `out`, which is `[B, Sq, N, Dv]`, or `(out, lse)`, with `lse` as `[B, Sq, N]` in at least
+        float32.
+
+    Raises:
+        ValueError: The shapes do not fit one another, or an option is out of range.
+        TypeError: An array has the wrong dtype, or a static argument is traced.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([1.0, 2.0]).reshape(2, 1, 1)
+        >>> print(attention(zeros, zeros, values, is_causal=True).ravel())
+        [1.  1.5]
     """
     checks.floats(query=query)
     axes = ("S",) if query.ndim == 3 else ("B", "S")
@@ -94,16 +110,33 @@ def packed_attention(
     dropout_key: Array | None = None,
     return_residual: bool = False,
 ) -> Any:
-    """`attention` within each of several sequences, which lie end to end in `[T, N, D]` arrays.
+    """`attention` within each of several sequences, which lie end to end.
 
-    The lengths are counts, and may be 0 or traced. `key_lengths=None` means `query_lengths`. Tokens
-    past the total see nothing and are not seen. Each sequence reads the top left corner of the 2-D
-    `mask`. The other keywords are `attention`'s, and hold within each sequence.
+    Each has its own `i`, `j` and `shift`. Tokens past the total see nothing, are not seen and may
+    hold NaN. The other arguments are those of `npujax.attention`.
 
-    >>> import jax.numpy as jnp
-    >>> zeros, values = jnp.zeros((3, 1, 1)), jnp.array([1.0, 2.0, 4.0]).reshape(3, 1, 1)
-    >>> print(packed_attention(zeros, zeros, values, [2, 1]).ravel())
-    [1.5 1.5 4. ]
+    Args:
+        query: `[T, N, D]`.
+        key: `[Tk, K, D]`.
+        value: `[Tk, K, Dv]`.
+        query_lengths: Each sequence's count of queries, which may be 0. Traced counts are cut to
+            fit.
+        key_lengths: The same for the keys. None means `query_lengths`.
+        mask: 2-D booleans, of which each sequence reads the top left corner.
+
+    Returns:
+        `out`, which is `[T, N, Dv]`, or `(out, lse)`, with `lse` as `[T, N]`.
+
+    Raises:
+        ValueError: As in `attention`, or concrete lengths are negative, total more than the tokens
+            or pass the mask's edge.
+        TypeError: As in `attention`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> zeros, values = jnp.zeros((3, 1, 1)), jnp.array([1.0, 2.0, 4.0]).reshape(3, 1, 1)
+        >>> print(packed_attention(zeros, zeros, values, [2, 1]).ravel())
+        [1.5 1.5 4. ]
     """
     check_heads(query, key, value, "T")
     key_name = "query_lengths" if key_lengths is None else "key_lengths"

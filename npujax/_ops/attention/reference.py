@@ -28,7 +28,17 @@ def attention(
     keep: ArrayLike = True,
     return_residual: bool = False,
 ) -> Any:
-    """`keep` is `[B, N, Sq, Sk]`."""
+    """`npujax.attention` in float64 NumPy.
+
+    Args:
+        keep: The weights to keep, as `[B, N, Sq, Sk]` booleans, in place of a `dropout_key`.
+
+    Examples:
+        >>> import numpy as np
+        >>> zeros = np.zeros((2, 1, 1))
+        >>> print(attention(zeros, zeros, [[[1]], [[2]]], is_causal=True).ravel())
+        [1.  1.5]
+    """
     query = f64(query)
     queries, heads, width = query.shape[-3:]
     key, value = (np.repeat(f64(a), heads // np.shape(a)[-2], axis=-2) for a in (key, value))
@@ -66,7 +76,18 @@ def packed_attention(
     return_residual: bool = False,
     **options: Any,
 ) -> Any:
-    """`keep` is an `[N, Sq, Sk]` for each sequence. The `options` are `attention`'s."""
+    """`npujax.packed_attention` in float64 NumPy.
+
+    Args:
+        keep: The weights to keep, as `[N, Sq, Sk]` booleans for each sequence.
+        **options: The other keywords of `attention`.
+
+    Examples:
+        >>> import numpy as np
+        >>> zeros = np.zeros((2, 1, 1))
+        >>> print(packed_attention(zeros, zeros, [[[1]], [[2]]], [1, 1]).ravel())
+        [1. 2.]
+    """
     query_ends = np.cumsum(query_lengths, dtype=int)
     key_ends = query_ends if key_lengths is None else np.cumsum(key_lengths, dtype=int)
     *queries, rest = np.split(f64(query), query_ends)

@@ -25,13 +25,27 @@ def grouped_matmul(
 ) -> jax.Array:
     """`rows @ rhs[g] + bias[g]`, where group `g` is the next `group_sizes[g]` rows of `lhs`.
 
-    `lhs` is `[M, K]`, `rhs` `[G, K, N]` in the same dtype, and `bias` `[G, N]`. Groups may be
-    empty, and rows past their total are zero. `precision` and rounding are `linear`'s.
+    Args:
+        lhs: `[M, K]`.
+        rhs: `[G, K, N]`, in the same dtype. That is `lax.ragged_dot`'s layout, and **not**
+            `linear`'s.
+        group_sizes: `[G]` counts, which may be 0. Traced ones are cut to fit.
+        bias: `[G, N]`, in any float dtype.
+        precision: As in `linear`.
 
-    >>> import jax.numpy as jnp
-    >>> rows, weights = jnp.array([[1.0], [2.0], [3.0]]), jnp.array([[[10.0]], [[20.0]], [[30.0]]])
-    >>> print(grouped_matmul(rows, weights, [2, 0, 1]).ravel())
-    [10. 20. 90.]
+    Returns:
+        `[M, N]`, in the dtype of `lhs`. Rows past the groups' total are zero.
+
+    Raises:
+        ValueError: The shapes do not fit, or concrete sizes are negative or total more than `M`.
+        TypeError: An argument is not an array of floats, or dtypes that must be one differ.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> rows = jnp.array([[1.0], [2.0], [3.0]])
+        >>> weights = jnp.array([[[10.0]], [[20.0]], [[30.0]]])
+        >>> print(grouped_matmul(rows, weights, [2, 0, 1]).ravel())
+        [10. 20. 90.]
     """
     checks.floats(lhs=lhs, rhs=rhs)
     checks.rank("lhs", lhs, "M", "K")

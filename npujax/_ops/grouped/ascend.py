@@ -42,11 +42,41 @@ def npu_grouped_matmul(
     scale_dtype: None = None,
     per_token_scale_dtype: None = None,
 ) -> list[jax.Array]:
-    """A list of products. `group_type` is required, and says what the groups split.
+    """A list of matrix products.
 
-    -1 splits nothing: each array of `x` has its own weight. 0 splits the rows, as
-    `npujax.grouped_matmul` does, and 2 the summed axis, which gives the weights' gradient.
-    `group_list` holds cumulative ends, or counts with `group_list_type=1`.
+    In JAX: `npujax.grouped_matmul`.
+
+    Args:
+        x: A list of arrays.
+        weight: A list of `[K, N]` arrays, or of one `[G, K, N]`.
+        bias: A list of `[N]` arrays, or of one `[G, N]`.
+        group_list: An array of the groups' cumulative ends.
+        split_item: 0 or 1 for a result for each group, which is type -1's. 2 or 3 for one result.
+        group_type: Required: what the groups split. -1 splits nothing, so each array of `x` has its
+            own weight. 0 splits the rows, and 2 the summed axis, which gives the weights' gradient.
+        group_list_type: 1 if `group_list` holds counts.
+        tuning_config: It has no effect.
+
+    Returns:
+        A list of arrays in `x`'s dtype.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: Quantization (integer or 8-bit arrays, `scale`, `offset`,
+            `antiquant_scale`, `antiquant_offset`, `per_token_scale`, `x_dtype`, `weight_dtype`,
+            `scale_dtype`, `per_token_scale_dtype`), activations (a nonzero `act_type`,
+            `activation_input`, `activation_quant_scale`, `activation_quant_offset`), an
+            `output_dtype` other than `x`'s, `group_list_type=2`, a Python list as `group_list`,
+            several `x` with one `weight`, `bias` with type 2, and other pairs of `group_type` and
+            `split_item`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x, weight = jnp.ones((3, 1)), jnp.array([[[10.0]], [[20.0]]])
+        >>> options = {"group_list": jnp.array([2, 3]), "split_item": 2, "group_type": 0}
+        >>> print(npu_grouped_matmul([x], [weight], **options)[0].ravel())
+        [10. 10. 20.]
     """
     checks.out_of_scope(
         scale=scale,

@@ -19,13 +19,24 @@ def linear(
 ) -> jax.Array:
     """`x @ weight.T + bias`, accumulated in at least float32, as are its gradients.
 
-    `x` is `[..., in]`, `weight` is `[out, in]` and `bias` is `[out]`. All have one dtype, which
-    is also the result's. `precision=None` means true float32, not a GPU's TF32, unless
-    `jax.default_matmul_precision` is set.
+    Args:
+        x: `[..., in]`.
+        weight: `[out, in]`, which is PyTorch's layout, in `x`'s dtype.
+        bias: `[out]`, in that dtype. It is added before the one rounding.
+        precision: None means true float32, not a GPU's TF32, unless `jax.default_matmul_precision`
+            is set.
 
-    >>> import jax.numpy as jnp
-    >>> linear(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), jnp.array([0.5]))
-    Array([11.5], dtype=float32)
+    Returns:
+        `[..., out]`, in `x`'s dtype.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An argument is not an array of floats, or dtypes that must be one differ.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> linear(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), jnp.array([0.5]))
+        Array([11.5], dtype=float32)
     """
     check_inputs("x", x, weight, bias)
     return _core(x, weight, bias, resolve_precision(precision))

@@ -13,7 +13,27 @@ from npujax._ops.linear.api import check_inputs, linear, linear_backward
 
 @ascend_operator
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> jax.Array:
-    """`npujax.linear`, but `bias` may be `[1, out]` and dtypes may differ. `input`'s is kept."""
+    """`input @ weight.T + bias`, where the float dtypes may differ.
+
+    In JAX: `npujax.linear`.
+
+    Args:
+        input: `[..., in]`.
+        weight: `[out, in]`.
+        bias: `[out]` or `[1, out]`.
+
+    Returns:
+        `[..., out]`, rounded once to `input`'s dtype.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An array is not of floats, though Ascend's takes integers.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_linear(jnp.ones((1, 3)), jnp.ones((2, 3))))
+        [[3. 3.]]
+    """
     x, weight, bias = read(input, weight, bias)
     if getattr(bias, "ndim", None) == 2 and len(bias) == 1:
         bias = bias[0]
@@ -24,7 +44,26 @@ def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> jax
 
 @ascend_operator
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[jax.Array, jax.Array]:
-    """`(grad_input, grad_weight)`, given the gradient of `npu_linear`'s result."""
+    """The gradients of `npu_linear`.
+
+    In JAX: `jax.vjp` of `npujax.linear`. The other arguments are those of
+    `npujax.compat.npu_linear`.
+
+    Args:
+        grad: That of its result, in `input`'s dtype.
+
+    Returns:
+        `(grad_input, grad_weight)`, in the dtypes of `input` and `weight`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(*npu_linear_backward(jnp.ones((1, 1)), jnp.array([[2.0]]), jnp.array([[3.0]])))
+        [[3.]] [[2.]]
+    """
     grad, x, weight = read(grad, input, weight)
     wide_grad, wide_x, wide_weight = _in_one_dtype(grad=grad, input=x, weight=weight)
     check_inputs("input", wide_x, wide_weight, None)

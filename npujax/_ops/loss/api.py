@@ -23,16 +23,33 @@ def cross_entropy(
     label_smoothing: Number = 0.0,
     reduction: str = "none",
 ) -> jax.Array:
-    """The loss of `[..., C]` logits for `[...]` integer labels, in at least float32.
+    """PyTorch's cross-entropy of logits and integer labels.
 
-    `weight` is `[C]`. A label equal to `ignore_index` gives 0 and no gradient. Any other outside
-    `[0, C)` is an `IndexError`, or a NaN loss if it is traced. `reduction` is "none", "sum" or
-    "mean", which divides the sum by the total weight of the labels that count.
+        log_prob = log_softmax(logits)
+        loss     = -(1 - e) * weight[y] * log_prob[y] - e / C * sum(weight * log_prob)
 
-    >>> import jax.numpy as jnp
-    >>> with jnp.printoptions(precision=3):
-    ...     print(cross_entropy(jnp.log(jnp.array([[1.0, 3.0], [1.0, 1.0]])), [1, -100]))
-    [0.288 0.   ]
+    Args:
+        logits: `[..., C]`. Without smoothing, `-inf` off the label is harmless.
+        labels: The `[...]` integers `y`. A traced one out of range gives a NaN loss.
+        weight: `[C]`. None means ones.
+        ignore_index: A label that gives 0 and no gradient, whatever its logits hold. It is static.
+        label_smoothing: `e`.
+        reduction: "none", "sum" or "mean". The mean divides the sum by that of `weight[y]` for the
+            labels that count, and is NaN if there are none.
+
+    Returns:
+        The `[...]` losses, or one number, in at least float32.
+
+    Raises:
+        IndexError: A concrete label is outside `[0, C)`, and is not `ignore_index`.
+        ValueError: The shapes do not fit one another, or the reduction is another.
+        TypeError: An array has the wrong dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> with jnp.printoptions(precision=3):
+        ...     print(cross_entropy(jnp.log(jnp.array([[1.0, 3.0], [1.0, 1.0]])), [1, -100]))
+        [0.288 0.   ]
     """
     names = "logits", "labels"
     return core(*checked(names, logits, labels, weight, ignore_index, label_smoothing, reduction))

@@ -24,9 +24,29 @@ def npu_cross_entropy_loss(
     lse_square_scale_for_zloss: float = 0.0,
     return_zloss: bool = False,
 ) -> tuple[jax.Array, ...]:
-    """`(loss, log_prob, zloss, lse_for_zloss)` for an `[N, C]` input, all in its dtype.
+    """Cross-entropy, and the log-probabilities.
 
-    A reduced loss has shape `[1]`. The z-loss is not implemented, and the last two are empty.
+    In JAX: `npujax.cross_entropy`. The other arguments are those of `npujax.cross_entropy`.
+
+    Args:
+        input: `[N, C]` logits.
+        target: `[N]` labels.
+        reduction: Its default is "mean".
+
+    Returns:
+        `(loss, log_prob, zloss, lse_for_zloss)`, all in `input`'s dtype. A reduced loss has shape
+        `[1]`, and the last two are empty.
+
+    Raises:
+        IndexError: A concrete label is out of range.
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: The z-loss: `lse_square_scale_for_zloss` and `return_zloss`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{npu_cross_entropy_loss(jnp.zeros((1, 2)), [0])[0][0]:.4f}")
+        0.6931
     """
     if checks.static_number("lse_square_scale_for_zloss", lse_square_scale_for_zloss) != 0:
         raise NotImplementedError("a nonzero lse_square_scale_for_zloss is not implemented")

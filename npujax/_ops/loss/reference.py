@@ -20,6 +20,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "none",
 ) -> np.ndarray:
+    """`npujax.cross_entropy` in float64 NumPy.
+
+    Examples:
+        >>> print(cross_entropy([[0, 0]], [1]).round(4))
+        [0.6931]
+    """
     log_prob = log_softmax(logits)
     weight = np.ones(log_prob.shape[-1]) if weight is None else f64(weight)
     counts = np.asarray(labels) != ignore_index

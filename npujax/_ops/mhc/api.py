@@ -21,23 +21,46 @@ def mhc_pre(
     norm_eps: Number = 1e-6,
     hc_eps: Number = 1e-6,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The first third of a hyper-connection: `(h_in, h_post, h_res)`.
+    """The first third of a hyper-connection: the sublayer's input, and the streams' coefficients.
 
-        p, q, r = split((x * gamma) @ phi.T / sqrt(mean(x * x) + norm_eps))
-        h_in    = sum_i (sigmoid(alpha[0] * p + bias_p) + hc_eps)[i] * x[i]
+    With `x` flattened to `[..., n*D]` in the first two lines:
+
+        inv_rms = rsqrt(mean(x * x) + norm_eps)
+        h_mix   = (x * gamma) @ phi.T
+        p, q, r = split(h_mix * inv_rms, [n, n, n*n])     # bias splits the same way
+        h_pre   = sigmoid(alpha[0] * p + bias_p) + hc_eps
         h_post  = 2 * sigmoid(alpha[1] * q + bias_q)
-        h_res   = alpha[2] * r + bias_r
+        h_res   = reshape(alpha[2] * r + bias_r, [n, n])
+        h_in    = sum_i h_pre[i] * x[i]
 
-    `x` is `[..., n, D]`, flattened in the first line. `phi` is `[2n + n*n, n*D]`, `alpha` is `[3]`,
-    `bias` is `[2n + n*n]` and `gamma` is `[n, D]`. `h_in` is `[..., D]` in `x`'s dtype. `h_post`
-    `[..., n]` and the logits `h_res` `[..., n, n]` are at least float32. With `alpha` `[2]` and
-    `2n` rows in `phi` and `bias`, `h_res` is `None`.
+    The products are true float32, never a GPU's TF32. An all-zero token has finite values and
+    gradients. Where a token's squares sum past float32's 3e38, as from values of 2e17 in 4 streams
+    of 2560, `inv_rms` is 0 and the coefficients come from `bias` alone.
 
-    >>> import jax.numpy as jnp
-    >>> x = jnp.array([[2.0], [4.0]])
-    >>> h_in, h_post, h_res = mhc_pre(x, jnp.zeros((8, 2)), jnp.ones(3), jnp.zeros(8), hc_eps=0)
-    >>> print(h_in, h_post, h_res.shape)
-    [3.] [1. 1.] (2, 2)
+    Args:
+        x: The streams, `[..., n, D]`.
+        phi: `[2n + n*n, n*D]`, or `[2n, n*D]` for no `h_res`. The parameters have any float dtypes.
+        alpha: `[3]`, or `[2]` for no `h_res`.
+        bias: One number for each row of `phi`.
+        gamma: `[n, D]`. None means ones.
+        norm_eps: Added to the mean square.
+        hc_eps: Added to `h_pre`.
+
+    Returns:
+        `(h_in, h_post, h_res)`. `h_in` is `[..., D]` in `x`'s dtype. `h_post` `[..., n]` and
+        `h_res` `[..., n, n]` are at least float32. `h_res` holds logits for `mhc_sinkhorn`, or is
+        None.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.array([[2.0], [4.0]])
+        >>> h_in, h_post, h_res = mhc_pre(x, jnp.zeros((8, 2)), jnp.ones(3), jnp.zeros(8), hc_eps=0)
+        >>> print(h_in, h_post, h_res.shape)
+        [3.] [1. 1.] (2, 2)
     """
     epsilons = check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
     return _pre(x, phi, alpha, bias, gamma, epsilons)
@@ -55,31 +78,56 @@ def mhc_head(
 ) -> jax.Array:
     """Collapses the streams after the last layer: `mhc_pre`'s `h_in` alone.
 
-    `phi` is `[n, n*D]`, `alpha` is `[1]` and `bias` is `[n]`.
+    The other arguments are those of `npujax.mhc_pre`.
 
-    >>> import jax.numpy as jnp
-    >>> print(mhc_head(jnp.array([[2.0], [4.0]]), jnp.eye(2), jnp.zeros(1), jnp.zeros(2), hc_eps=0))
-    [3.]
+    Args:
+        phi: `[n, n*D]`.
+        alpha: `[1]`.
+        bias: `[n]`.
+
+    Returns:
+        `[..., D]`, in `x`'s dtype.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.array([[2.0], [4.0]])
+        >>> print(mhc_head(x, jnp.eye(2), jnp.zeros(1), jnp.zeros(2), hc_eps=0))
+        [3.]
     """
     epsilons = check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
     return _head(x, phi, alpha, bias, gamma, epsilons)
 
 
 def mhc_post(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> jax.Array:
-    """The last third of a manifold-constrained hyper-connection.
+    """The last third of a hyper-connection: mixes the streams, and adds the sublayer's result.
 
         y[j] = h_post[j] * h_out + sum_i h_res[i, j] * x[i]
 
-    `x` is `[..., n, D]`, `h_res` is `[..., n, n]`, `h_out` is `[..., D]` in `x`'s dtype and
-    `h_post` is `[..., n]`. The sum runs over the first index of `h_res`; `None` stands for the
-    identity. The result has `x`'s shape and dtype.
+    Args:
+        x: The streams, `[..., n, D]`.
+        h_res: `[..., n, n]`, or None for the identity. The sum runs over its **first** index, where
+            some libraries use the transpose.
+        h_out: The sublayer's result, `[..., D]` in `x`'s dtype.
+        h_post: `[..., n]`.
 
-    >>> import jax.numpy as jnp
-    >>> x = jnp.array([[1.0], [10.0]])
-    >>> first_to_second = jnp.array([[0.0, 1.0], [0.0, 0.0]])
-    >>> mhc_post(x, first_to_second, jnp.array([100.0]), jnp.array([1.0, 2.0]))
-    Array([[100.],
-           [201.]], dtype=float32)
+    Returns:
+        The new streams, in `x`'s shape and dtype.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An argument is not an array of floats, or dtypes that must be one differ.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.array([[1.0], [10.0]])
+        >>> first_to_second = jnp.array([[0.0, 1.0], [0.0, 0.0]])
+        >>> mhc_post(x, first_to_second, jnp.array([100.0]), jnp.array([1.0, 2.0]))
+        Array([[100.],
+               [201.]], dtype=float32)
     """
     check_post_types(x, h_res, h_out, h_post)
     return _post(x, h_res, h_out, h_post)

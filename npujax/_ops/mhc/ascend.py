@@ -15,7 +15,23 @@ from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
 
 @ascend_operator
 def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> jax.Array:
-    """`npujax.mhc_post`."""
+    """Mixes the streams, and adds the sublayer's result.
+
+    In JAX: `npujax.mhc_post`. The other arguments are those of `npujax.mhc_post`.
+
+    Returns:
+        The new streams.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x, h_out, h_post = jnp.array([[1.0], [2.0]]), jnp.array([10.0]), jnp.array([1.0, 0.0])
+        >>> print(npu_mhc_post(x, None, h_out, h_post).ravel())
+        [11.  2.]
+    """
     return api.mhc_post(*read(x, h_res, h_out, h_post))
 
 
@@ -23,9 +39,26 @@ def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor)
 def npu_mhc_post_backward(
     grad_y: Tensor, x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """`(dx, dh_res, dh_out, dh_post)`, given the gradient of `npu_mhc_post`'s result.
+    """The gradients of `npu_mhc_post`.
 
-    With `h_res=None`, `dh_res` is the gradient at the identity, in float32.
+    In JAX: `jax.vjp` of `npujax.mhc_post`. The other arguments are those of `npujax.mhc_post`.
+
+    Args:
+        grad_y: That of its result.
+
+    Returns:
+        `(dx, dh_res, dh_out, dh_post)`. With `h_res=None`, `dh_res` is the gradient at the
+        identity, in float32.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x, h_out, h_post = jnp.array([[1.0], [2.0]]), jnp.array([10.0]), jnp.array([1.0, 0.0])
+        >>> print(npu_mhc_post_backward(jnp.ones((2, 1)), x, None, h_out, h_post)[3])
+        [10. 10.]
     """
     grad_y, x, h_res, h_out, h_post = read(grad_y, x, h_res, h_out, h_post)
     api.check_post_types(x, h_res, h_out, h_post)
@@ -61,11 +94,28 @@ def npu_mhc_pre(
     out_flag: int = 0,
     inner_precise: int = 0,
 ) -> tuple[Any, ...]:
-    """`(h_in, h_post, h_res, inv_rms, h_mix, h_pre)`: `npujax.mhc_pre` and what its backward needs.
+    """A hyper-connection's coefficients, and what its backward pass needs.
 
-    The last three are `None` unless `out_flag` is 1. With a two-element `alpha`, `h_res` is one
-    float32 zero. With `inner_precise=1`, `x * gamma` and `phi` are each rounded to 10 mantissa
-    bits, ties away from zero, before their product.
+    In JAX: `npujax.mhc_pre`. The other arguments are those of `npujax.mhc_pre`.
+
+    Args:
+        out_flag: 1 gives the last three results, which are otherwise None.
+        inner_precise: With 1, `x * gamma` and `phi` are each rounded to 10 mantissa bits, ties away
+            from zero, before their product. That forward pass has no kernel.
+
+    Returns:
+        `(h_in, h_post, h_res, inv_rms, h_mix, h_pre)`. `inv_rms` has the leading axes only. With a
+        two-element `alpha`, `h_res` is one float32 zero.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x, phi, alpha = jnp.array([[2.0], [4.0]]), jnp.zeros((8, 2)), jnp.ones(3)
+        >>> print(npu_mhc_pre(x, phi, alpha, jnp.zeros(8), hc_eps=0, out_flag=1)[5])
+        [0.5 0.5]
     """
     returns_all = optional_flag("out_flag", out_flag)
     in_hf32 = optional_flag("inner_precise", inner_precise)
@@ -98,10 +148,34 @@ def npu_mhc_pre_backward(
     hc_eps: Number = 1e-6,
     grad_x_post: Tensor | None = None,
 ) -> tuple[jax.Array, ...]:
-    """`(dx, dphi, dalpha, dbias, dgamma)`, from what `npu_mhc_pre` gave with `out_flag=1`.
+    """The gradients of `npu_mhc_pre`, from what it gave with `out_flag=1`.
 
-    `grad_x_post` is added to `dx`. Without `gamma`, `dgamma` is zeros. With a two-element `alpha`,
-    `grad_h_res` is ignored.
+    In JAX: `jax.vjp` of `npujax.mhc_pre`. The other arguments are those of `npujax.mhc_pre`.
+
+    Args:
+        grad_h_in: The gradient of `h_in`, in `x`'s dtype.
+        grad_h_post: That of `h_post`.
+        grad_h_res: That of `h_res`. It is ignored with a two-element `alpha`.
+        inv_rms: The forward result.
+        h_mix: The forward result.
+        h_pre: The forward result.
+        h_post: The forward result.
+        grad_x_post: Added to `dx` before it is rounded.
+
+    Returns:
+        `(dx, dphi, dalpha, dbias, dgamma)`. Without `gamma`, `dgamma` is zeros `[n, D]`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x, phi, alpha = jnp.array([[2.0], [4.0]]), jnp.zeros((8, 2)), jnp.ones(3)
+        >>> h_in, h_post, h_res, *saved = npu_mhc_pre(x, phi, alpha, jnp.zeros(8), out_flag=1)
+        >>> grads = map(jnp.ones_like, (h_in, h_post, h_res))
+        >>> print(npu_mhc_pre_backward(x, phi, alpha, *grads, *saved, h_post)[0].round(3).ravel())
+        [0.5 0.5]
     """
     given_grads = grad_h_in, grad_h_post, grad_h_res, grad_x_post
     given_results = inv_rms, h_mix, h_pre, h_post

@@ -16,6 +16,13 @@ def mhc_pre(
     norm_eps: float = 1e-6,
     hc_eps: float = 1e-6,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """`npujax.mhc_pre` in float64 NumPy.
+
+    Examples:
+        >>> import numpy as np
+        >>> print(mhc_pre([[2], [4]], np.zeros((8, 2)), np.ones(3), np.zeros(8), hc_eps=0)[0])
+        [3.]
+    """
     x, alpha = f64(x), f64(alpha)
     *lead, n, width = x.shape
     rms = np.sqrt((x * x).sum((-2, -1), keepdims=True) / max(1, n * width) + norm_eps)
@@ -37,11 +44,24 @@ def mhc_head(
     norm_eps: float = 1e-6,
     hc_eps: float = 1e-6,
 ) -> np.ndarray:
+    """`npujax.mhc_head` in float64 NumPy.
+
+    Examples:
+        >>> import numpy as np
+        >>> print(mhc_head([[2], [4]], np.eye(2), [0], [0, 0], hc_eps=0))
+        [3.]
+    """
     return mhc_pre(x, phi, alpha, bias, gamma=gamma, norm_eps=norm_eps, hc_eps=hc_eps)[0]
 
 
 def mhc_post(
     x: ArrayLike, h_res: ArrayLike | None, h_out: ArrayLike, h_post: ArrayLike
 ) -> np.ndarray:
+    """`npujax.mhc_post` in float64 NumPy.
+
+    Examples:
+        >>> print(mhc_post([[1], [10]], [[0, 1], [0, 0]], [100], [1, 2]).ravel())
+        [100. 201.]
+    """
     kept = f64(x) if h_res is None else np.einsum("...ij,...id->...jd", f64(h_res), f64(x))
     return kept + np.einsum("...j,...d->...jd", f64(h_post), f64(h_out))

@@ -16,26 +16,57 @@ from npujax._ops.moe import passes
 def moe_permute(
     tokens: Array, expert_ids: Indices, num_experts: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A copy of each `[T, H]` token for each of its `[T, k]` or `[T]` experts, sorted by expert.
+    """A copy of each token for each of its experts, sorted by expert.
 
-    The result is `(permuted, positions, group_sizes)`: the `[T * k, H]` copies, the row to which
-    each went, in the shape of `expert_ids`, and each expert's count, for `grouped_matmul`. Ids of
-    `num_experts` or more sort last and are not counted, which drops those copies.
+        order     = stable argsort of the flattened expert_ids
+        permuted  = tokens[order // k]
+        positions = argsort(order)
 
-    >>> import jax.numpy as jnp
-    >>> permuted, positions, sizes = moe_permute(jnp.array([[10.0], [20.0]]), [[2, 0], [1, 2]], 3)
-    >>> print(permuted.ravel(), positions.ravel(), sizes)
-    [10. 20. 10. 20.] [2 0 1 3] [1 1 2]
+    Args:
+        tokens: `[T, H]`.
+        expert_ids: `[T, k]` or `[T]`. Ids of `num_experts` or more, and traced negative ones, sort
+            last and are not counted, so `grouped_matmul` gives their rows zeros.
+        num_experts: It is static.
+
+    Returns:
+        `(permuted, positions, group_sizes)`: the `[T * k, H]` copies, the row to which each went,
+        in the shape of `expert_ids`, and each expert's count. The last two are int32.
+
+    Raises:
+        ValueError: The shapes do not fit one another, or a concrete id is negative.
+        TypeError: An array has the wrong dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tokens = jnp.array([[10.0], [20.0]])
+        >>> permuted, positions, sizes = moe_permute(tokens, [[2, 0], [1, 2]], 3)
+        >>> print(permuted.ravel(), positions.ravel(), sizes)
+        [10. 20. 10. 20.] [2 0 1 3] [1 1 2]
     """
     ids = checked_ids("expert_ids", expert_ids, tokens)
     return permute(tokens, ids, checks.count("num_experts", num_experts))
 
 
 def moe_unpermute(permuted: Array, positions: Indices, probs: Array | None = None) -> jax.Array:
-    """For each token, the sum over its copies of `probs * permuted[positions]`: `[T, H]`.
+    """For each token, the sum over its copies of `probs * permuted[positions]`.
 
-    `positions` is `[T, k]` or `[T]`. `probs` has that shape and any float dtype, and None means
-    ones. A position past the last row adds nothing.
+    Args:
+        permuted: `[rows, H]`.
+        positions: `[T, k]` or `[T]`. One past the last row adds nothing, as does a traced negative
+            one.
+        probs: In that shape, and any float dtype. None means ones.
+
+    Returns:
+        `[T, H]`, in the dtype of `permuted`.
+
+    Raises:
+        ValueError: The shapes do not fit one another, or a concrete position is negative.
+        TypeError: An array has the wrong dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(moe_unpermute(jnp.array([[1.0], [10.0]]), [[1, 0]], jnp.array([[0.5, 2.0]])))
+        [[7.]]
     """
     checks.floats(permuted=permuted)
     checks.rank("permuted", permuted, "rows", "H")

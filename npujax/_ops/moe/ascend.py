@@ -14,9 +14,29 @@ from npujax._ops.moe import api
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """`(permuted, sorted_indices)`. The second is `npujax.moe_permute`'s `positions`, flattened.
+    """A copy of each token for each of its experts, sorted by expert.
 
-    A nonzero `num_out_tokens` keeps `permuted[:num_out_tokens]`.
+    In JAX: `npujax.moe_permute`.
+
+    Args:
+        tokens: `[T, H]`.
+        indices: The experts, `[T, k]` or `[T]`.
+        num_out_tokens: A nonzero one keeps `permuted[:num_out_tokens]`.
+
+    Returns:
+        `(permuted, sorted_indices)`. The second is `moe_permute`'s `positions`, flattened, and
+        **not** the order that Megatron returns.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: `padded_mode`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> permuted, positions = npu_moe_token_permute(jnp.array([[1.0], [2.0], [3.0]]), [2, 0, 1])
+        >>> print(permuted.ravel(), positions)
+        [2. 3. 1.] [2 0 1]
     """
     _refuse_padded(padded_mode)
     tokens, indices = read(tokens, indices)
@@ -34,7 +54,29 @@ def npu_moe_token_unpermute(
     padded_mode: bool = False,
     restore_shape: Any = None,
 ) -> jax.Array:
-    """`npujax.moe_unpermute` for flat positions. Without the `[T, k]` `probs`, `k` is 1."""
+    """For each token, the weighted sum of its copies.
+
+    In JAX: `npujax.moe_unpermute`.
+
+    Args:
+        permuted_tokens: `[rows, H]`.
+        sorted_indices: `[T * k]`, from `npu_moe_token_permute`.
+        probs: `[T, k]`. Without it `k` is 1, and nothing is summed.
+        restore_shape: It has no effect.
+
+    Returns:
+        `[T, H]`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: `padded_mode`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_moe_token_unpermute(jnp.array([[2.0], [3.0], [1.0]]), [2, 0, 1]).ravel())
+        [1. 2. 3.]
+    """
     _refuse_padded(padded_mode)
     permuted, indices, probs = read(permuted_tokens, sorted_indices, probs)
     checks.floats(permuted_tokens=permuted)

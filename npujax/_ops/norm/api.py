@@ -13,14 +13,28 @@ from npujax._ops.norm.formula import Results
 
 
 def rms_norm(x: Array, gamma: Array, *, epsilon: Number = 1e-6) -> jax.Array:
-    """`x * rsqrt(mean(x * x) + epsilon) * gamma`, in `x`'s dtype and rounded once.
+    """`x * rsqrt(mean(x * x) + epsilon) * gamma`, rounded once.
 
-    `gamma` has the shape of `x`'s last axis or axes, over which the mean runs, and any float dtype.
+    Hugging Face's layer also rounds before it multiplies by `gamma`.
 
-    >>> import jax.numpy as jnp
-    >>> with jnp.printoptions(precision=3):
-    ...     print(rms_norm(jnp.array([3.0, 4.0]), jnp.array([1.0, 2.0])))
-    [0.849 2.263]
+    Args:
+        x: Any shape. Where its squares sum past float32's 3e38, the result is 0.
+        gamma: In the shape of `x`'s last axis or axes, over which the mean runs, and any float
+            dtype.
+        epsilon: Added to the mean square.
+
+    Returns:
+        An array like `x`.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> with jnp.printoptions(precision=3):
+        ...     print(rms_norm(jnp.array([3.0, 4.0]), jnp.array([1.0, 2.0])))
+        [0.849 2.263]
     """
     return normalize("x", x, None, gamma, epsilon).y
 
@@ -28,9 +42,25 @@ def rms_norm(x: Array, gamma: Array, *, epsilon: Number = 1e-6) -> jax.Array:
 def add_rms_norm(
     x: Array, residual: Array, gamma: Array, *, epsilon: Number = 1e-6
 ) -> tuple[jax.Array, jax.Array]:
-    """`(rms_norm(total, gamma), total)`, where `total` is the rounded `x + residual`.
+    """`rms_norm` of a sum, and that sum.
 
-    The addends have one shape and one dtype.
+    The other arguments are those of `npujax.rms_norm`.
+
+    Args:
+        residual: In the shape and dtype of `x`.
+
+    Returns:
+        `(rms_norm(total, gamma), total)`, where `total` is the rounded `x + residual`.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An argument is not an array of floats, or dtypes that must be one differ.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> y, total = add_rms_norm(jnp.ones(2), jnp.array([1.0, -3.0]), jnp.ones(2))
+        >>> print(y.round(3), total)
+        [ 1. -1.] [ 2. -2.]
     """
     checks.alike(x=x, residual=residual)
     checks.same_dtype("residual", residual, "x", x)

@@ -15,20 +15,33 @@ from npujax._ops.renorm.passes import renorm
 def embedding_renorm(
     weight: Array, indices: Indices, max_norm: Number, norm_type: float = 2.0
 ) -> jax.Array:
-    """The table, with each named row whose norm exceeds `max_norm` scaled down to it.
+    """Scales each named row whose norm exceeds `max_norm` down to it.
 
         row' = row * max_norm / (norm + 1e-7)
 
-    `weight` is `[rows, dim]`. `indices` has any shape, and negative ones count from the end. A row
-    is scaled once however often it is named. Every other row, and a row holding NaN, comes back
-    bit for bit. An index out of range is an `IndexError`, or is ignored if it is traced. The
-    gradient passes through unchanged.
+    A row is scaled once however often it is named. The gradient passes through unchanged.
 
-    >>> import jax.numpy as jnp
-    >>> table = jnp.array([[3.0, 4.0], [6.0, 8.0]])
-    >>> print(embedding_renorm(table, [0, -2], max_norm=2.5))
-    [[1.5 2. ]
-     [6.  8. ]]
+    Args:
+        weight: `[rows, dim]`. The result for a row that holds an infinity is unspecified.
+        indices: Integers in any shape. Negative ones count from the end, and a traced one out of
+            range is ignored.
+        max_norm: The limit.
+        norm_type: Any number, `inf` or `-inf`, and static. 0 counts the nonzeros.
+
+    Returns:
+        The table. Every other row, and a row that holds NaN, comes back bit for bit.
+
+    Raises:
+        IndexError: A concrete index is out of range.
+        ValueError: `weight` is not 2-D.
+        TypeError: An array has the wrong dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> table = jnp.array([[3.0, 4.0], [6.0, 8.0]])
+        >>> print(embedding_renorm(table, [0, -2], max_norm=2.5))
+        [[1.5 2. ]
+         [6.  8. ]]
     """
     check_table("weight", weight)
     return _core(

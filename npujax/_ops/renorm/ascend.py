@@ -16,7 +16,29 @@ from npujax._ops.renorm.passes import renorm_kernel
 def embedding_renorm_(
     input: Tensor, indices: Indices, max_norm: Number, norm_type: float
 ) -> Tensor:
-    """`npujax.embedding_renorm`, treating `input` as the Adam operators treat `out`."""
+    """`torch.embedding_renorm_`: rescales rows of a table in place.
+
+    In JAX: `npujax.embedding_renorm`. The other arguments are those of `npujax.embedding_renorm`.
+
+    Args:
+        input: The table, which is treated as the Adam operators treat `out`. Of a NumPy one, only
+            the rows that change are written.
+
+    Returns:
+        The table.
+
+    Raises:
+        IndexError: A concrete index is out of range.
+        ValueError: `input` is not 2-D, or is read-only.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import numpy as np
+        >>> table = np.array([[3.0, 4.0]])
+        >>> _ = embedding_renorm_(table, [0], 1, 2)
+        >>> print(table.round(4))
+        [[0.6 0.8]]
+    """
     out.check_writable(input=input)
     table, ids = out.read(input, indices)
     check_table("input", table)

@@ -9,6 +9,12 @@ from npujax._core.float64 import f64
 def embedding_renorm(
     weight: ArrayLike, indices: ArrayLike, max_norm: float, norm_type: float = 2.0
 ) -> np.ndarray:
+    """`npujax.embedding_renorm` in float64 NumPy.
+
+    Examples:
+        >>> print(embedding_renorm([[3, 4]], [0], 1).round(4))
+        [[0.6 0.8]]
+    """
     table = f64(weight)
     for row in np.unique(np.arange(len(table))[np.asarray(indices, np.int64)]):
         size = np.abs(table[row])

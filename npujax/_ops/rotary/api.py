@@ -13,13 +13,25 @@ from npujax._ops.rotary import formula, passes
 def rotary_mul(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> jax.Array:
     """`x * cos + turn(x) * sin`, where `turn` makes `(-b, a)` of each pair `(a, b)`.
 
-    A pair is a value of the last axis's first half and its match in the second or, if
-    `interleaved`, two neighbours. `cos` and `sin` have `x`'s rank and its last axis, and each other
-    axis is `x`'s or 1. They have any float dtypes, and the result has `x`'s.
+    Args:
+        x: `[..., D]`, with `D` even.
+        cos: Of `x`'s rank, with the whole `D` and each other axis `x`'s or 1, in any float dtype.
+            Its halves need not be equal.
+        sin: In that shape too.
+        interleaved: A pair is two neighbours. Otherwise it is a value of the first half and its
+            match in the second.
 
-    >>> import jax.numpy as jnp
-    >>> print(rotary_mul(jnp.array([1.0, 2.0, 3.0, 4.0]), jnp.zeros(4), jnp.ones(4)))
-    [-3. -4.  1.  2.]
+    Returns:
+        An array like `x`.
+
+    Raises:
+        ValueError: The shapes do not fit one another, or `D` is odd.
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(rotary_mul(jnp.array([1.0, 2.0, 3.0, 4.0]), jnp.zeros(4), jnp.ones(4)))
+        [-3. -4.  1.  2.]
     """
     check_inputs(x=x, cos=cos, sin=sin)
     return core(x, cos, sin, checks.flag("interleaved", interleaved))

@@ -16,7 +16,29 @@ from npujax._ops.rotary import api
 def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: None = None
 ) -> jax.Array:
-    """`npujax.rotary_mul`, with the cosines `r1` and sines `r2` first rounded to `self`'s dtype."""
+    """Rotary embedding, with the tables first rounded to `self`'s dtype.
+
+    In JAX: `npujax.rotary_mul`.
+
+    Args:
+        self: `[..., D]`, with `D` even.
+        r1: The cosines, shaped as for that function.
+        r2: The sines.
+        rotary_mode: "half" or "interleave".
+
+    Returns:
+        An array like `self`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: `rotate`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_rotary_mul(jnp.arange(1.0, 5), jnp.zeros(4), jnp.ones(4), "interleave"))
+        [-2.  1. -4.  3.]
+    """
     checks.out_of_scope(rotate=rotate)
     if not (isinstance(rotary_mode, str) and rotary_mode in ("half", "interleave")):
         raise ValueError(

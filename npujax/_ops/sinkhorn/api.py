@@ -15,17 +15,31 @@ MOST_ITERATIONS = 100_000
 
 
 def mhc_sinkhorn(x: Array, *, eps: Number = 1e-6, num_iters: int = 20) -> jax.Array:
-    """Sinkhorn's iteration on `[..., n, n]` logits, in at least float32.
+    """Sinkhorn's iteration, which makes logits into a doubly stochastic matrix.
 
-    It starts from `softmax(x, axis=-1) + eps` and divides by the column sums. Then,
-    `num_iters - 1` times, it divides by the row sums and by the column sums. Every divisor is
-    `sum + eps`. Columns end summing to 1, and rows only come close.
+    It starts from `softmax(x, axis=-1) + eps` and divides by the column sums. Then, `num_iters - 1`
+    times, it divides by the row sums and by the column sums. Every divisor is `sum + eps`. The
+    gradient is that of the finite iteration.
 
-    >>> import jax.numpy as jnp
-    >>> with jnp.printoptions(precision=3):
-    ...     print(mhc_sinkhorn(jnp.log(jnp.array([[9.0, 1.0], [2.0, 2.0]]))))
-    [[0.75 0.25]
-     [0.25 0.75]]
+    Args:
+        x: `[..., n, n]`.
+        eps: While it is positive, logits of any size are safe. With 0, ones that differ by more
+            than about 80 can give NaN. A subnormal one, below 1.2e-38 in float32, acts as 0.
+        num_iters: From 1 to 100000, and static.
+
+    Returns:
+        `[..., n, n]`, in at least float32. Columns sum to 1, and rows only come close.
+
+    Raises:
+        ValueError: The matrices are not square, or `num_iters` is out of range.
+        TypeError: An argument is not an array of floats.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> with jnp.printoptions(precision=3):
+        ...     print(mhc_sinkhorn(jnp.log(jnp.array([[9.0, 1.0], [2.0, 2.0]]))))
+        [[0.75 0.25]
+         [0.25 0.75]]
     """
     return _core(*_checked(x, eps, num_iters))
 

@@ -17,10 +17,26 @@ from npujax._ops.sinkhorn.api import mhc_sinkhorn, mhc_sinkhorn_steps
 def npu_mhc_sinkhorn(
     x: Tensor, *, eps: Number = 1e-6, num_iters: int = 20, out_flag: int = 0
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    """`(y, norm_out, sum_out)`, where `y` is `npujax.mhc_sinkhorn`'s result.
+    """Sinkhorn's iteration.
 
-    The other two are `None` unless `out_flag` is 1. Then they are flat, and hold each step's
-    matrices and divisors with the last axis padded to 8: Ascend's sizes, but not its layout.
+    In JAX: `npujax.mhc_sinkhorn`. The other arguments are those of `npujax.mhc_sinkhorn`.
+
+    Args:
+        out_flag: 1 gives the last two results, which are otherwise None. It needs `n` of at most 8.
+
+    Returns:
+        `(y, norm_out, sum_out)`. The last two have Ascend's sizes, but not its layout: each step's
+        matrices `[num_iters, 2, ..., n, 8]` and divisors `[num_iters, 2, ..., 8]`, padded with
+        zeros and flattened.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_mhc_sinkhorn(jnp.zeros((2, 2)), eps=0)[0].ravel())
+        [0.5 0.5 0.5 0.5]
     """
     (x,) = read(x)
     y = mhc_sinkhorn(x, eps=eps, num_iters=num_iters)

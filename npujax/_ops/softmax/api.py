@@ -16,15 +16,26 @@ HIDDEN_LOGIT = -10000
 def scaled_masked_softmax(
     x: Array, mask: Array | None = None, *, scale: Number = 1.0, is_causal: bool = False
 ) -> jax.Array:
-    """The softmax of `scale * x` along the last axis, with -10000 where `mask` is false.
+    """`softmax(where(mask, scale * x, -10000))` along the last axis.
 
-    `mask`'s axes are `x`'s or 1, and leading ones may be absent. `is_causal` also hides what is
-    above the diagonal of the last two axes. A row that is all hidden is uniform.
+    Args:
+        x: The logits.
+        mask: Booleans, where true shows. Its axes are `x`'s or 1, and leading ones may be absent.
+        scale: The factor.
+        is_causal: Also hides what is above the diagonal of the last two axes, which must be equal.
 
-    >>> import jax.numpy as jnp
-    >>> print(scaled_masked_softmax(jnp.zeros((2, 2)), is_causal=True))
-    [[1.  0. ]
-     [0.5 0.5]]
+    Returns:
+        An array like `x`. The fill is finite, so a row that is all hidden is uniform.
+
+    Raises:
+        ValueError: The shapes do not fit one another.
+        TypeError: An array has the wrong dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(scaled_masked_softmax(jnp.zeros((2, 2)), is_causal=True))
+        [[1.  0. ]
+         [0.5 0.5]]
     """
     is_causal = checks.flag("is_causal", is_causal)
     return core(*checked(x, mask, scale, "is_causal" if is_causal else None), is_causal)

@@ -16,9 +16,26 @@ from npujax._ops.softmax import api
 def npu_scaled_masked_softmax(
     x: Tensor, mask: Tensor, scale: Number = 1, fixed_triu_mask: bool = False
 ) -> jax.Array:
-    """`npujax.scaled_masked_softmax`, but here true in `mask` hides.
+    """The softmax of `scale * x`, with -10000 where it is hidden.
 
-    `fixed_triu_mask` hides what is above the diagonal, and `mask` is then not read.
+    In JAX: `npujax.scaled_masked_softmax`. The other arguments are those of
+    `npujax.scaled_masked_softmax`.
+
+    Args:
+        mask: Booleans, where true **hides**.
+        fixed_triu_mask: Hides what is above the diagonal **instead of** reading `mask`.
+
+    Returns:
+        An array like `x`.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_scaled_masked_softmax(jnp.zeros(2), jnp.array([True, False])))
+        [0. 1.]
     """
     x, mask = read(x, mask)
     if checks.flag("fixed_triu_mask", fixed_triu_mask):

@@ -9,6 +9,12 @@ from npujax._core.float64 import f64
 def scaled_masked_softmax(
     x: ArrayLike, mask: ArrayLike | None = None, *, scale: float = 1.0, is_causal: bool = False
 ) -> np.ndarray:
+    """`npujax.scaled_masked_softmax` in float64 NumPy.
+
+    Examples:
+        >>> print(scaled_masked_softmax([0, 0], [True, False]))
+        [1. 0.]
+    """
     logits = scale * f64(x)
     if mask is not None:
         logits = np.where(mask, logits, -10000)

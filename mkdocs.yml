@@ -1,0 +1,70 @@
+# `make docs` copies the pages, and the files that they link to, into `docs_dir`.
+site_name: npujax
+docs_dir: runs/manual
+site_dir: runs/site
+strict: true
+use_directory_urls: false
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, search.highlight]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: public
+            members_order: alphabetical
+            heading_level: 2
+            show_root_toc_entry: false
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            line_length: 80
+            merge_init_into_class: true
+            docstring_section_style: list
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+
+nav:
+  - Home: README.md
+  - In JAX:
+      - docs/api.md
+      - docs/transformer.md
+      - docs/optimizers.md
+      - docs/layers.md
+      - docs/mhc.md
+      - docs/sharding.md
+      - docs/low-precision.md
+  - From Ascend:
+      - docs/operators.md
+      - docs/porting.md
+      - docs/porting-transformer.md
+      - docs/torch.md
+  - Reference:
+      - npujax: docs/reference/npujax.md
+      - npujax.optim: docs/reference/optim.md
+      - npujax.nnx: docs/reference/nnx.md
+      - npujax.compat: docs/reference/compat.md
+      - npujax.torch: docs/reference/torch.md
+      - npujax.reference: docs/reference/reference.md
+  - The project:
+      - docs/examples.md
+      - docs/speed.md
+      - docs/development.md
+      - CHANGELOG.md
