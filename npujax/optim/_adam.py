@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 
@@ -13,6 +14,10 @@ from npujax._core.checks import Number, Scalar, number
 from npujax._ops.adam.rule import Rule, clipping_scale, debias, make_rule, pytorch_rule
 from npujax.optim._clipping import norm_over_limit
 from npujax.optim._transform import Optimizer, Schedule, transform
+
+# `optax.inject_hyperparams` stores every argument that is a Python number, defaults included. It
+# passes over a NumPy scalar, so a state that was saved before `eps_root` existed keeps its tree.
+_ZERO = np.float32(0)
 
 
 def adam(
@@ -24,7 +29,7 @@ def adam(
     nesterov: bool = False,
     moment_dtype: DTypeLike | None = None,
     compensated: bool = False,
-    eps_root: Number = 0.0,
+    eps_root: Number = _ZERO,
 ) -> Optimizer:
     """`apply_adam` as a transform. Epsilon and Nesterov are TensorFlow's, not `optax.adam`'s.
 
@@ -82,7 +87,7 @@ def adamw(
     decoupled_weight_decay: bool = True,
     max_grad_norm: Number | None = None,
     axis_name: Hashable | None = None,
-    eps_root: Number = 0.0,
+    eps_root: Number = _ZERO,
 ) -> Optimizer:
     """`apply_adam_w` as a transform: `torch.optim.AdamW`, with its default decay.
 
@@ -155,7 +160,7 @@ def bert_adam(
     moment_dtype: DTypeLike | None = None,
     axis_name: Hashable | None = None,
     compensated: bool = False,
-    eps_root: Number = 0.0,
+    eps_root: Number = _ZERO,
 ) -> Optimizer:
     """`bert_apply_adam` as a transform, after clipping the whole tree's gradient norm.
 

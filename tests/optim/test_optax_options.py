@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from npujax import optim
-from tests.helpers import assert_rounded_once, by_update, f64
+from tests.helpers import assert_rounded_once, by_update, f64, quick_and_slow
 from tests.optim.test_optim import run, tree
 
 STEPS = 100
@@ -67,7 +67,7 @@ def pairs():
     }
 
 
-@pytest.mark.parametrize("name", pairs())
+@pytest.mark.parametrize("name", quick_and_slow(pairs(), "clipped", "eps_root"))
 def test_follows_optax_in_float64(name, advance, standard_promotion):
     ours, parts = pairs()[name]
     params, _ = run(ours, tree(0), GRADS, advance)
@@ -122,3 +122,11 @@ def test_compensation_leaves_an_infinite_parameter_infinite(dtype, advance):
     assert_array_equal(f64(params)[:2], [-np.inf, np.inf])
     assert f64(params)[2] > 65504  # In float16 it has overflowed.
     assert np.isfinite(f64(state.compensation)).all()
+
+
+@pytest.mark.parametrize("make", [optim.adam, optim.adamw, optim.bert_adam])
+def test_an_injected_state_holds_eps_root_only_if_it_is_given(make):
+    """Otherwise a stored state would no longer fit a new one's tree."""
+    injected = optax.inject_hyperparams(make)
+    assert "eps_root" not in injected(0.1).init(tree(0)).hyperparams
+    assert injected(0.1, eps_root=0.5).init(tree(0)).hyperparams["eps_root"] == 0.5
