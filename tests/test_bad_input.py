@@ -106,12 +106,12 @@ def test_every_public_callable_has_a_case():
     assert set(CASES) == set(PUBLIC)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", quick_and_slow(CASES, *OPERATORS, *TRANSFORMS, *LAYERS))
 def test_no_spoiled_argument(name):
     check(name, valid_arguments(name))
 
 
-@pytest.mark.parametrize("name", quick_and_slow(CASES, *OPERATORS, *TRANSFORMS, *LAYERS))
+@pytest.mark.parametrize("name", quick_and_slow(CASES, "linear", "attention", "adamw", "Linear"))
 @settings(max_examples=40)
 @given(data=st.data())
 def test_one_spoiled_argument(name, data):

@@ -320,6 +320,7 @@ def pullback_of(weight):
 @pytest.mark.parametrize(
     "start", [adam_on(jnp.asarray), adam_on(jax.new_ref), linear_of, pullback_of]
 )
+@pytest.mark.slow
 def test_a_numpy_argument_may_be_overwritten_when_the_call_returns(start):
     for _ in range(10):
         argument = aligned_ones(1024, 1024)

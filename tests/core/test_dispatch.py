@@ -49,6 +49,7 @@ def both_ways(op, *arrays):
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 @pytest.mark.usefixtures("widest_kernel")
+@pytest.mark.slow
 def test_both_passes_are_kernels(name, kind):
     op, (forward, backward) = OPERATORS[name], KERNELS[name]
     assert kernels_in(partial(both_ways, op), *op.arrays(dtype=kind)) == forward | backward

@@ -111,6 +111,7 @@ def test_gradient_from_outside_a_transformation(op, wrap):
 
 
 @pytest.mark.usefixtures("formula_or_kernel")
+@pytest.mark.slow
 def test_vmap_over_one_argument(op, f):
     first, *rest = op.arrays()
     batch = [first, first / 2]
@@ -158,6 +159,7 @@ def test_inputs_are_untouched(op, convert):
         np.testing.assert_array_equal(bits(now), bits(before))
 
 
+@pytest.mark.slow
 def test_empty_arrays(op, dtype):
     if "indices" in op.options:
         op = replace(op, options=op.options | {"indices": []})
@@ -188,6 +190,7 @@ SPELLINGS = [
 
 @pytest.mark.parametrize("name", WITH_NUMBERS)
 @pytest.mark.parametrize("x64", quick_and_slow([False, True], False))
+@pytest.mark.slow
 def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
     op = OPERATORS[name]
     with jax.enable_x64(x64), jax.log_compiles():
@@ -230,6 +233,7 @@ def test_donated_memory_is_reused(name, dtype):
 
 
 @pytest.mark.parametrize("name", quick_and_slow(["linear", "mhc_post"], "mhc_post"))
+@pytest.mark.slow
 def test_second_derivatives_and_forward_mode(name):
     op = OPERATORS[name]
     with jax.enable_x64():

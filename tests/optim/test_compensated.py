@@ -39,6 +39,7 @@ def run(optimizer, params, gradients, how="scan", advance=by_update):
 @pytest.mark.parametrize("name", quick_and_slow(STEADY, "adamw"))
 @pytest.mark.parametrize("how", quick_and_slow(["eager", "donated", "scan", "unrolled"], "donated"))
 @pytest.mark.parametrize("gradient_dtype", [BF16, jnp.float32])
+@pytest.mark.slow
 def test_a_bfloat16_parameter_learns(name, how, gradient_dtype, advance):
     gradients = jnp.full((100, 2), 0.5, gradient_dtype)
     stuck, _ = run(STEADY[name](1e-3), jnp.ones(2, BF16), gradients)

@@ -185,6 +185,7 @@ def test_inject_hyperparams_with_a_callable_mask():
 
 
 @pytest.mark.parametrize("moments", [None, jnp.bfloat16, "float16"])
+@pytest.mark.slow
 def test_fresh_state_is_donated_and_keeps_its_dtypes_through_scan(make, dtype, moments):
     optimizer = make(0.1, moment_dtype=moments)
     params = {"a": jnp.ones(3, dtype), "empty": jnp.ones((0, 2), dtype), "none": None, "no": ()}

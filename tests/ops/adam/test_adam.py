@@ -206,6 +206,7 @@ def test_300_steps_down_a_bowl(name):
 
 
 @pytest.mark.parametrize("moments", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.slow
 def test_gradient_through_a_step(moments):
     var, m, v, grad = inputs(20, [np.float32, moments, moments, np.float32])
 

@@ -233,6 +233,7 @@ def kept_share(f, lead, queries, keys, heads):
 
 @pytest.mark.parametrize("packed", quick_and_slow([False, True], False))
 @pytest.mark.usefixtures("implementation")
+@pytest.mark.slow
 def test_any_dropout_is_the_same_in_both_passes_and_in_the_formula(packed):
     options = {"dropout_rate": 0.25, "dropout_key": jax.random.key(1)}
     f, lead, seen = partial(npujax.attention, **options), (2,), np.ones((70, 100), bool)

@@ -76,6 +76,7 @@ F32, BF16, F16 = NATIVE_DTYPES
 )
 @settings(max_examples=5)
 @given(seed=SEEDS)
+@pytest.mark.slow
 def test_any_values_in_odd_shapes_and_dtypes(lead, n, width, kinds, seed):
     check(inputs(lead, n, width, *kinds, seed))
 

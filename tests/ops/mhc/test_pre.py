@@ -91,6 +91,7 @@ F32, BF16, F16 = NATIVE_DTYPES
 )
 @settings(max_examples=4)
 @given(seed=SEEDS)
+@pytest.mark.slow
 def test_any_values_in_odd_shapes_and_dtypes(lead, n, width, kinds, groups, gamma, seed):
     check(inputs(lead, n, width, kinds[0], groups, gamma, kinds[1], seed))
 
@@ -164,6 +165,7 @@ def test_widths_around_each_vector(kind):
         check_by_chain_rule(5, 1, width, kind, jax.jit)
 
 
+@pytest.mark.slow
 def test_16_bit_streams_under_checkpoint():
     check_by_chain_rule(129, 4, 512, BF16, jax.checkpoint)
     arrays = inputs((129,), 4, 512, BF16)

@@ -54,6 +54,7 @@ def test_every_element(p, count, dtype):
     power=st.integers(-15, 25),
     ids=st.lists(st.integers(-9, 8), min_size=5, max_size=5),
 )
+@pytest.mark.slow
 def test_any_rows_and_magnitude(dim, seed, p, power, ids):
     max_norm = 0.7 * 10.0 ** min(power, 0) if p else 0.7
     check(normal(seed, (9, dim), scale=10.0**power), ids, max_norm, p)
@@ -119,6 +120,7 @@ def test_a_row_named_twice_is_scaled_once(ids, renorm):
 
 @pytest.mark.parametrize("p", quick_and_slow(NORMS, 2))
 @pytest.mark.parametrize("ids", [[0, 1], [0, 1, 1, 1]])
+@pytest.mark.slow
 def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):
     table = np.full((3, 300), 5, dtype)
     table[0, 7] = table[2, 0] = np.nan
@@ -134,6 +136,7 @@ def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):
 
 @pytest.mark.parametrize("index", [np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.int64])
 @pytest.mark.parametrize("renorm", [embedding_renorm, traced])
+@pytest.mark.slow
 def test_narrow_indices_reach_every_row(index, renorm):
     rows, info = 70_000, np.iinfo(index)
     ids = np.array([max(info.min, -rows), min(info.max, rows - 1), -1 if info.min else 1], index)

@@ -46,6 +46,7 @@ def test_every_element_and_gradient(n, dtype):
 )
 @settings(max_examples=8)
 @given(seed=SEEDS, eps=st.sampled_from([0, 1e-6, 0.01, 0.5]))
+@pytest.mark.slow
 def test_any_values_and_epsilon_in_odd_shapes(lead, n, num_iters, seed, eps):
     check(normal(seed, (*lead, n, n)), eps=eps, num_iters=num_iters)
 
@@ -75,6 +76,7 @@ def test_the_gradient_of_epsilon():
 
 
 @pytest.mark.parametrize("num_iters", quick_and_slow([1, 20, 500], 20))
+@pytest.mark.slow
 def test_huge_logits(num_iters, dtype):
     x = np.sign(normal(0, (50, 4, 4))).astype(dtype) * dtype.type(1e4)
     y, pull = jax.vjp(partial(mhc_sinkhorn, num_iters=num_iters), x)
