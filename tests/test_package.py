@@ -53,7 +53,8 @@ def check_installed(site):
     assert (site / "npujax" / "py.typed").exists()
     stand_in = site / "npujax" / "torch"
     assert (stand_in / "_bridge" / "upstream.txt").exists()
-    assert any(stand_in.glob("_path/*.dist-info/entry_points.txt"))
+    (found,) = metadata.distributions(path=[str(stand_in / "_path")])
+    assert found.entry_points.groups == {"torch.backends"}
     return succeeded(run_installed(site, "-m", "npujax")).splitlines()[-1]
 
 
