@@ -317,8 +317,18 @@ def pullback_of(weight):
     return lambda: pull(jnp.eye(1, 1024))[0]
 
 
+def grouped_pullback_of(weight):
+    def product(x):
+        options = {"group_list": jnp.array([1]), "group_type": 0, "split_item": 2}
+        return compat.npu_grouped_matmul([x], [weight[None]], **options)[0]
+
+    _, pull = jax.vjp(product, jnp.zeros((1, 1024)))
+    return lambda: pull(jnp.eye(1, 1024))[0]
+
+
 @pytest.mark.parametrize(
-    "start", [adam_on(jnp.asarray), adam_on(jax.new_ref), linear_of, pullback_of]
+    "start",
+    [adam_on(jnp.asarray), adam_on(jax.new_ref), linear_of, pullback_of, grouped_pullback_of],
 )
 @pytest.mark.slow
 def test_a_numpy_argument_may_be_overwritten_when_the_call_returns(start):

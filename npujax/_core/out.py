@@ -27,18 +27,24 @@ def ascend_operator(f: _Operator) -> _Operator:
     names = list(inspect.signature(f).parameters)
     written_name = names[0] if f.__name__.endswith("_") else "out"
 
-    def unless_written(name: str, value: Any) -> Any:
-        return value if name == written_name else _contents(value)
-
     @wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
-        args = (*map(unless_written, names, args), *args[len(names) :])
-        kwargs = {name: unless_written(name, value) for name, value in kwargs.items()}
+        is_traced = any(map(checks.is_traced, jax.tree.leaves(given)))
+
+        def prepared(name: str, value: Any) -> Any:
+            if name == written_name:
+                return value
+            if is_traced:  # No wait would help: a pullback reads NumPy's memory later still.
+                value = jax.tree.map(_copy_if_numpy, value)
+            return _contents(value)
+
+        args = (*map(prepared, names, args), *args[len(names) :])
+        kwargs = {name: prepared(name, value) for name, value in kwargs.items()}
         writes_float64 = any(a.dtype == np.float64 for a in _in_numpy(given.get(written_name)))
         with jax.enable_x64() if writes_float64 else nullcontext():
             results = f(*args, **kwargs)
-        if _in_numpy(*given.values()):
+        if _in_numpy(given):
             jax.block_until_ready(results)
         return results
 
@@ -49,17 +55,17 @@ def _contents(value: Any) -> Any:
     return value[...] if isinstance(value, jax.Ref) else value
 
 
-def _in_numpy(*arguments: Any) -> list[np.ndarray]:
-    """Those that are NumPy arrays, and those in the lists among them."""
-    lists = (value if isinstance(value, list | tuple) else [value] for value in arguments)
-    return [item for items in lists for item in items if isinstance(item, np.ndarray)]
+def _copy_if_numpy(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _in_numpy(tree: Any) -> list[np.ndarray]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, np.ndarray)]
 
 
 def read(*values: Any) -> list[Any]:
     """The values, with each `Ref` replaced by its contents, once they are seen to be together."""
     arrays = list(map(_contents, values))
-    if any(map(checks.is_traced, arrays)):  # No wait helps: a pullback reads them later still.
-        arrays = [a.copy() if isinstance(a, np.ndarray) else a for a in arrays]
     places = [
         a.sharding.device_set
         for a in arrays
