@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.typing import DTypeLike
 
 from npujax._core import checks
@@ -64,8 +63,8 @@ def adam(
     epsilon, epsilon_root = number("eps", eps), _epsilon_root(eps_root)
     nesterov = checks.flag("nesterov", nesterov)
 
-    def rule_at(completed: jax.Array, grads: list[jax.Array]) -> Rule:
-        step_size, _ = debias(lr_at(completed), *_bias_corrections(beta1, beta2, completed))
+    def rule_at(completed: jax.Array, t: jax.Array, grads: list[jax.Array]) -> Rule:
+        step_size, _ = debias(lr_at(completed), *_bias_corrections(beta1, beta2, t))
         return make_rule(
             step_size, beta1, beta2, epsilon, epsilon_root=epsilon_root, nesterov=nesterov
         )
@@ -132,11 +131,11 @@ def adamw(
     decoupled = checks.flag("decoupled_weight_decay", decoupled_weight_decay)
     grad_scale_of = _clipping(max_grad_norm, axis_name)
 
-    def rule_at(completed: jax.Array, grads: list[jax.Array]) -> Rule:
+    def rule_at(completed: jax.Array, t: jax.Array, grads: list[jax.Array]) -> Rule:
         return pytorch_rule(
             lr_at(completed),
             (beta1, beta2),
-            _bias_corrections(beta1, beta2, completed),
+            _bias_corrections(beta1, beta2, t),
             epsilon,
             decay_at(completed),
             epsilon_root=epsilon_root,
@@ -199,10 +198,10 @@ def bert_adam(
     corrected = checks.flag("correct_bias", correct_bias)
     grad_scale_of = _clipping(max_grad_norm, axis_name)
 
-    def rule_at(completed: jax.Array, grads: list[jax.Array]) -> Rule:
+    def rule_at(completed: jax.Array, t: jax.Array, grads: list[jax.Array]) -> Rule:
         step_size = lr = lr_at(completed)
         if corrected:
-            step_size, _ = debias(lr, *_bias_corrections(beta1, beta2, completed))
+            step_size, _ = debias(lr, *_bias_corrections(beta1, beta2, t))
         decay = decay_at(completed)
         return make_rule(
             step_size,
@@ -272,9 +271,7 @@ def _axes(axis_name: Any) -> tuple[Hashable, ...]:
     return () if axis_name is None else axes
 
 
-def _bias_corrections(
-    beta1: Scalar, beta2: Scalar, completed: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _bias_corrections(beta1: Scalar, beta2: Scalar, t: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each `1 - beta ** t`, without the cancellation that costs early steps half their digits."""
-    t = optax.safe_increment(completed).astype(float)
+    t = t.astype(float)
     return -jnp.expm1(t * jnp.log1p(beta1 - 1)), -jnp.expm1(t * jnp.log1p(beta2 - 1))

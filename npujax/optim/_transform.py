@@ -20,8 +20,8 @@ from npujax.optim._states import state_type
 
 # A number, or an optax schedule: a function from the count of completed steps to one.
 Schedule = Number | Callable[[Any], Any]
-# From the count of completed steps and the gradients' leaves.
-_RuleAt = Callable[[jax.Array, list[jax.Array]], Rule]
+# From the count of completed steps, the number of this one (from 1) and the gradients' leaves.
+_RuleAt = Callable[[jax.Array, jax.Array, list[jax.Array]], Rule]
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -98,7 +98,7 @@ class _TreeAdam:
         fields = {f: tree.leaves_of("state", getattr(state, f)) for f in expected._fields[1:]}
         count = optax.safe_increment(state.count)
         given_grads = [grad for grad in tree.grads if grad is not None]
-        rule = self.rule_at(state.count, given_grads)
+        rule = self.rule_at(state.count, count, given_grads)
         pack = cache(rule.coefficients.pack)
 
         decays = rule.decay_mode != Decay.NONE
