@@ -9,7 +9,7 @@ from flax import nnx
 import npujax
 from npujax import reference
 from npujax.nnx import Embed, HyperConnection, HyperHead, Linear, expand_streams
-from tests.helpers import assert_rounded_once, assert_same, f64, normal, quick_and_slow
+from tests.helpers import assert_rounded_once, assert_same, f64, normal
 
 F32, BF16 = jnp.float32, jnp.bfloat16
 
@@ -39,7 +39,7 @@ def test_the_parameters_have_the_operators_names_and_layouts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("given", quick_and_slow([F32, BF16, jnp.float16], BF16))
+@pytest.mark.parametrize("given", [F32, BF16, jnp.float16])
 @pytest.mark.parametrize("dtype", [None, BF16])
 @pytest.mark.parametrize("param_dtype", [F32, BF16])
 def test_dtypes_mean_what_they_do_in_flax(given, dtype, param_dtype):

@@ -189,7 +189,7 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize("name", WITH_NUMBERS)
-@pytest.mark.parametrize("x64", quick_and_slow([False, True], False))
+@pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.slow
 def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
     op = OPERATORS[name]
@@ -232,7 +232,7 @@ def test_donated_memory_is_reused(name, dtype):
     assert [a.unsafe_buffer_pointer() for a in jax.tree.leaves(results)] == before
 
 
-@pytest.mark.parametrize("name", quick_and_slow(["linear", "mhc_post"], "mhc_post"))
+@pytest.mark.parametrize("name", ["linear", "mhc_post"])
 @pytest.mark.slow
 def test_second_derivatives_and_forward_mode(name):
     op = OPERATORS[name]

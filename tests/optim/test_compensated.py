@@ -36,8 +36,8 @@ def run(optimizer, params, gradients, how="scan", advance=by_update):
     return carry
 
 
-@pytest.mark.parametrize("name", quick_and_slow(STEADY, "adamw"))
-@pytest.mark.parametrize("how", quick_and_slow(["eager", "donated", "scan", "unrolled"], "donated"))
+@pytest.mark.parametrize("name", STEADY)
+@pytest.mark.parametrize("how", ["eager", "donated", "scan", "unrolled"])
 @pytest.mark.parametrize("gradient_dtype", [BF16, jnp.float32])
 @pytest.mark.slow
 def test_a_bfloat16_parameter_learns(name, how, gradient_dtype, advance):

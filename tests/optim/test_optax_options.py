@@ -13,10 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from npujax import optim
 from tests.helpers import assert_rounded_once, by_update, f64, quick_and_slow
 from tests.optim.test_optim import run, tree
+from tests.optim.test_pytorch_options import GRADS, STEPS
 
-STEPS = 100
-# Their norms lie on both sides of the clipping threshold, and their squares of `eps_root`.
-GRADS = [tree(t, scale=(1, 0.01)[t // 10 % 2]) for t in range(1, STEPS + 1)]
 DECAY = optax.linear_schedule(0.5, 0, STEPS)
 MASK = {"w": True, "b": False}
 

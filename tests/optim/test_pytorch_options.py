@@ -14,6 +14,7 @@ from tests.optim.test_optim import run, tree
 
 STEPS = 100
 # The gradients shrink and grow, so that the maximum of the second moment differs from it.
+# They also lie on both sides of `test_optax_options.py`'s clipping threshold and `eps_root`.
 GRADS = [tree(t, scale=(1, 0.01)[t // 10 % 2]) for t in range(1, STEPS + 1)]
 
 

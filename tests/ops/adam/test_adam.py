@@ -21,7 +21,6 @@ from tests.helpers import (
     bits,
     f64,
     normal,
-    quick_and_slow,
 )
 
 pytestmark = pytest.mark.usefixtures("implementation")
@@ -101,7 +100,7 @@ def test_any_values_in_a_mix_of_dtypes(variant, shape, dtypes, seed, beta1, beta
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", quick_and_slow(NATIVE_DTYPES, BF16))
+@pytest.mark.parametrize("kind", NATIVE_DTYPES)
 def test_sizes_around_each_vector_and_chunk(kind):
     for size in [*VECTOR_SIZES, *around(2**16), 2**17 + 37]:
         check("bert", inputs(size, [kind] * 4))

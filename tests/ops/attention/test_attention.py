@@ -231,7 +231,7 @@ def kept_share(f, lead, queries, keys, heads):
     return (f64(out) * np.exp(f64(lse))[..., None]).swapaxes(-2, -3)
 
 
-@pytest.mark.parametrize("packed", quick_and_slow([False, True], False))
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.usefixtures("implementation")
 @pytest.mark.slow
 def test_any_dropout_is_the_same_in_both_passes_and_in_the_formula(packed):

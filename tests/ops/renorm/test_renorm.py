@@ -118,7 +118,7 @@ def test_a_row_named_twice_is_scaled_once(ids, renorm):
     assert_rounded_once(got, np.array([[4.0, 4], [8, 8], [8, 8], [8, 8]]))
 
 
-@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2))
+@pytest.mark.parametrize("p", NORMS)
 @pytest.mark.parametrize("ids", [[0, 1], [0, 1, 1, 1]])
 @pytest.mark.slow
 def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):

@@ -53,7 +53,7 @@ def test_any_values_and_epsilon_in_odd_shapes(lead, n, num_iters, seed, eps):
 
 @pytest.mark.slow
 # A lane of a vector is a token. At this size a kernel's chunk holds 364 to 368 of them.
-@pytest.mark.parametrize("tokens", quick_and_slow([*around(4, 8, 16), 364, 365, 368, 369], 17, 369))
+@pytest.mark.parametrize("tokens", [*around(4, 8, 16), 364, 365, 368, 369])
 def test_token_counts_around_each_vector_and_chunk(tokens):
     check(normal(0, (tokens, 3, 3), jnp.bfloat16))
 
@@ -75,7 +75,7 @@ def test_the_gradient_of_epsilon():
     assert_rounded_once(got, terms.sum(), np.abs(terms).sum())
 
 
-@pytest.mark.parametrize("num_iters", quick_and_slow([1, 20, 500], 20))
+@pytest.mark.parametrize("num_iters", [1, 20, 500])
 @pytest.mark.slow
 def test_huge_logits(num_iters, dtype):
     x = np.sign(normal(0, (50, 4, 4))).astype(dtype) * dtype.type(1e4)
