@@ -16,7 +16,7 @@ from npujax._ops.rotary.api import rotary_mul
 from npujax._ops.sinkhorn.api import mhc_sinkhorn
 from npujax._ops.softmax.api import scaled_masked_softmax
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "add_rms_norm",

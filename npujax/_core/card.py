@@ -23,6 +23,8 @@ class Operator(NamedTuple):
         draws: From the arguments by name, whether the device must supply `seed` and `offset`.
         padding: From the arguments by name, how the call may be padded, or None if it may not.
             It reads shapes alone, and they have not been checked.
+        check: From the arguments by name, as NumPy arrays, raises what the operator would. It runs
+            before a call is padded, and is for an operator that padding could make room in.
         gradient_limits: Further `limits`, for a call whose result needs a gradient.
         warnings: From the arguments by name, the messages of what a card refuses but the stand-in
             has always run, and so must go on running.
@@ -36,6 +38,7 @@ class Operator(NamedTuple):
     unsaved: Callable[..., list[str]] | None = None
     draws: Callable[..., bool] | None = None
     padding: Callable[..., Padding | None] | None = None
+    check: Callable[..., None] | None = None
     gradient_limits: Callable[..., None] | None = None
     warnings: Callable[..., Iterator[str]] | None = None
     backward_warnings: Callable[..., Iterator[str]] | None = None

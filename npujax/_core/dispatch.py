@@ -166,23 +166,34 @@ def _of_some(f: Callable[..., Any], operands: Sequence[Any], free: list[int]) ->
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, forms: _Forms, out_avals: Any) -> Any:
-    axes = tuple(axes)
-    jaxpr = jax.make_jaxpr(jax.vmap(forms.formula, axes))(*operands)
+    """The new axis goes in front before the pass is bound again.
+
+    An outer `vmap` then applies this rule to the result, and must find tokens on the leading axes.
+    """
+    pairs = list(zip(operands, axes, strict=True))
+    count = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
+    is_mapped = [axis is not None for axis in axes]
+    operands = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
+    in_axes = tuple(0 if mapped else None for mapped in is_mapped)
+    jaxpr = jax.make_jaxpr(jax.vmap(forms.formula, in_axes))(*operands)
     batched = replace(
         forms,
         formula=jaxpr_as_fun(jaxpr),
-        accelerator=forms.accelerator and jax.vmap(forms.accelerator, axes),
+        accelerator=forms.accelerator and jax.vmap(forms.accelerator, in_axes),
         kernel=None,
     )
-    count = jaxpr.out_avals[0].shape[0]
     if forms.kernel and checks.is_static(count) and count > 0:
-        batched = _with_batched_kernel(batched, forms.kernel, axes, count)
+        batched = _with_batched_kernel(batched, forms.kernel, operands, in_axes, count)
     outputs = _pass_p.bind(*operands, forms=batched, out_avals=tuple(jaxpr.out_avals))
     return outputs, [0] * len(outputs)
 
 
 def _with_batched_kernel(
-    forms: _Forms, kernel: Callable[..., Any], axes: tuple[int | None, ...], count: int
+    forms: _Forms,
+    kernel: Callable[..., Any],
+    operands: Sequence[Any],
+    axes: tuple[int | None, ...],
+    count: int,
 ) -> _Forms:
     is_shared = forms.is_shared
 
@@ -192,13 +203,18 @@ def _with_batched_kernel(
     if is_shared is None or any(s and a is not None for s, a in zip(is_shared, axes, strict=True)):
         return replace(forms, kernel=for_each, is_shared=None)
 
-    def with_more_tokens(kept: tuple[int, ...], *operands: jax.Array) -> Any:
-        return kernel(kept, *map(batch_in_front, operands, axes, is_shared))
+    # An outer `vmap` gives this further leading axes, and the new one goes after those.
+    ranks = [a.ndim if axis is None else None for a, axis in zip(operands, axes, strict=True)]
 
-    def batch_in_front(operand: jax.Array, axis: int | None, shared: bool) -> jax.Array:
-        if axis is not None:
-            return jnp.moveaxis(operand, axis, 0)
-        return operand if shared else jnp.broadcast_to(operand, (count, *operand.shape))
+    def with_more_tokens(kept: tuple[int, ...], *operands: jax.Array) -> Any:
+        return kernel(kept, *map(with_new_axis, operands, ranks, is_shared))
+
+    def with_new_axis(operand: jax.Array, unmapped_rank: int | None, shared: bool) -> jax.Array:
+        if unmapped_rank is None or shared:
+            return operand
+        place = operand.ndim - unmapped_rank
+        shape = (*operand.shape[:place], count, *operand.shape[place:])
+        return jnp.broadcast_to(jnp.expand_dims(operand, place), shape)
 
     return replace(forms, kernel=with_more_tokens, size=forms.size * count)
 

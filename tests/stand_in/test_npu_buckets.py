@@ -1,5 +1,7 @@
 """A new length compiles nothing, and gives the results of a call that is not padded."""
 
+from functools import partial
+
 import jax
 import pytest
 import torch
@@ -184,12 +186,37 @@ def test_padding_changes_no_result_and_a_new_length_compiles_nothing(case, monke
     assert in_jax._compiled > compiled
 
 
-@pytest.mark.parametrize("case", ["rms_norm", "unpermute", "dropout"])
+# These have a first derivative, and each fills its padding with something other than zeros.
+@pytest.mark.parametrize("case", ["rms_norm", "unpermute", "dropout", "softmax", "causal softmax"])
 def test_second_derivatives(case, monkeypatch):
     plain = run(case, 9, order=2)
     monkeypatch.setattr(buckets, "_EXACT_SIZES", 0)
     monkeypatch.setattr(buckets, "_exact", buckets.defaultdict(list))
     assert_equal_but_for_the_order_of_sums(run(case, 9, order=2), plain)
+
+
+def test_the_softmaxs_second_derivative_is_pytorchs_at_each_length():
+    def second_derivative(softmax, x):
+        (first,) = torch.autograd.grad(softmax(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0].cpu()
+
+    for length in (33, 34, 35):
+        x, hidden = torch.randn(1, 3, 2, length), torch.rand(2, length) < 0.3
+        ours = partial(torch_npu.npu_scaled_masked_softmax, mask=hidden.npu())
+        got = second_derivative(ours, x.npu().requires_grad_())
+        expected = second_derivative(
+            lambda x, hidden=hidden: x.masked_fill(hidden, -1e4).softmax(-1),
+            x.double().requires_grad_(),
+        )
+        torch.testing.assert_close(got.double(), expected, rtol=0, atol=1e-6 * expected.abs().max())
+
+
+def test_a_short_dropout_mask_is_refused_at_each_length():
+    for length in (33, 34, 35):
+        bits = ids(256, 12 * length**2 // 8 - 1).byte()
+        name, args, options = attention("BSND", length, length, keep_prob=0.5, dropout_mask=bits)
+        with pytest.raises(RuntimeError, match=f"a bit for each of the {12 * length**2} weights"):
+            getattr(torch_npu, name)(*args, **options)
 
 
 def test_the_first_two_lengths_are_not_padded_and_errors_give_the_users_shapes(monkeypatch):

@@ -50,7 +50,7 @@ class Worker {
         logits_(problem),
         dweights_(kBlockKeys, kStripColumns),
         dlogits_by_column_(kStripColumns, kBlockKeys),
-        out_and_dout_(2, problem.value_width),
+        out_row_(1, problem.value_width),
         dkeys_(most_keys, problem.width),
         dvalues_(most_keys, problem.value_width) {
     for (int64_t i = 0; i < std::min(kPanelStrips, problem.Strips()); ++i) {
@@ -128,10 +128,11 @@ class Worker {
     Fill(strip.dqueries, {strip.size, problem_.width}, 0);
     for (int64_t c = 0; c < strip.size; ++c) {
       const Column& column = strip.columns[c];
-      Read({out, column.row * width, 0}, {1, width}, out_and_dout_);
-      Read({dout, column.row * width, 0}, {1, width}, out_and_dout_.From(1, 0));
-      const float mean = Dot(out_and_dout_[0], out_and_dout_[1], width) - dlse[column.row];
-      strip.mean_dweight[c] = column.seen.Size() > 0 ? mean : 0;
+      const bool sees_a_key = column.seen.Size() > 0;
+      Read({out, column.row * width, 0}, {1, width}, out_row_);
+      const float of_out = sees_a_key ? Dot(out_row_[0], strip.douts[c], width) : 0;
+      const float mean = of_out - dlse[column.row];
+      strip.mean_dweight[c] = sees_a_key ? mean : 0;
       strip.largest[c] = std::max(largest[column.row], -FLT_MAX);
       strip.inverse[c] = total[column.row] == 0 ? 0 : 1 / total[column.row];
       if (!strip.is_owned) continue;
@@ -151,16 +152,23 @@ class Worker {
     SetProduct(dweights_, {count, strip.size}, block_.ValuesOf(keys).AsLeft(),
                strip.douts_transposed, value_width);
     ThroughSoftmax(strip, keys, weights, dlogits);
-    if (owns_keys) {
-      const int64_t row = RowOf(share, keys.begin);
-      AddProduct(dvalues_.From(row, 0), {count, value_width}, weights.AsLeft(), strip.douts,
-                 strip.size);
-      AddProduct(dkeys_.From(row, 0), {count, width}, dlogits.AsLeft(), strip.queries, strip.size);
-    }
-    if (!strip.is_owned) return;
-    AddProduct(strip.dqueries, {strip.size, width}, dlogits.AsLeft().Transposed(),
-               block_.KeysOf(keys), count);
-    if (!dlogits_.data) return;
+    strip.ForRuns(keys, [&](Span columns, Span part) {
+      const int64_t top = part.begin - keys.begin, first = columns.begin;
+      const Strided run_weights = weights.From(top, first).AsLeft();
+      const Strided run_dlogits = dlogits.From(top, first).AsLeft();
+      if (owns_keys) {
+        const int64_t row = RowOf(share, part.begin);
+        AddProduct(dvalues_.From(row, 0), {part.Size(), value_width}, run_weights,
+                   strip.douts.From(first, 0), columns.Size());
+        AddProduct(dkeys_.From(row, 0), {part.Size(), width}, run_dlogits,
+                   strip.queries.From(first, 0), columns.Size());
+      }
+      if (strip.is_owned) {
+        AddProduct(strip.dqueries.From(first, 0), {columns.Size(), width}, run_dlogits.Transposed(),
+                   block_.KeysOf(part), part.Size());
+      }
+    });
+    if (!strip.is_owned || !dlogits_.data) return;
     Transpose(dlogits, {count, strip.size}, dlogits_by_column_);
     for (int64_t c = 0; c < strip.size; ++c) {
       const Slice row = DlogitsOf(strip.columns[c]).From(0, keys.begin);
@@ -208,7 +216,7 @@ class Worker {
   Array dlogits_;
   KeyBlock block_;
   Logits logits_;
-  Block dweights_, dlogits_by_column_, out_and_dout_, dkeys_, dvalues_;
+  Block dweights_, dlogits_by_column_, out_row_, dkeys_, dvalues_;
   std::deque<Running> strips_;
 };
 

@@ -6,6 +6,7 @@ query heads that read it, and `d` a feature.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -106,17 +107,9 @@ class _Block:
     def key_numbers(self) -> jax.Array:
         return jnp.arange(self.inputs.key.shape[2], dtype=jnp.int32)[None, None, None, :]
 
-    def seeing(self, array: jax.Array) -> jax.Array:
-        """These rows, but zero for a query with no span, which may be padding that holds NaN."""
-        has_span = self.rows(self.reach.begin < self.reach.end, 0)
-        return jnp.where(has_span[None, :, None, None], self.rows(array), 0)
-
-    def logits(self) -> jax.Array:
-        """`[B, N, q, Sk]`, and -inf where hidden."""
-        query, key, _, bias, _, scale = self.inputs
-        logits = scale * self.with_keys(self.seeing(query), key)
-        if bias is not None:
-            logits += self.rows(bias, 2).astype(scale.dtype)
+    @cached_property
+    def is_seen(self) -> jax.Array:
+        """`[B or 1, N or 1, q, Sk]`. A bias of -inf hides a key, as the mask does."""
         keys, reach = self.key_numbers(), self.reach
         seen = (self.of_each_query(reach.begin) <= keys) & (keys < self.of_each_query(reach.end))
         if reach.mask is not None:
@@ -125,7 +118,28 @@ class _Block:
                 columns = keys - self.of_each_query(reach.mask_shift)
                 mask = jnp.take_along_axis(mask, columns, 3, mode="clip")
             seen &= mask
-        return jnp.where(seen, logits, -jnp.inf)
+        if self.inputs.bias is not None:
+            seen &= self.rows(self.inputs.bias, 2) != -jnp.inf
+        return seen
+
+    @cached_property
+    def sees_a_key(self) -> jax.Array:
+        """`[B or 1, q, N or 1, 1]`."""
+        if self.reach.mask is None and self.inputs.bias is None:
+            return self.rows(self.reach.begin < self.reach.end, 0)[None, :, None, None]
+        return self.is_seen.any(-1, keepdims=True).swapaxes(1, 2)
+
+    def rows_without_padding(self, array: jax.Array) -> jax.Array:
+        """These rows, but zero for a query that sees no key, since padding may hold NaN."""
+        return jnp.where(self.sees_a_key, self.rows(array), 0)
+
+    def logits(self) -> jax.Array:
+        """`[B, N, q, Sk]`, and -inf where hidden."""
+        query, key, _, bias, _, scale = self.inputs
+        logits = scale * self.with_keys(self.rows_without_padding(query), key)
+        if bias is not None:
+            logits += self.rows(bias, 2).astype(scale.dtype)
+        return jnp.where(self.is_seen, logits, -jnp.inf)
 
     def dropped_out(self, weights: jax.Array) -> jax.Array:
         stream = self.reach.stream
@@ -216,23 +230,25 @@ def attention_backward(
     """`results` may be those of more keys than `inputs` has, as in ring attention."""
     query, key, value, _, _, scale = inputs
     dtype = scale.dtype
-    mean_dweight = jnp.sum(dout.astype(dtype) * results.out.astype(dtype), -1) - dlse
     largest = jnp.maximum(results.largest, jnp.finfo(dtype).min)
 
     def step(block: _Block, terms: Terms) -> Terms:
         weights = jnp.exp(block.logits() - _by_head(block.rows(largest)))
         weights *= _by_head(inverse(block.rows(results.total)))
-        queries, douts = block.seeing(query), block.seeing(dout)
+        queries, outs, douts = map(block.rows_without_padding, (query, results.out, dout))
         dweights = block.dropped_out(block.with_keys(douts, block.inputs.value))
-        mean = block.seeing(mean_dweight[..., None]).transpose(0, 2, 1, 3)
-        dlogits = weights * (dweights - mean)
+        mean = jnp.sum(douts.astype(dtype) * outs.astype(dtype), -1) - block.rows(dlse)
+        # The sink's gradient needs the mean of a query that sees no key, and no logit's does.
+        mean_for_logits = jnp.where(block.sees_a_key[..., 0], mean, 0)
+        dlogits = weights * (dweights - _by_head(mean_for_logits))
         unscaled = block.over_keys(dlogits, block.inputs.key)
-        return terms._replace(
+        return Terms(
             dquery=block.written(terms.dquery, scale * unscaled),
             dkey=terms.dkey + scale * block.over_queries(dlogits, queries),
             dvalue=terms.dvalue + block.over_queries(block.dropped_out(weights), douts),
             dlogits=None if terms.dlogits is None else block.written(terms.dlogits, dlogits, 2),
             dscale=block.written(terms.dscale, jnp.sum(queries.astype(dtype) * unscaled, -1)),
+            mean_dweight=block.written(terms.mean_dweight, mean),
         )
 
     zeros = Terms(
@@ -240,8 +256,8 @@ def attention_backward(
         dkey=jnp.zeros_like(key.swapaxes(1, 2), dtype),
         dvalue=jnp.zeros_like(value.swapaxes(1, 2), dtype),
         dlogits=jnp.zeros(logits_shape(query, key), dtype) if wants_dlogits else None,
-        dscale=jnp.zeros_like(mean_dweight),
-        mean_dweight=mean_dweight,
+        dscale=jnp.zeros_like(dlse),
+        mean_dweight=jnp.zeros_like(dlse),
     )
     terms = _over_blocks(step, zeros, inputs, reach, precision, form)
     dkey, dvalue = (sums.swapaxes(1, 2).astype(key.dtype) for sums in (terms.dkey, terms.dvalue))

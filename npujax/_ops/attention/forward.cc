@@ -86,8 +86,11 @@ class Worker {
     for (int64_t c = 0; c < strip.size; ++c) {
       if (shrink[c] != 1) Scale(strip.out[c], problem_.value_width, shrink[c]);
     }
-    AddProduct(strip.out, {strip.size, problem_.value_width}, weights.AsLeft().Transposed(),
-               block_.ValuesOf(keys), count);
+    strip.ForRuns(keys, [&](Span columns, Span part) {
+      const Strided by_key = weights.From(part.begin - keys.begin, columns.begin).AsLeft();
+      AddProduct(strip.out.From(columns.begin, 0), {columns.Size(), problem_.value_width},
+                 by_key.Transposed(), block_.ValuesOf(part), part.Size());
+    });
   }
 
   void Finish(const Running& strip) const {

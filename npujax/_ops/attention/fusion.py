@@ -98,6 +98,13 @@ def backward(given: Given) -> Arrays:
     return _backward(call.static, call.arrays, call.scale, pattern, *saved.values())
 
 
+def check(**given: Any) -> None:
+    """Raises what `forward` or `backward` would for the sizes that the stand-in pads."""
+    call = _checked(given)
+    if given.get("dropout_mask") is not None:
+        _check_dropout_mask(given["dropout_mask"], _count_logits(call))
+
+
 def _read(given: Given) -> Given:
     return dict(zip(given, read(*given.values()), strict=True))
 

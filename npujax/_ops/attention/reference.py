@@ -46,7 +46,8 @@ def attention(
     logits = np.einsum("...qhd,...khd->...hqk", query, key)
     logits *= width**-0.5 if scale is None else scale
     if bias is not None:
-        logits = (logits + f64(bias)).reshape(logits.shape)
+        bias = f64(bias)
+        logits = np.where(bias == -np.inf, bias, logits + bias).reshape(logits.shape)
 
     is_pair = isinstance(local_window_size, list | tuple)
     left, right = local_window_size if is_pair else (local_window_size, local_window_size)
@@ -56,10 +57,14 @@ def attention(
     seen = seen & (not is_causal or ahead <= 0) & (mask is None or np.asarray(mask))
     logits = np.where(seen, logits, -np.inf).reshape(logits.shape)
 
-    lse = np.logaddexp.reduce(logits, -1, initial=-np.inf)
-    if sink is not None:
-        lse = np.logaddexp(lse, f64(sink)[:, None])
-    weights = np.exp(logits - np.where(lse == -np.inf, 0, lse)[..., None])
+    # `exp(logits - lse)` would not do: beside a huge logit, `lse` has lost the sum's logarithm.
+    sinks = -np.inf if sink is None else f64(sink)[:, None, None]
+    largest = np.maximum(logits.max(-1, keepdims=True, initial=np.finfo(float).min), sinks)
+    weights = np.exp(logits - largest)
+    total = weights.sum(-1, keepdims=True) + np.exp(sinks - largest)
+    divisor = np.where(total == 0, 1, total)
+    weights /= divisor
+    lse = np.where(total == 0, -np.inf, largest + np.log(divisor))[..., 0]
     out = np.einsum("...hqk,...khd->...qhd", weights * keep / (1 - dropout_rate), value)
     return (out, lse.swapaxes(-1, -2)) if return_residual else out
 

@@ -73,7 +73,7 @@ _RESULTS = (
     " SymInt, SymInt, SymInt)"
 )
 
-_backward = partial(card.Operator, limits=_limits, differentiable=1)
+_backward = partial(card.Operator, limits=_limits, differentiable=1, check=fusion.check)
 _forward = partial(_backward, gradients=_gradients, draws=_draws, padding=partial(padding, ()))
 OPERATORS = [
     _forward(

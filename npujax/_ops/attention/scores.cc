@@ -1,6 +1,30 @@
 #include "npujax/_ops/attention/scores.h"
 
 namespace npujax::attention {
+namespace {
+
+// What is added to a column's logits for `count` keys: the bias, or -inf where the mask hides.
+INLINE Vec Addend(const Problem& problem, const Column& column, int64_t first_key, int64_t count) {
+  using Flags = uint8_t __attribute__((vector_size(kLanes)));
+  const Array &bias = problem.bias.array, &mask = problem.mask.array;
+  const Vec addend = bias.data ? Load(bias, column.bias_row + first_key, count) : Vec{};
+  if (!mask.data) return addend;
+  const auto shown = ReadLanes<Flags>(mask.As<uint8_t>() + (column.mask_row + first_key), count);
+  return __builtin_convertvector(shown, Ints) != 0 ? addend : Splat(-kInfinity);
+}
+
+bool SeesAKey(const Problem& problem, const Column& column) {
+  for (int64_t first = column.seen.begin; first < column.seen.end; first += kLanes) {
+    const int64_t count = std::min(kLanes, column.seen.end - first);
+    const Vec addend = Addend(problem, column, first, count);
+    const Vec is_shown = addend == -kInfinity ? Vec{} : Splat(1);
+    const Ints is_in_span = Numbered(LaneNumbers()) < static_cast<int32_t>(count);
+    if (Sum(is_in_span ? is_shown : Vec{}) > 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Broadcast::Broadcast(const Call& call, const std::string& name) : array(call[name]) {
   for (int axis = 0; axis < 4; ++axis) shape[axis] = call.Size(name + "_" + std::to_string(axis));
@@ -47,7 +71,13 @@ Column Problem::ColumnOf(int64_t pair, int64_t index) const {
   const int64_t shift = mask_shift ? mask_shift[position] : 0;
   const Span in_arrays = Span{0, keys}.Within({shift, shift + mask.shape[3]});
   const Span seen = in_arrays.Within({begin[position], end[position]});
-  return {element, head, position, (element * queries + position) * heads + head, seen};
+  Column column{element, head, position, (element * queries + position) * heads + head, seen, 0, 0};
+  if (!bias.array.data && !mask.array.data) return column;
+
+  column.bias_row = bias.RowStart(column);
+  column.mask_row = mask.RowStart(column) - shift;
+  if (!SeesAKey(*this, column)) column.seen = {};
+  return column;
 }
 
 Slice Problem::KeyRows(const Array& array, int64_t pair, int64_t row_width) const {
@@ -72,6 +102,21 @@ void Strip::Locate(const Problem& problem, int64_t pair, int64_t index) {
     const auto head = static_cast<uint32_t>(column.batch * problem.heads + column.head);
     place[c / kLanes][c % kLanes] =
         head * problem.head_stride[column.position] + problem.place[column.position];
+  }
+  FindRuns();
+}
+
+void Strip::FindRuns() {
+  run_count = 0;
+  for (int64_t c = 0; c < size; ++c) {
+    const Span seen = columns[c].seen;
+    if (seen.Size() == 0) continue;
+    if (run_count == 0 || runs[run_count - 1].keys.Within(seen).Size() == 0) {
+      runs[run_count++] = {{c, c}, seen};
+    }
+    Run& run = runs[run_count - 1];
+    run.columns.end = c + 1;
+    run.keys = run.keys.Joined(seen);
   }
 }
 
@@ -144,21 +189,12 @@ Matrix Logits::Of(const Strip& strip, const KeyBlock& block, Span keys) {
 
 // Fills `added_` with the bias, or -inf where the mask hides, for what each column has in its span.
 void Logits::ReadBiasAndMask(const Strip& strip, Span keys) {
-  using Flags = uint8_t __attribute__((vector_size(kLanes)));
-  const Broadcast &bias = problem_.bias, &mask = problem_.mask;
   for (int64_t c = 0; c < strip.size; ++c) {
     const Column& column = strip.columns[c];
-    const int64_t shift = problem_.mask_shift ? problem_.mask_shift[column.position] : 0;
-    const int64_t bias_row = bias.RowStart(column), mask_row = mask.RowStart(column) - shift;
     const Span seen = column.seen.Within(keys);
     float* row = added_by_column_[c];
     ForVectors(seen.begin, seen.end, [&](int64_t key, int64_t count) {
-      Vec addend = bias.array.data ? Load(bias.array, bias_row + key, count) : Vec{};
-      if (mask.array.data) {
-        const auto shown = ReadLanes<Flags>(mask.array.As<uint8_t>() + (mask_row + key), count);
-        addend = __builtin_convertvector(shown, Ints) != 0 ? addend : Splat(-kInfinity);
-      }
-      Store(row + (key - keys.begin), kLanes, addend);
+      Store(row + (key - keys.begin), kLanes, Addend(problem_, column, key, count));
     });
   }
   Transpose(added_by_column_, {strip.size, keys.Size()}, added_);

@@ -29,8 +29,14 @@ struct Span {
 // One query of one head.
 struct Column {
   int64_t batch, head, position;
-  int64_t row;  // In the arrays that are `[B, Sq, N, ...]`.
-  Span seen;
+  int64_t row;                 // In the arrays that are `[B, Sq, N, ...]`.
+  Span seen;                   // Empty if the mask or the bias hides all of it.
+  int64_t bias_row, mask_row;  // Where key 0 would be in those arrays.
+};
+
+// Neighbouring columns of a strip, and the keys that any of them sees.
+struct Run {
+  Span columns, keys;
 };
 
 // A bias or a mask: `[B or 1, N or 1, Sq or 1, columns]`.
@@ -67,15 +73,27 @@ struct Problem {
 struct Strip {
   explicit Strip(const Problem& problem);
   void Locate(const Problem& problem, int64_t pair, int64_t index);
-  // Each column's row of an array that is `[B, Sq, N, row_width]`. It is zero for a column that has
-  // no span, which may be padding that holds NaN.
+  void FindRuns();
+  // Each column's row of an array that is `[B, Sq, N, row_width]`. It is zero for a column that
+  // sees no key, which may be padding that holds NaN.
   void ReadRows(const Array& array, int64_t row_width, Matrix to) const;
   // Those rows lie too far apart for the CPU to fetch them ahead by itself.
   void PrefetchRows(const Array& array, int64_t row_width) const;
   int64_t Vectors() const { return CeilDiv(size, kLanes); }
 
-  int64_t size = 0;
+  // Calls `f(columns, part)` for each run that sees a `part` of `keys`. A product that keeps to
+  // these never multiplies one sequence's infinity by another's weight of 0.
+  template <class F>
+  void ForRuns(Span keys, F f) const {
+    for (int64_t i = 0; i < run_count; ++i) {
+      const Span part = runs[i].keys.Within(keys);
+      if (part.Size() > 0) f(runs[i].columns, part);
+    }
+  }
+
+  int64_t size = 0, run_count = 0;
   Column columns[kStripColumns];
+  Run runs[kStripColumns];  // A column starts one if it shares no key with the run before.
   Span seen_by_any, seen_by_all;
   Ints begin[kStripVectors], end[kStripVectors];
   Bits place[kStripVectors];

@@ -99,7 +99,8 @@ class Buckets:
                     for index, name in call.saved_results.items()
                 ]
                 added = saved + added
-            self.results = dict(enumerate(self.inputs))
+            # A gradient has its tensor's layout, but the gradient of that is padded with zeros.
+            self.results = {index: Side(side.layout) for index, side in enumerate(self.inputs)}
             self.inputs = self.inputs + added
 
     def pad(self, tensor: Tensor, side: Side) -> Tensor:

@@ -74,6 +74,8 @@ def _in_buckets(call: Call, hosts: Sequence[Tensor]) -> list[Any] | None:
     padding = call.operator.padding and call.operator.padding(**call.arguments(hosts))
     if padding is None:
         return None
+    if call.operator.check and not call.pullbacks:
+        call.operator.check(**call.arguments(map(in_jax.array_of, hosts)))
     hosts, constants = list(hosts), dict(call.constants)
     for name, value in padding.changes.items():
         if isinstance(value, np.ndarray):

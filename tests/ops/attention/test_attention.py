@@ -210,6 +210,64 @@ def test_padding_may_hold_nan_and_traced_lengths_are_cut_to_fit():
     assert not any(a[6:].any() for a in run(jnp.array([2, 0, 4]), *dirty))
 
 
+@pytest.mark.usefixtures("implementation")
+def test_nan_in_padding_does_not_reach_the_sink():
+    clean = [normal(3, (9, 4, 3)), *inputs((), 9, 9)]
+    dirty = [np.concatenate([a[:6], np.full_like(a[6:], np.nan)]) for a in clean]
+    sink, seen = normal(4, 4), packed_seen([2, 4], [2, 4], (9, 9), lambda *_: True)
+
+    def ours(query, key, value, sink):
+        return npujax.packed_attention(query, key, value, [2, 4], sink=sink)
+
+    def theirs(query, key, value, sink):
+        return torch_attention(query, key, value, 0, sink, 5**-0.5, seen)[0]
+
+    assert_near(with_gradients(ours, *dirty, sink), in_pytorch(theirs, *clean, sink), 8)
+
+
+@pytest.mark.parametrize("hidden_by", ["mask", "bias"])
+@pytest.mark.usefixtures("implementation")
+def test_a_query_that_sees_no_key_may_hold_nan(hidden_by):
+    seen = np.ones((4, 5, 21), bool)
+    seen[:, 1], seen[2, 3], seen[:, 4, :20] = False, False, False
+    hiding = {"mask": seen, "bias": np.where(seen, 0, -np.inf).astype(np.float32)}[hidden_by]
+    grad, (query, key, value), sink = normal(3, (5, 4, 3)), inputs((), 5, 21), normal(4, 4)
+    dirty = [np.where(seen.any(-1).T[..., None], a, np.nan) for a in (grad, query)]
+
+    def ours(query, key, value, sink):
+        return npujax.attention(query, key, value, sink=sink, **{hidden_by: hiding})
+
+    def theirs(query, key, value, sink):
+        return torch_attention(query, key, value, 0, sink, 5**-0.5, seen)[0]
+
+    exact = in_pytorch(theirs, grad, query, key, value, sink)
+    assert_near(with_gradients(ours, *dirty, key, value, sink), exact, 8)
+    got = reference.attention(dirty[1], key, value, sink=sink, **{hidden_by: hiding})
+    assert_near(got, exact[0], 8)
+
+
+@pytest.mark.parametrize("spoiled", ["grad", "query", "key", "value"])
+@pytest.mark.usefixtures("each_kernel")
+def test_an_infinity_stays_in_its_packed_sequence(spoiled):
+    names, lengths = ["grad", "query", "key", "value"], [3, 100, 1, 0, 20]
+    clean = [normal(3, (127, 4, 3)), *inputs((), 127, 127)]
+    run = jax.jit(partial(with_gradients, partial(npujax.packed_attention, query_lengths=lengths)))
+    for begin, end in [(0, 3), (3, 103), (103, 104)]:
+        dirty = [array.copy() for array in clean]
+        dirty[names.index(spoiled)][[begin, end - 1]] = np.inf
+        got, others = run(*dirty), np.r_[:begin, end:127]
+        assert not all(np.isfinite(array).all() for array in got)
+        for array, expected in zip(got, run(*clean), strict=True):
+            np.testing.assert_array_equal(np.asarray(array)[others], np.asarray(expected)[others])
+
+
+@pytest.mark.parametrize("fill", [np.finfo(np.float32).min, -1e20, 1e20])
+def test_a_row_of_huge_logits_gives_the_mean_of_the_values(fill):
+    query, key, value = np.zeros((1, 1, 1)), np.zeros((4, 1, 1)), np.ones((4, 1, 1))
+    for module in (npujax, reference):
+        assert module.attention(query, key, value, np.full((1, 4), fill, np.float32)).item() == 1
+
+
 def test_new_lengths_compile_nothing_and_wrong_ones_are_refused(caplog):
     f = partial(npujax.packed_attention, *inputs((), 9, 9))
     f([4, 5])

@@ -1,10 +1,13 @@
 """For `torchrun` with two processes: each collective's result over `hccl`."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+
+from npujax.torch import CardWarning
 
 rank = int(os.environ["LOCAL_RANK"])
 torch.npu.set_device(rank)
@@ -50,6 +53,34 @@ exchange = [dist.P2POp(dist.isend, own(), 1 - rank), dist.P2POp(dist.irecv, x, 1
 for work in dist.batch_isend_irecv(exchange):
     work.wait()
 assert x.tolist() == [11 - 10 * rank, 12 - 10 * rank]
+
+table = torch.arange(6.0, device="npu").view(2, 3) + 10 * rank
+before = table.tolist()
+for view in (table[:, 0], table[0, :1].expand(2)):  # With gaps, and with overlaps.
+    for collective in [
+        dist.all_reduce,
+        partial(dist.broadcast, src=0),
+        partial(dist.reduce, dst=0),
+        partial(dist.send, dst=1 - rank),
+        partial(dist.recv, src=1 - rank),
+        partial(dist.all_gather, [blank(2), blank(2)]),
+        partial(dist.all_gather_into_tensor, blank(4)),
+        partial(dist.all_to_all_single, input=own()),
+        partial(dist.reduce_scatter_tensor, input=blank(4)),
+        lambda view: dist.all_gather([blank(2), view], own()),
+    ]:
+        with pytest.raises(RuntimeError, match="Tensors must be contiguous"):
+            collective(view)
+        assert table.tolist() == before
+
+# The ranks lay the same values out in different ways.
+image = torch.arange(24.0).view(1, 2, 3, 4)
+dist.all_reduce(x := (image.contiguous(memory_format=torch.channels_last) if rank else image).npu())
+assert x.tolist() == (2 * image).tolist()
+dist.all_gather(parts := [blank((3, 2)).T, blank((3, 2)).T], table)
+assert parts[rank].tolist() == before and parts[1][1, 0] == 13
+with pytest.raises(CardWarning, match="Tensors must be contiguous"):  # This runs under --strict.
+    dist.all_reduce(table.T)
 
 dist.all_gather_object(names := [None, None], f"rank {rank}")
 assert names == ["rank 0", "rank 1"]
