@@ -29,6 +29,7 @@ class Case:
     options: dict = field(default_factory=dict)
     scales: dict = field(default_factory=dict)  # For arrays whose values must be small.
     per_token: dict = field(default_factory=dict)  # Integers, as functions of the tokens' numbers.
+    positive: tuple[str, ...] = ()  # The arrays that must not hold a negative number.
     is_tokenwise: bool = True  # Whether a part of the tokens gives that part of the result.
 
     def __call__(self, /, *arrays, **changed):
@@ -54,5 +55,5 @@ class Case:
         for i, (name, axes) in enumerate(self.shapes.items()):
             shape = tuple(tokens if axis == "t" else int(axis) for axis in axes.split(","))
             values = normal([seed, i], shape, dtype, self.scales.get(name, 1))
-            arrays.append(jnp.array(np.abs(values)))
+            arrays.append(jnp.array(np.abs(values) if name in self.positive else values))
         return arrays

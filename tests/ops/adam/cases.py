@@ -13,9 +13,9 @@ ADAM_W = {**POWERS, "weight_decay": 0.375}
 BERT = {**SHARED, "weight_decay": 0.375, "max_grad_norm": 1, "global_grad_norm": 3, "step_size": 4}
 
 OPERATORS = [
-    Case(npujax.apply_adam, reference.apply_adam, ARRAYS, POWERS),
-    Case(npujax.apply_adam_w, reference.apply_adam_w, ARRAYS, ADAM_W),
-    Case(npujax.bert_apply_adam, reference.bert_apply_adam, ARRAYS, BERT),
+    Case(npujax.apply_adam, reference.apply_adam, ARRAYS, POWERS, positive=("v",)),
+    Case(npujax.apply_adam_w, reference.apply_adam_w, ARRAYS, ADAM_W, positive=("v",)),
+    Case(npujax.bert_apply_adam, reference.bert_apply_adam, ARRAYS, BERT, positive=("v",)),
 ]
 
 
@@ -46,6 +46,7 @@ ASCEND = [
         {**GRAD, "max_grad_norm": "t,5"},
         ADAM_W,
         {"amsgrad": True, "maximize": False},
+        positive=("max_grad_norm",),
     ),
     Case(compat.npu_bert_apply_adam, bert, GRAD, BERT),
 ]

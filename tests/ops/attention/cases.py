@@ -78,7 +78,6 @@ OPERATORS = [
     Case(
         npujax.packed_attention,
         without_dropout(reference.packed_attention),
-        # Without a sink, these positive values make the query's gradient cancel to a few digits.
         {"query": "t,2,3", "key": "t,1,3", "value": "t,1,2", "sink": "2"},
         {"scale": 0.5},
         per_token={"query_lengths": split_unevenly},
@@ -94,8 +93,22 @@ ASCEND = [
     Case(
         compat.npu_fusion_attention_v2, forward, FORWARD, {"scale": 0.5}, OPTIONS | {"pse_type": 0}
     ),
-    Case(compat.npu_fusion_attention_grad, backward, BACKWARD, {"scale_value": 0.5}, OPTIONS),
-    Case(compat.npu_fusion_attention_grad_v2, backward, BACKWARD, {"scale_value": 0.5}, OPTIONS),
+    Case(
+        compat.npu_fusion_attention_grad,
+        backward,
+        BACKWARD,
+        {"scale_value": 0.5},
+        OPTIONS,
+        positive=("softmax_sum",),
+    ),
+    Case(
+        compat.npu_fusion_attention_grad_v2,
+        backward,
+        BACKWARD,
+        {"scale_value": 0.5},
+        OPTIONS,
+        positive=("softmax_sum",),
+    ),
     Case(
         compat._npu_dropout_gen_mask,
         gen_mask,

@@ -66,11 +66,17 @@ def check(f, arrays, seen, bias_shape=None, kept=1.0):
     assert [a.dtype for a in jax.tree.leaves(got)] == [dtype, wide, *(a.dtype for a in arguments)]
     # On accelerators the weights are rounded. The backward pass reads the rounded result.
     assert_near(got[: 5 if bias_shape else 4], exact[: 5 if bias_shape else 4], 8, True)
-    # These two are sums over all queries, whose terms cancel. The last is `query . dquery / scale`.
+    # The last two are sums over all queries, whose terms cancel.
+    (out, lse), (dout, dlse), sink = exact[0], map(f64, grads), f64(arguments[4])
+    sinks_share, eps = np.exp(sink - lse), float(jnp.finfo(dtype).eps)
+    query_axes = tuple(range(lse.ndim - 1))
+    through_out = (sinks_share * np.abs(dout * out).sum(-1)).sum(query_axes)
+    through_lse = (sinks_share * np.abs(dlse)).sum(query_axes)
+    assert_rounded_once(got[5], exact[5], through_out + through_lse, extra=eps * through_out)
+    # The scale's gradient is `query . dquery / scale`.
     terms = np.abs(f64(query) * exact[1]).sum() / arguments[-1]
-    from_rounded_out = 8 * float(jnp.finfo(dtype).eps) * np.sqrt(query.size)
-    assert_rounded_once(got[5], exact[5], extra=from_rounded_out)
-    assert_rounded_once(got[6], exact[6], terms, extra=from_rounded_out if dtype != wide else 0)
+    from_rounded_out = 8 * eps * np.sqrt(query.size) if dtype != wide else 0
+    assert_rounded_once(got[6], exact[6], terms, extra=from_rounded_out)
 
 
 def test_the_reference_is_pytorchs_and_jaxs():

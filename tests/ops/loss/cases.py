@@ -23,6 +23,7 @@ OPERATORS = [
         {"logits": "t,5", "weight": "5"},
         SMOOTHING,
         per_token={"labels": labels},
+        positive=("weight",),
     )
 ]
 ASCEND = [
@@ -32,5 +33,6 @@ ASCEND = [
         {"input": "t,5", "weight": "5"},
         SMOOTHING,
         per_token={"target": labels},
+        positive=("weight",),
     )
 ]

@@ -94,5 +94,11 @@ ASCEND = [
     Case(compat.npu_mhc_post, reference.mhc_post, POST),
     Case(compat.npu_mhc_post_backward, post_backward, POST | {"grad_y": "t,2,5"}),
     Case(compat.npu_mhc_pre, pre, PRE, EPS, {"out_flag": 1}, UNSATURATED),
-    Case(compat.npu_mhc_pre_backward, pre_backward, GATES | SAVED | GRADS, {"hc_eps": 0.125}),
+    Case(
+        compat.npu_mhc_pre_backward,
+        pre_backward,
+        GATES | SAVED | GRADS,
+        {"hc_eps": 0.125},
+        positive=("inv_rms",),
+    ),
 ]

@@ -43,6 +43,7 @@ ASCEND = [
         compat.npu_rms_norm_backward,
         npu_rms_norm_backward,
         {"dy": "t,5", "self": "t,5", "gamma": "5", "rstd": "t,1"},
+        positive=("rstd",),
     ),
     Case(
         compat.npu_add_rms_norm, npu_add_rms_norm, {"x1": "t,5", "x2": "t,5", "gamma": "5"}, EPSILON
