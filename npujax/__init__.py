@@ -1,6 +1,8 @@
 """Ascend's `torch_npu` training operators as jitted, functional JAX."""
 
-from npujax import compat, optim
+from npujax import compat, optim, reference
+from npujax._core import native as _native
+from npujax._core.primitive import products_saveable
 from npujax._core.switch import kernels
 from npujax._ops.activation.api import fast_gelu, geglu, swiglu
 from npujax._ops.adam.api import apply_adam, apply_adam_w, bert_apply_adam
@@ -40,8 +42,12 @@ __all__ = [
     "moe_unpermute",
     "optim",
     "packed_attention",
+    "products_saveable",
+    "reference",
     "rms_norm",
     "rotary_mul",
     "scaled_masked_softmax",
     "swiglu",
 ]
+
+_native.register_with_xla()

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import npujax
-from npujax import _core
 from npujax._core import native, switch
 from tests.helpers import ROOT, by_step, by_update
 
@@ -29,10 +28,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-# A folder with another build of the kernels, such as the sanitizers'.
-if "NPUJAX_TEST_BUILD" in os.environ:
-    _core.__path__ = [os.environ["NPUJAX_TEST_BUILD"], *_core.__path__]
 
 try:
     INSTRUCTION_SETS = native.instruction_sets()

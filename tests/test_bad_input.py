@@ -15,7 +15,7 @@ import npujax
 from npujax import compat, nnx, optim, reference
 from tests.helpers import bits, f64, normal, quick_and_slow
 from tests.nnx.cases import LAYERS
-from tests.ops.table import ASCEND, OPERATORS
+from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS
 from tests.optim.cases import TRANSFORMS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -25,7 +25,7 @@ PUBLIC = {
     name: getattr(module, name)
     for module in (compat, npujax, optim, nnx)
     for name in module.__all__
-    if callable(getattr(module, name)) and name != "kernels" and not name.endswith("State")
+    if callable(getattr(module, name)) and name not in NOT_OPERATORS and not name.endswith("State")
 }
 
 JUNK = [None, "1", b"1", 1j, {}, object(), [1.0, 2.0], [[1], []], (), True, 2, -1, 0.5, 10**400]

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "npujax/_core/threads.h"
@@ -10,9 +11,28 @@
 namespace npujax {
 
 // `native.py` repeats this order, and the fields of `Array` and `Number`.
-enum class Dtype : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kBool };
+enum class Dtype : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kBool, kInt8, kUInt8 };
 
-// The values are contiguous, in row-major order. An array that was not given has no `data`.
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+// Whether values of `dtype` may be read as `T`.
+template <class T>
+constexpr bool Holds(Dtype dtype) {
+  if (std::is_same_v<T, float>) return dtype == Dtype::kFloat32;
+  if (std::is_same_v<T, BFloat16>) return dtype == Dtype::kBFloat16;
+  if (std::is_same_v<T, Float16>) return dtype == Dtype::kFloat16;
+  if (std::is_same_v<T, int32_t> || std::is_same_v<T, uint32_t>) return dtype == Dtype::kInt32;
+  if (std::is_same_v<T, int64_t>) return dtype == Dtype::kInt64;
+  if (std::is_same_v<T, int8_t>) return dtype == Dtype::kInt8;
+  if (std::is_same_v<T, uint8_t>) return dtype == Dtype::kUInt8 || dtype == Dtype::kBool;
+  return false;
+}
+
+// Throws, for an array whose dtype is not one that its kernel reads.
+[[noreturn]] __attribute__((cold)) void RefuseDtype(const char* name, Dtype dtype);
+
+// The values are contiguous, in row-major order. An absent array has no `data`.
 struct Array {
   const char* name = "";
   void* data = nullptr;
@@ -21,6 +41,7 @@ struct Array {
 
   template <class T>
   T* As() const {
+    if (data && !Holds<std::remove_const_t<T>>(dtype)) RefuseDtype(name, dtype);
     return static_cast<T*>(data);
   }
 };
@@ -30,14 +51,16 @@ struct Number {
   double value;
 };
 
-// The names are those in the family's `passes.py`, which has checked the sizes and dtypes. No
-// array is empty. An updated array `a` has a result `new_a`, which may be the same memory.
+// The names are those in the family's `passes.py`, which has checked the sizes. No array is
+// empty. An updated array `a` has a result `new_a`, which may be the same memory.
 struct Call {
-  std::vector<Array> arrays;  // The inputs, then the results.
+  std::vector<Array> arrays;  // The inputs, the results, and then those that are absent.
   std::vector<Number> numbers;
   Threads threads;
 
+  // Each of these throws for a name that `passes.py` did not give.
   Array operator[](std::string_view name) const;
+  Array Optional(std::string_view name) const;  // For an array that may be None there.
   double Value(std::string_view name) const;
   int64_t Size(std::string_view name) const { return static_cast<int64_t>(Value(name)); }
 };

@@ -1,5 +1,8 @@
 // A library's exported functions, which `native.py` loads. Compiled for the baseline CPU.
+#include <array>
+#include <cstdio>
 #include <map>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -30,10 +33,19 @@ Dtype DtypeOf(ffi::DataType type) {
   if (type == ffi::S32) return Dtype::kInt32;
   if (type == ffi::S64) return Dtype::kInt64;
   if (type == ffi::PRED) return Dtype::kBool;
+  if (type == ffi::S8) return Dtype::kInt8;
+  if (type == ffi::U8) return Dtype::kUInt8;
   throw std::invalid_argument("an array has an unsupported dtype");
 }
 
-// `names` holds one for each input, result and number, in that order, each ending in a NUL.
+void Run(std::string_view name, const Call& call) {
+  const auto kernel = Kernels().find(name);
+  if (kernel == Kernels().end()) throw std::invalid_argument("no kernel has that name");
+  kernel->second(call);
+}
+
+// `names` holds one for each input, result, number and absent array, in that order. Each name ends
+// in a NUL.
 ffi::Error RunForXla(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets results,
                      std::string_view kernel, std::string_view names,
                      ffi::Span<const double> numbers) try {
@@ -52,7 +64,8 @@ ffi::Error RunForXla(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remai
   for (size_t i = 0; i < inputs.size(); ++i) add(*inputs.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) add(**results.get<ffi::AnyBuffer>(i));
   for (const double value : numbers) call.numbers.push_back({next_name(), value});
-  Kernels().at(kernel)(call);
+  while (!names.empty()) call.arrays.push_back({next_name()});
+  Run(kernel, call);
   return ffi::Error::Success();
 } catch (const std::exception& error) {
   return ffi::Error::Internal("npujax's " + std::string(kernel) + " failed: " + error.what());
@@ -78,11 +91,24 @@ void StartThread(std::function<void()> task) {
 
 Kernel::Kernel(std::string_view name, void (*run)(const Call&)) noexcept { Kernels()[name] = run; }
 
+void RefuseDtype(const char* name, Dtype dtype) {
+  constexpr std::array kNames{"float32", "bfloat16", "float16", "int32",
+                              "int64",   "bool",     "int8",    "uint8"};
+  throw std::invalid_argument(std::string(name) + " must not have dtype " +
+                              kNames.at(static_cast<size_t>(dtype)));
+}
+
 Array Call::operator[](std::string_view name) const {
+  const Array array = Optional(name);
+  if (!array.data) throw std::invalid_argument(std::string(name) + " must not be None");
+  return array;
+}
+
+Array Call::Optional(std::string_view name) const {
   for (const Array& array : arrays) {
     if (array.name == name) return array;
   }
-  return {};
+  throw std::invalid_argument("no array is named " + std::string(name));
 }
 
 double Call::Value(std::string_view name) const {
@@ -94,15 +120,21 @@ double Call::Value(std::string_view name) const {
 
 EXPORT XLA_FFI_Error* npujax_run_for_xla(XLA_FFI_CallFrame* frame) { return kHandler(frame); }
 
-// Runs a kernel on memory that XLA does not own. Returns whether it succeeded.
-EXPORT bool npujax_run_on_host(const char* kernel, const Array* arrays, int array_count,
-                               const Number* numbers, int number_count, int threads) try {
+enum Status : uint8_t { kDone, kOutOfMemory, kFailed };  // `native.py` repeats this order.
+
+// Runs a kernel on memory that XLA does not own. If it fails, `message` says why.
+EXPORT int npujax_run_on_host(const char* kernel, const Array* arrays, int array_count,
+                              const Number* numbers, int number_count, int threads, char* message,
+                              int message_size) try {
   const Call call{
       {arrays, arrays + array_count}, {numbers, numbers + number_count}, {threads, StartThread}};
-  Kernels().at(kernel)(call);
-  return true;
-} catch (const std::exception&) {
-  return false;
+  Run(kernel, call);
+  return kDone;
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
+} catch (const std::exception& error) {
+  std::snprintf(message, message_size, "%s", error.what());
+  return kFailed;
 }
 
 // The instruction sets that this CPU and its operating system support, from the narrowest.

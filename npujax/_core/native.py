@@ -3,6 +3,8 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +16,20 @@ import numpy as np
 from npujax import _core
 
 # In the order of `Dtype` in call.h.
-DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.int64, bool)))
+DTYPES = tuple(
+    np.dtype(kind)
+    for kind in (
+        jnp.float32,
+        jnp.bfloat16,
+        jnp.float16,
+        np.int32,
+        np.int64,
+        bool,
+        np.int8,
+        np.uint8,
+    )
+)
+_MESSAGE_BYTES = 256
 
 Named = dict[str, Any]
 
@@ -24,7 +39,7 @@ class Run(Protocol):
 
     It reads `inputs`, reads and rewrites `updates`, and writes `results`, which are given as
     `jax.ShapeDtypeStruct`s. Returned are the new `updates` and then the `results`. An entry that is
-    None is absent in the kernel, and comes back as None.
+    None is absent in the kernel, which asks for it with `call.Optional`, and comes back as None.
     """
 
     def __call__(
@@ -63,10 +78,16 @@ def _library(instruction_set: str) -> ctypes.CDLL:
     library.npujax_instruction_sets.restype = ctypes.c_char_p
     library.npujax_multiplies_bfloat16.restype = ctypes.c_bool
     library.npujax_is_amd_with_bfloat16.restype = ctypes.c_bool
-    library.npujax_run_on_host.restype = ctypes.c_bool
     handler = jax.ffi.pycapsule(library.npujax_run_for_xla)
     jax.ffi.register_ffi_target(f"npujax_{instruction_set}", handler, platform="cpu")
     return library
+
+
+def register_with_xla() -> None:
+    """Loads each library that this CPU can run, as a program compiled earlier may call any."""
+    with suppress(KernelsMissingError):
+        for instruction_set in instruction_sets():
+            _library(instruction_set)
 
 
 def instruction_sets() -> list[str]:
@@ -88,6 +109,10 @@ def _given(named: Named | None) -> Named:
     return {name: value for name, value in (named or {}).items() if value is not None}
 
 
+def _absent(*groups: Named | None) -> list[str]:
+    return [name for named in groups for name, value in (named or {}).items() if value is None]
+
+
 def run_in_xla(instruction_set: str, kept: Sequence[jax.Array]) -> Run:
     """Updates are made in place, but for those of `kept` arrays, which XLA would first copy."""
     _library(instruction_set)
@@ -106,6 +131,7 @@ def run_in_xla(instruction_set: str, kept: Sequence[jax.Array]) -> Run:
         outputs |= results or {}
         written = _given(outputs)
         in_place = [i for i, a in enumerate(updated.values()) if not any(a is k for k in kept)]
+        names = *operands, *written, *numbers, *_absent(updates, inputs, outputs)
         call = jax.ffi.ffi_call(
             f"npujax_{instruction_set}",
             [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in written.values()],
@@ -115,7 +141,7 @@ def run_in_xla(instruction_set: str, kept: Sequence[jax.Array]) -> Run:
         values = call(
             *operands.values(),
             kernel=kernel,
-            names="".join(f"{name}\0" for name in (*operands, *written, *numbers)),
+            names="".join(f"{name}\0" for name in names),
             numbers=np.array([*numbers.values()], np.float64),
         )
         by_name = dict(zip(written, values, strict=True))
@@ -135,6 +161,14 @@ class _Array(ctypes.Structure):
 
 class _Number(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_double))
+
+
+class _Status(IntEnum):
+    """As in entry.cc."""
+
+    DONE = 0
+    OUT_OF_MEMORY = 1
+    FAILED = 2
 
 
 def run_on_host(instruction_set: str) -> Run:
@@ -157,17 +191,23 @@ def run_on_host(instruction_set: str) -> Run:
             _Array(name.encode(), array.ctypes.data, array.size, DTYPES.index(array.dtype))
             for name, array in named.items()
         ]
+        arrays += [_Array(name.encode()) for name in _absent(updates, inputs, outputs)]
         values = [_Number(name.encode(), value) for name, value in numbers.items()]
-        succeeded = library.npujax_run_on_host(
+        message = ctypes.create_string_buffer(_MESSAGE_BYTES)
+        status = library.npujax_run_on_host(
             kernel.encode(),
             (_Array * len(arrays))(*arrays),
             len(arrays),
             (_Number * len(values))(*values),
             len(values),
             _usable_cores(),
+            message,
+            _MESSAGE_BYTES,
         )
-        if not succeeded:
+        if status == _Status.OUT_OF_MEMORY:
             raise MemoryError(f"the kernel {kernel} could not allocate its scratch memory")
+        if status == _Status.FAILED:
+            raise RuntimeError(f"npujax's {kernel} failed: {message.value.decode()}")
         return tuple(outputs.values())
 
     return run

@@ -1,4 +1,4 @@
-"""The user's choice between the CPU's kernels and the formulas."""
+"""The user's choice between the kernels and the formulas."""
 
 import os
 from contextlib import AbstractContextManager
@@ -11,7 +11,10 @@ from npujax._core import checks, native
 
 
 class Choice(NamedTuple):
-    instruction_set: str | None = None  # None for no kernels.
+    instruction_set: str | None = (
+        None  # Of the CPU's kernels, or None if they are off or not built.
+    )
+    is_on: bool = True  # False turns every opaque form off, on every platform.
     every_size: bool = False  # Otherwise a small pass is left to its formula.
     as_accelerator: bool = False  # Lets tests run the accelerators' forms on a CPU.
 
@@ -21,7 +24,7 @@ choosing: Any = jax.make_user_context(None)
 
 
 def kernels(enabled: bool | str) -> AbstractContextManager[None]:
-    """Turns the CPU's native kernels off, or on at every size.
+    """Turns the native kernels off, or on at every size.
 
     Otherwise they are used where they were built and are the faster, unless the environment
     variable `NPUJAX_KERNELS` holds one of these choices, with 0 and 1 for the first two.
@@ -46,7 +49,7 @@ def kernels(enabled: bool | str) -> AbstractContextManager[None]:
     if isinstance(enabled, str):
         return choosing(Choice(_supported("enabled", enabled), every_size=True))
     if not checks.flag("enabled", enabled):
-        return choosing(Choice())
+        return choosing(Choice(is_on=False))
     instruction_set = _from_environment().instruction_set or native.instruction_sets()[-1]
     return choosing(Choice(instruction_set, every_size=True))
 
@@ -59,7 +62,7 @@ def current() -> Choice:
 def _from_environment() -> Choice:
     setting = os.environ.get("NPUJAX_KERNELS", "")
     if setting == "0":
-        return Choice()
+        return Choice(is_on=False)
     if setting == "1":
         return Choice(native.instruction_sets()[-1], every_size=True)
     if setting:

@@ -45,9 +45,6 @@ using LaneNumbers = std::make_integer_sequence<int, kLanes>;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-enum class BFloat16 : uint16_t {};
-enum class Float16 : uint16_t {};
-
 INLINE Vec Splat(float value) { return value - Vec{}; }
 INLINE Vec Abs(Vec a) { return (Vec)((Bits)a & 0x7fffffff); }
 // Both give `b` where either is NaN.
@@ -215,9 +212,10 @@ INLINE void Prefetch(const void* address) {
 // Returns `f(data)`, with the data of an array of floats as a pointer to its own type.
 template <class F>
 INLINE auto WithData(const Array& array, F f) {
-  if (array.dtype == Dtype::kFloat32) return f(array.As<float>());
-  if (array.dtype == Dtype::kBFloat16) return f(array.As<BFloat16>());
-  return f(array.As<Float16>());
+  if (array.dtype == Dtype::kFloat32) return f(static_cast<float*>(array.data));
+  if (array.dtype == Dtype::kBFloat16) return f(static_cast<BFloat16*>(array.data));
+  if (array.dtype != Dtype::kFloat16) RefuseDtype(array.name, array.dtype);
+  return f(static_cast<Float16*>(array.data));
 }
 
 // These branch on the dtype at each call, for kernels whose arrays may each have another one.
@@ -230,15 +228,17 @@ INLINE Vec Store(const Array& array, int64_t i, int64_t count, Vec a) {
 
 // An array whose dtype is known, and needs no such branch.
 template <class T>
-struct ArrayOf : Array {};
+struct ArrayOf : Array {
+  explicit ArrayOf(const Array& array) : Array(array) { As<T>(); }  // It throws for another dtype.
+};
 
 template <class T>
 INLINE Vec Load(const ArrayOf<T>& array, int64_t i, int64_t count) {
-  return Load(array.template As<T>() + i, count);
+  return Load(static_cast<T*>(array.data) + i, count);
 }
 template <class T>
 INLINE Vec Store(const ArrayOf<T>& array, int64_t i, int64_t count, Vec a) {
-  return Store(array.template As<T>() + i, count, a);
+  return Store(static_cast<T*>(array.data) + i, count, a);
 }
 
 // `2 * kLanes` values of a bfloat16 array. Split this way, none has to change lanes.
@@ -247,12 +247,12 @@ struct Pairs {
 };
 
 INLINE Pairs LoadPairs(const Array& array, int64_t i) {
-  const Bits both = (Bits)ReadLanes<Vec>(array.As<BFloat16>() + i, kLanes);
+  const Bits both = (Bits)ReadLanes<Vec>(static_cast<BFloat16*>(array.data) + i, kLanes);
   return {(Vec)(both << 16), (Vec)(both & 0xffff0000)};
 }
 INLINE void StorePairs(const Array& array, int64_t i, Pairs a) {
   const Bits both = (RoundHighHalf(a.even) >> 16) | (RoundHighHalf(a.odd) & 0xffff0000);
-  WriteLanes(array.As<BFloat16>() + i, kLanes, (Vec)both);
+  WriteLanes(static_cast<BFloat16*>(array.data) + i, kLanes, (Vec)both);
 }
 
 // Calls `f(i, count)` for each vector of [begin, end). `count` is `kLanes` for all but the last.

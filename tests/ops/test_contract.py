@@ -14,7 +14,7 @@ from jax.test_util import check_grads
 import npujax
 from tests.case import floats_of
 from tests.helpers import assert_rounded_once, assert_same, bits, f64, quick_and_slow
-from tests.ops.table import OPERATORS
+from tests.ops.table import NOT_OPERATORS, OPERATORS
 
 # Strict dtype and rank promotion are on in every test: see conftest.py.
 
@@ -51,7 +51,7 @@ def stack(trees):
 
 
 def test_the_table_has_every_operator():
-    assert set(OPERATORS) == set(npujax.__all__) - {"compat", "kernels", "optim"}
+    assert set(OPERATORS) == set(npujax.__all__) - NOT_OPERATORS
 
 
 @pytest.mark.parametrize("op", OPERATORS, indirect=True)

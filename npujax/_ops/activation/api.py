@@ -1,5 +1,6 @@
 """`swiglu`, `geglu` and `fast_gelu`."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -98,10 +99,23 @@ def halved_axis(name: str, axis: Any, x_name: str, x: Array) -> int:
     return axis % x.ndim
 
 
-_activate = jax.custom_vjp(passes.forward, nondiff_argnums=(1,))
-_activate.defvjp(
-    lambda x, unit: (passes.forward(x, unit), x),
-    lambda unit, x, grad: (passes.backward(grad, x, unit),),
-)
+def _forward(x: jax.Array, unit: Unit) -> jax.Array:
+    return passes.forward(x, unit=unit)
+
+
+def _forward_and_save(x: jax.Array, unit: Unit) -> tuple[jax.Array, jax.Array]:
+    return passes.forward(x, unit=unit), x
+
+
+def _pullback(unit: Unit, x: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    return (passes.backward(grad, x, unit=unit),)
+
+
+_activate = jax.custom_vjp(_forward, nondiff_argnums=(1,))
+_activate.defvjp(_forward_and_save, _pullback)
 activate = jax.jit(_activate, static_argnums=1)
-gradient = jax.jit(passes.backward, static_argnums=2)
+
+
+@partial(jax.jit, static_argnums=2)
+def gradient(grad: jax.Array, x: jax.Array, unit: Unit) -> jax.Array:
+    return passes.backward(grad, x, unit=unit)

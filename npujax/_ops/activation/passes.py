@@ -7,6 +7,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.activation import formula
 from npujax._ops.activation.formula import Unit
@@ -38,13 +39,13 @@ def _backward_kernel(run: Run, grad: jax.Array, x: jax.Array, *, unit: Unit) -> 
     return dx
 
 
-_forward = Pass(formula.activation_forward, _forward_kernel)
-_backward = Pass(formula.activation_backward, _backward_kernel)
+def _declines(*arrays: jax.Array, unit: Unit) -> str | None:
+    return "it has no exact GELU" if unit.gate is formula.ERF_GELU else None
 
 
-def forward(x: jax.Array, unit: Unit) -> jax.Array:
-    return (_forward if unit.gate else _forward.formula)(x, unit=unit)
-
-
-def backward(grad: jax.Array, x: jax.Array, unit: Unit) -> jax.Array:
-    return (_backward if unit.gate else _backward.formula)(grad, x, unit=unit)
+forward = Pass(
+    formula.activation_forward, [cpu_kernel(_forward_kernel, FLOATS, declines=_declines)]
+)
+backward = Pass(
+    formula.activation_backward, [cpu_kernel(_backward_kernel, FLOATS, declines=_declines)]
+)

@@ -43,9 +43,11 @@ template <class Parameters, class Moments>
 void Step(const Call& call) {
   const Parameters var{call["var"]}, new_var{call["new_var"]}, grad{call["grad"]};
   const Moments m{call["m"]}, new_m{call["new_m"]}, v{call["v"]}, new_v{call["new_v"]};
-  const Array v_max = call["v_max"], new_v_max = call["new_v_max"];
-  const Array compensation = call["compensation"], new_compensation = call["new_compensation"];
-  const Rule rule{*call["coefficients"].As<Coefficients>(), call.Size("nesterov") != 0,
+  const Array v_max = call.Optional("v_max"), new_v_max = call.Optional("new_v_max");
+  const Array compensation = call.Optional("compensation");
+  const Array new_compensation = call.Optional("new_compensation");
+  const auto* coefficients = reinterpret_cast<Coefficients*>(call["coefficients"].As<float>());
+  const Rule rule{*coefficients, call.Size("nesterov") != 0,
                   static_cast<Decay>(call.Size("decay_mode"))};
 
   const auto step_vector = [=](int64_t i, int64_t count) {
@@ -111,15 +113,22 @@ void StepEach(const Call& call) {
   const size_t row_count = table.size * sizeof(int64_t) / sizeof(Row);
   Call step = call;
   for (size_t i = 0; i < row_count; ++i) {
-    const Row row = table.As<Row>()[i];
+    const Row row = reinterpret_cast<Row*>(table.As<int64_t>())[i];
     const auto array = [&](const char* name, void* data) {
       return Array{name, data, row.size, dtype};
     };
-    step.arrays = {call["coefficients"],      array("grad", row.grad),
-                   array("var", row.var),     array("new_var", row.var),
-                   array("m", row.m),         array("new_m", row.m),
-                   array("v", row.v),         array("new_v", row.v),
-                   array("v_max", row.v_max), array("new_v_max", row.v_max)};
+    step.arrays = {call["coefficients"],
+                   array("grad", row.grad),
+                   array("var", row.var),
+                   array("new_var", row.var),
+                   array("m", row.m),
+                   array("new_m", row.m),
+                   array("v", row.v),
+                   array("new_v", row.v),
+                   array("v_max", row.v_max),
+                   array("new_v_max", row.v_max),
+                   array("compensation", nullptr),
+                   array("new_compensation", nullptr)};
     StepInAnyDtypes(step);
   }
 }

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import DTYPES, Run
 from npujax._ops.adam import formula
 from npujax._ops.adam.rule import Decay, Rule
@@ -23,13 +24,14 @@ def step_kernel(
     decay_mode: Decay,
 ) -> tuple[jax.Array, ...]:
     state = {"var": var, "m": m, "v": v, "v_max": v_max, "compensation": compensation}
-    return run(
+    new_state = run(
         "adam_step",
         inputs={"grad": grad, "coefficients": coefficients},
-        updates={name: array for name, array in state.items() if array is not None},
+        updates=state,
         nesterov=nesterov,
         decay_mode=decay_mode,
     )
+    return tuple(array for array in new_state if array is not None)
 
 
 def step_each_kernel(run: Run, table: list[list[int]], dtype: np.dtype, rule: Rule) -> None:
@@ -53,5 +55,12 @@ def _sum_of_squares_kernel(run: Run, scale: jax.Array, grads: list[jax.Array]) -
     return total
 
 
-adam_step = Pass(formula.adam_step, step_kernel, shared=("coefficients",), least_size=2**12)
-sum_of_squares = Pass(formula.sum_of_squares, _sum_of_squares_kernel, least_size=2**12)
+adam_step = Pass(
+    formula.adam_step,
+    [cpu_kernel(step_kernel, FLOATS, least_size=2**12)],
+    tokenwise=True,
+    parameters=("coefficients",),
+)
+sum_of_squares = Pass(
+    formula.sum_of_squares, [cpu_kernel(_sum_of_squares_kernel, FLOATS, least_size=2**12)]
+)

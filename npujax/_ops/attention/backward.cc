@@ -45,7 +45,7 @@ class Worker {
   Worker(const Call& call, const Problem& problem, int64_t most_keys)
       : call_(call),
         problem_(problem),
-        dlogits_(call["dlogits"]),
+        dlogits_(call.Optional("dlogits")),
         block_(problem),
         logits_(problem),
         dweights_(kBlockKeys, kStripColumns),

@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
 from npujax._core.native import Run
 from npujax._ops.attention import formula
 from npujax._ops.attention.formula import FOR_ACCELERATORS, Inputs, Results, Terms
@@ -20,6 +22,8 @@ def _arrays(inputs: Inputs, reach: Reach) -> dict[str, Any]:
         arrays |= {"stream_key": stream.key, "threshold": stream.threshold}
         arrays |= {"keep_prob": stream.keep_prob}
         arrays |= {"head_stride": reach.head_stride, "place": reach.place}
+    else:
+        arrays |= dict.fromkeys(["stream_key", "head_stride", "place"])
     return arrays
 
 
@@ -66,13 +70,21 @@ def _backward_kernel(
     return Terms(*run("attention_backward", inputs=arrays, results=terms, **_sizes(inputs, reach)))
 
 
+# Dropout bits that a caller supplies are uint8, and are left to the formula.
+_DTYPES = (*FLOATS, jnp.int32, bool)
+
 forward = Pass(
     formula.attention_forward,
-    _forward_kernel,
-    partial(formula.attention_forward, form=FOR_ACCELERATORS),
+    [
+        cpu_kernel(_forward_kernel, _DTYPES),
+        for_accelerators(partial(formula.attention_forward, form=FOR_ACCELERATORS)),
+    ],
+    is_product=True,
 )
 backward = Pass(
     formula.attention_backward,
-    _backward_kernel,
-    partial(formula.attention_backward, form=FOR_ACCELERATORS),
+    [
+        cpu_kernel(_backward_kernel, _DTYPES),
+        for_accelerators(partial(formula.attention_backward, form=FOR_ACCELERATORS)),
+    ],
 )

@@ -26,7 +26,7 @@ bool SeesAKey(const Problem& problem, const Column& column) {
 
 }  // namespace
 
-Broadcast::Broadcast(const Call& call, const std::string& name) : array(call[name]) {
+Broadcast::Broadcast(const Call& call, const std::string& name) : array(call.Optional(name)) {
   for (int axis = 0; axis < 4; ++axis) shape[axis] = call.Size(name + "_" + std::to_string(axis));
 }
 
@@ -54,11 +54,11 @@ Problem::Problem(const Call& call)
       mask(call, "mask"),
       begin(call["begin"].As<int32_t>()),
       end(call["end"].As<int32_t>()),
-      mask_shift(call["mask_shift"].As<int32_t>()),
-      stream_key(call["stream_key"].As<uint32_t>()),
-      head_stride(call["head_stride"].As<uint32_t>()),
-      place(call["place"].As<uint32_t>()),
-      sink(call["sink"].As<float>()),
+      mask_shift(call.Optional("mask_shift").As<int32_t>()),
+      stream_key(call.Optional("stream_key").As<uint32_t>()),
+      head_stride(call.Optional("head_stride").As<uint32_t>()),
+      place(call.Optional("place").As<uint32_t>()),
+      sink(call.Optional("sink").As<float>()),
       scale(*call["scale"].As<float>()) {
   if (!stream_key) return;
   keep_factor = 1 / *call["keep_prob"].As<float>();

@@ -22,7 +22,7 @@ void Rows(const Call& call) {
   const Array lhs = call["lhs"], rhs = call["rhs"], out = call["out"];
   const int64_t rows = call.Size("rows"), inner = lhs.size / rows, columns = out.size / rows;
   const bool transposed = call.Value("transposed") != 0;
-  const float* bias = call["bias"].As<float>();
+  const float* bias = call.Optional("bias").As<float>();
   std::vector<Gemm> products;
   const int64_t total = ForGroups(call, [&](int64_t group, int64_t first, int64_t count) {
     const Operand left{{lhs, first * inner, inner}};

@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
 from npujax._core.native import Run
 from npujax._ops.grouped import formula
 
@@ -43,5 +45,20 @@ def _outer_kernel(
     return out
 
 
-rows = Pass(formula.grouped_rows, _rows_kernel, partial(formula.grouped_rows, widens=False))
-outer = Pass(formula.grouped_outer, _outer_kernel, partial(formula.grouped_outer, widens=False))
+_DTYPES = (*FLOATS, jnp.int32)
+
+rows = Pass(
+    formula.grouped_rows,
+    [
+        cpu_kernel(_rows_kernel, _DTYPES),
+        for_accelerators(partial(formula.grouped_rows, widens=False)),
+    ],
+    is_product=True,
+)
+outer = Pass(
+    formula.grouped_outer,
+    [
+        cpu_kernel(_outer_kernel, _DTYPES),
+        for_accelerators(partial(formula.grouped_outer, widens=False)),
+    ],
+)

@@ -17,7 +17,7 @@ Gemm ProductOf(const Call& call, const std::string& prefix) {
   const Operand left = operand(prefix + "left", {shape.rows, inner});
   const Operand right = operand(prefix + "right", {inner, shape.columns});
   const Slice out{call[prefix + "out"], 0, shape.columns};
-  return {out, shape, left, right, inner, call[prefix + "bias"].As<float>()};
+  return {out, shape, left, right, inner, call.Optional(prefix + "bias").As<float>()};
 }
 
 const Kernel kProducts("linear_products", [](const Call& call) {

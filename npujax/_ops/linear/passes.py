@@ -1,7 +1,6 @@
-"""Chooses the form of a product: XLA's, XLA's in float32, or kernel.cc."""
+"""The one pass, with its call of kernel.cc, and when that or a float32 product is the faster."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import ShapeDtypeStruct
 
 from npujax._core import checks, native, switch
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.linear.formula import Operands, Product, linear_products
 
@@ -35,39 +35,40 @@ def _kernel(
     return run("linear_products", inputs=inputs, results=results, count=len(products), **numbers)
 
 
-def _never_widened(*all_operands: Operands, products: Any, widens: bool) -> list[jax.Array]:
-    return linear_products(*all_operands, products=products, widens=False)
-
-
-_in_xla = Pass(linear_products, accelerator=_never_widened)
-_with_kernel = Pass(linear_products, _kernel, _never_widened, least_size=2**17)
-
-
 def _is_large(operands: Operands, how: Product) -> bool:
     sizes = operands.left.size, operands.right.size
     inner = math.prod(operands.left.shape[axis] for axis in how.summed[0])
     return checks.is_static(*sizes) and min(sizes) >= _LEAST_SIDE * inner
 
 
-def _kernel_is_faster(instruction_set: str | None, dtype: Any) -> bool:
+def _declines(*all_operands: Operands, products: tuple[Product, ...], widens: bool) -> str | None:
     """XLA's products use all that the CPU at hand has, and a narrower kernel may not."""
-    if instruction_set in (None, "baseline"):
-        return False
-    if dtype == jnp.bfloat16 and native.multiplies_bfloat16():
-        return instruction_set == "avx512" and native.is_amd_with_bfloat16()
-    return True
+    choice = switch.current()
+    if choice.every_size:
+        return None
+    if not all(map(_is_large, all_operands, products)):
+        return "XLA is faster at a product with so few rows or columns"
+    if choice.instruction_set == "baseline":
+        return "XLA is faster than the baseline instruction set"
+    if all_operands[0].left.dtype == jnp.bfloat16 and native.multiplies_bfloat16():
+        uses_them_too = choice.instruction_set == "avx512" and native.is_amd_with_bfloat16()
+        if not uses_them_too:
+            return "XLA uses this CPU's bfloat16 instructions"
+    return None
+
+
+_products = Pass(
+    linear_products,
+    [cpu_kernel(_kernel, FLOATS, declines=_declines, least_size=2**17)],
+    is_product=True,
+)
 
 
 def multiply(*pairs: tuple[Operands, Product]) -> list[jax.Array]:
     """Several products of arrays of one dtype, in one call of the kernel if it takes them."""
     all_operands, products = zip(*pairs, strict=True)
-    choice, dtype = switch.current(), all_operands[0].left.dtype
     are_large = all(map(_is_large, all_operands, products))
     # Only the kernels' library can ask the CPU what it has.
-    has_instructions = choice.instruction_set is not None and native.multiplies_bfloat16()
-    widens = are_large and dtype == jnp.bfloat16 and not has_instructions
-    if choice.every_size or (are_large and _kernel_is_faster(choice.instruction_set, dtype)):
-        return _with_kernel(*all_operands, products=products, widens=widens)
-    if widens:
-        return _in_xla(*all_operands, products=products, widens=True)
-    return linear_products(*all_operands, products=products, widens=False)
+    has_instructions = switch.current().instruction_set is not None and native.multiplies_bfloat16()
+    widens = are_large and all_operands[0].left.dtype == jnp.bfloat16 and not has_instructions
+    return _products(*all_operands, products=products, widens=widens)

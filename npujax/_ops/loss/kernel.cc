@@ -11,7 +11,8 @@ constexpr int64_t kStretch = 2048;
 
 float TotalWeight(const Array& weight) {
   double total = 0;
-  for (int64_t i = 0; i < weight.size; ++i) total += weight.As<float>()[i];
+  const float* values = weight.As<float>();
+  for (int64_t i = 0; i < weight.size; ++i) total += values[i];
   return static_cast<float>(total);
 }
 

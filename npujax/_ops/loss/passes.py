@@ -1,9 +1,11 @@
 """The passes, each with its call of kernel.cc."""
 
 import jax
+import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.loss import formula
 from npujax._ops.loss.formula import Losses, Normalizer
@@ -35,5 +37,17 @@ def _backward_kernel(
     return dlogits
 
 
-forward = Pass(formula.cross_entropy_forward, _forward_kernel, shared=("weight",))
-backward = Pass(formula.cross_entropy_backward, _backward_kernel, shared=("weight",))
+_DTYPES = (*FLOATS, jnp.int32)
+
+forward = Pass(
+    formula.cross_entropy_forward,
+    [cpu_kernel(_forward_kernel, _DTYPES)],
+    tokenwise=True,
+    parameters=("weight",),
+)
+backward = Pass(
+    formula.cross_entropy_backward,
+    [cpu_kernel(_backward_kernel, _DTYPES)],
+    tokenwise=True,
+    parameters=("weight",),
+)

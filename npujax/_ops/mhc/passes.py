@@ -1,6 +1,7 @@
 """The passes, each with its calls of pre.cc or post.cc."""
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators
 from npujax._core.native import Run
 from npujax._ops.mhc import formula
 from npujax._ops.mhc.accelerator import FUSED
@@ -117,24 +119,20 @@ def _token_parts(x: jax.Array) -> int:
     return max(1, min(for_narrow_streams, sizes["tokens"] // 256, 16))
 
 
+def _forms(kernel: Callable[..., Any], its_formula: Callable[..., Any]) -> list[Form]:
+    return [cpu_kernel(kernel, FLOATS), for_accelerators(partial(its_formula, products=FUSED))]
+
+
 post_forward = Pass(
-    formula.post_forward,
-    _post_forward_kernel,
-    partial(formula.post_forward, products=FUSED),
-    shared=(),
+    formula.post_forward, _forms(_post_forward_kernel, formula.post_forward), tokenwise=True
 )
 post_backward = Pass(
-    formula.post_backward,
-    _post_backward_kernel,
-    partial(formula.post_backward, products=FUSED),
-    shared=(),
+    formula.post_backward, _forms(_post_backward_kernel, formula.post_backward), tokenwise=True
 )
 pre_forward = Pass(
     formula.pre_forward,
-    _pre_forward_kernel,
-    partial(formula.pre_forward, products=FUSED),
-    shared=("gates",),
+    _forms(_pre_forward_kernel, formula.pre_forward),
+    tokenwise=True,
+    parameters=("gates",),
 )
-pre_backward = Pass(
-    formula.pre_backward, _pre_backward_kernel, partial(formula.pre_backward, products=FUSED)
-)
+pre_backward = Pass(formula.pre_backward, _forms(_pre_backward_kernel, formula.pre_backward))

@@ -18,7 +18,7 @@ template <bool kStreaming, class T>
 void Forward(const Call& call, const T* x) {
   const int64_t n = call.Size("n"), width = call.Size("width");
   const T* h_out = call["h_out"].As<T>();
-  const float *h_res = call["h_res"].As<float>(), *h_post = call["h_post"].As<float>();
+  const float *h_res = call.Optional("h_res").As<float>(), *h_post = call["h_post"].As<float>();
   T* y = call["y"].As<T>();
   const Range mixed{h_res ? 0 : n, n + 1};  // Without `h_res`, each stream is only added.
 
@@ -49,9 +49,9 @@ template <bool kStreaming, class T>
 void Backward(const Call& call, const T* x) {
   const int64_t n = call.Size("n"), width = call.Size("width");
   const T *grad = call["grad"].As<T>(), *h_out = call["h_out"].As<T>();
-  const float *h_res = call["h_res"].As<float>(), *h_post = call["h_post"].As<float>();
-  T *dx = call["dx"].As<T>(), *dh_out = call["dh_out"].As<T>();
-  float *dh_res = call["dh_res"].As<float>(), *dh_post = call["dh_post"].As<float>();
+  const float *h_res = call.Optional("h_res").As<float>(), *h_post = call["h_post"].As<float>();
+  T *dx = call.Optional("dx").As<T>(), *dh_out = call["dh_out"].As<T>();
+  float *dh_res = call.Optional("dh_res").As<float>(), *dh_post = call["dh_post"].As<float>();
   const Range mixed{h_res ? 0 : n, n + 1};  // Without `h_res`, `dx` is `grad` itself.
 
   const int64_t tokens = call.Size("tokens");
@@ -87,7 +87,7 @@ const Kernel kForward("mhc_post_forward", [](const Call& call) {
 });
 const Kernel kBackward("mhc_post_backward", [](const Call& call) {
   const bool streaming =
-      SuitsStreaming(call["dx"], call.Size("width")) && IsAligned(call["dh_out"]);
+      SuitsStreaming(call.Optional("dx"), call.Size("width")) && IsAligned(call["dh_out"]);
   WithData(call["x"],
            [&](auto* x) { streaming ? Backward<true>(call, x) : Backward<false>(call, x); });
 });

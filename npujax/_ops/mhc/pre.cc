@@ -23,8 +23,8 @@ void Forward(const Call& call, const T* x) {
   const float* bias = call["bias"].As<float>();
   const float norm_eps = *call["norm_eps"].As<float>(), hc_eps = *call["hc_eps"].As<float>();
   T* h_in = call["h_in"].As<T>();
-  float *h_pre = call["h_pre"].As<float>(), *h_post = call["h_post"].As<float>();
-  float *h_res = call["h_res"].As<float>(), *h_mix = call["h_mix"].As<float>();
+  float *h_pre = call["h_pre"].As<float>(), *h_post = call.Optional("h_post").As<float>();
+  float *h_res = call.Optional("h_res").As<float>(), *h_mix = call["h_mix"].As<float>();
   float* inv_rms = call["inv_rms"].As<float>();
 
   call.threads.ForChunks(call.Size("tokens"), kBlockTokens, [&](int64_t begin, int64_t end) {
@@ -82,7 +82,7 @@ void StripGradients(const Call& call, const T* x, Range tokens, Range strip, flo
   const float* h_pre = call["h_pre"].As<float>();
   const float *dh_mix = call["dh_mix"].As<float>(), *x_factor = call["x_factor"].As<float>();
   const T* dh_in = call["dh_in"].As<T>();
-  const Array dx = call["dx"], dx_added = call["dx_added"];
+  const Array dx = call["dx"], dx_added = call.Optional("dx_added");
 
   const Block weights(k, columns), dweights(k, columns);
   const Block x_block(kBlockTokens, columns), dx_block(kBlockTokens, columns);
@@ -139,9 +139,10 @@ void StreamGradients(const Call& call, const T* x) {
 // XLA would split this sum by its number of threads, and the result would depend on that.
 void SumRows(const Call& call) {
   const Array rows = call["rows"], total = call["total"];
+  const float* values = rows.As<float>();
   std::vector<double> sums(total.size);
   for (int64_t first = 0; first < rows.size; first += total.size) {
-    for (int64_t i = 0; i < total.size; ++i) sums[i] += rows.As<float>()[first + i];
+    for (int64_t i = 0; i < total.size; ++i) sums[i] += values[first + i];
   }
   std::copy(sums.begin(), sums.end(), total.As<float>());
 }

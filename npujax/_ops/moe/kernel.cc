@@ -50,7 +50,7 @@ void Forward(const Call& call, const T* rows) {
   const int64_t width = call.Size("width"), row_count = call["rows"].size / width;
   const int64_t tokens = call["out"].size / width, k = call["positions"].size / tokens;
   const int32_t* positions = call["positions"].As<int32_t>();
-  const Array probs = call["probs"];
+  const Array probs = call.Optional("probs");
   T* out = call["out"].As<T>();
   call.threads.ForChunks(tokens, ItemsPerChunk(k * width), [=](int64_t begin, int64_t end) {
     std::vector<Term<T>> terms;
@@ -70,8 +70,8 @@ void Backward(const Call& call, const T* grad) {
   const int64_t width = call.Size("width"), row_count = call["drows"].size / width;
   const int64_t copies = call["positions"].size, k = copies / (call["grad"].size / width);
   const int32_t* positions = call["positions"].As<int32_t>();
-  const Array probs = call["probs"], dprobs = call["dprobs"];
-  const T* rows = call["rows"].As<T>();
+  const Array probs = call.Optional("probs"), dprobs = call.Optional("dprobs");
+  const T* rows = call.Optional("rows").As<T>();
   T* drows = call["drows"].As<T>();
 
   // A row may have any number of copies. Each row has a list of them, in order, which ends in -1.

@@ -1,9 +1,11 @@
 """The passes, each with its call of kernel.cc."""
 
 import jax
+import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.moe import formula
 
@@ -43,6 +45,6 @@ def _backward_kernel(
     )
 
 
-sort = Pass(formula.sort_copies, _sort_kernel)
-forward = Pass(formula.combine_forward, _forward_kernel)
-backward = Pass(formula.combine_backward, _backward_kernel)
+sort = Pass(formula.sort_copies, [cpu_kernel(_sort_kernel, [jnp.int32])])
+forward = Pass(formula.combine_forward, [cpu_kernel(_forward_kernel, [*FLOATS, jnp.int32])])
+backward = Pass(formula.combine_backward, [cpu_kernel(_backward_kernel, [*FLOATS, jnp.int32])])

@@ -13,8 +13,8 @@ template <class T>
 void Forward(const Call& call, const T* x) {
   const int64_t width = call["gamma"].size, size = call["x"].size;
   const float *gamma = call["gamma"].As<float>(), epsilon = *call["epsilon"].As<float>();
-  const T* residual = call["residual"].As<T>();
-  T *y = call["y"].As<T>(), *total = call["total"].As<T>();
+  const T* residual = call.Optional("residual").As<T>();
+  T *y = call["y"].As<T>(), *total = call.Optional("total").As<T>();
   float* rstds = call["rstd"].As<float>();
   const T* normalized = residual ? total : x;
   call.threads.ForChunks(size / width, ItemsPerChunk(width), [=](int64_t begin, int64_t end) {
@@ -42,7 +42,7 @@ void BackwardRows(const Call& call, const T* x, int64_t begin, int64_t end, floa
   const int64_t width = call["gamma"].size;
   const float *gamma = call["gamma"].As<float>(), *rstds = call["rstd"].As<float>();
   const float* drstd = call["drstd"].As<float>();
-  const T *dy = call["dy"].As<T>(), *dtotal = call["dtotal"].As<T>();
+  const T *dy = call["dy"].As<T>(), *dtotal = call.Optional("dtotal").As<T>();
   T* dx = call["dx"].As<T>();
   float* depsilon = call["depsilon"].As<float>();
   for (int64_t row = begin; row < end; ++row) {

@@ -4,6 +4,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.norm import formula
 from npujax._ops.norm.formula import Results
@@ -29,5 +30,10 @@ def _backward_kernel(
     )
 
 
-forward = Pass(formula.rms_norm_forward, _forward_kernel, shared=("gamma", "epsilon"))
-backward = Pass(formula.rms_norm_backward, _backward_kernel)
+forward = Pass(
+    formula.rms_norm_forward,
+    [cpu_kernel(_forward_kernel, FLOATS)],
+    tokenwise=True,
+    parameters=("gamma", "epsilon"),
+)
+backward = Pass(formula.rms_norm_backward, [cpu_kernel(_backward_kernel, FLOATS)])

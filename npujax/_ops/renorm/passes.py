@@ -3,8 +3,10 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
 from npujax._core.native import Run
 from npujax._ops.renorm import formula
 
@@ -24,4 +26,10 @@ def renorm_kernel(
     return table
 
 
-renorm = Pass(formula.renorm, renorm_kernel, partial(formula.renorm, on_cpu=False), least_size=2**8)
+renorm = Pass(
+    formula.renorm,
+    [
+        cpu_kernel(renorm_kernel, [*FLOATS, jnp.int32, jnp.int64], least_size=2**8),
+        for_accelerators(partial(formula.renorm, on_cpu=False)),
+    ],
+)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.rotary import formula
 
@@ -28,4 +29,4 @@ def _kernel(
     return y
 
 
-rotary = Pass(formula.rotary, _kernel)
+rotary = Pass(formula.rotary, [cpu_kernel(_kernel, FLOATS)])

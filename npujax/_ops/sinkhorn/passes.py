@@ -4,6 +4,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
+from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.sinkhorn import formula
 
@@ -31,5 +32,15 @@ def _backward_kernel(
     )
 
 
-forward = Pass(formula.sinkhorn_forward, _forward_kernel, shared=("eps",), least_size=2**7)
-backward = Pass(formula.sinkhorn_backward, _backward_kernel, shared=("eps",))
+forward = Pass(
+    formula.sinkhorn_forward,
+    [cpu_kernel(_forward_kernel, FLOATS, least_size=2**7)],
+    tokenwise=True,
+    parameters=("eps",),
+)
+backward = Pass(
+    formula.sinkhorn_backward,
+    [cpu_kernel(_backward_kernel, FLOATS)],
+    tokenwise=True,
+    parameters=("eps",),
+)

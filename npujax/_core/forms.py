@@ -1,0 +1,113 @@
+"""The faster ways to compute a pass, and the reasons for which one declines a call.
+
+A form declines when the call is traced, for its shapes, dtypes and options, or when the program is
+lowered. Only the lowering shows the platform, the devices, and whether this is an export.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from npujax._core import checks, native
+from npujax._core.switch import Choice
+
+# As a form's platform, this stands for every one but the CPU.
+ACCELERATORS = "accelerators"
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+class Program(NamedTuple):
+    """What the lowering knows of the program that a call is part of."""
+
+    platform: str
+    is_portable: bool  # It is exported, or lowered for several platforms.
+    is_partitioned: bool  # The compiler splits it over devices, which `shard_map` would do itself.
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """One way to compute what a pass's formula computes.
+
+    Attributes:
+        name: What a reason calls it.
+        platform: JAX's name for the platform that it runs on, such as "cuda", or `ACCELERATORS`.
+        function: It takes the formula's arguments. A CPU's kernel takes a `native.Run` before them.
+        is_opaque: Whether it calls code that XLA cannot see into. `kernels(False)` turns such a
+            form off, and it declines symbolic and empty shapes, exports and partitioned programs.
+        dtypes: Those that its arguments and results may have, or None for any.
+        declines: From the formula's arguments, why it cannot serve them, or None if it can.
+        least_size: With fewer values in its arguments, the formula is the faster.
+    """
+
+    name: str
+    platform: str
+    function: Callable[..., Any]
+    is_opaque: bool = False
+    dtypes: frozenset[np.dtype] | None = None
+    declines: Callable[..., str | None] | None = None
+    least_size: int = 0
+
+    @property
+    def is_cpu_kernel(self) -> bool:
+        return self.is_opaque and self.platform == "cpu"
+
+    def runs_on(self, platform: str) -> bool:
+        return self.platform == platform or (self.platform == ACCELERATORS and platform != "cpu")
+
+    def why_not_arrays(self, arrays: Sequence[Any], choice: Choice) -> str | None:
+        """`arrays` are a call's arguments and results."""
+        if self.is_opaque and not choice.is_on:
+            return "kernels are switched off"
+        if self.is_cpu_kernel and choice.instruction_set is None:
+            return "it was not built"
+        for array in arrays:
+            if self.dtypes is not None and array.dtype not in self.dtypes:
+                return f"it does not take {array.dtype}"
+            if self.is_opaque and not checks.is_static(*array.shape):
+                return "a size is symbolic"
+            if self.is_opaque and array.size == 0:
+                return "an array is empty"
+        return None
+
+    def why_not_program(self, program: Program, size: Any, choice: Choice) -> str | None:
+        """`size` is the number of values that one call of this form would get."""
+        if not self.is_opaque:
+            return None
+        if program.is_portable:
+            return "an exported program must run without npujax"
+        if program.is_partitioned:
+            return "XLA would gather its sharded arguments, which shard_map avoids"
+        if size < self.least_size and not choice.every_size:
+            return "the formula is faster at this size"
+        return None
+
+
+def cpu_kernel(
+    function: Callable[..., Any],
+    dtypes: Sequence[Any],
+    *,
+    declines: Callable[..., str | None] | None = None,
+    least_size: int = 0,
+) -> Form:
+    """The form that calls C++ through `function`. Its arrays may have only these `dtypes`."""
+    declared = frozenset(map(np.dtype, dtypes))
+    if unknown := declared - set(native.DTYPES):
+        names = ", ".join(sorted(map(str, unknown)))
+        raise TypeError(f"a kernel cannot be given {names}: add it to native.py and call.h first")
+    return Form(
+        "the CPU's kernel",
+        "cpu",
+        function,
+        is_opaque=True,
+        dtypes=declared,
+        declines=declines,
+        least_size=least_size,
+    )
+
+
+def for_accelerators(function: Callable[..., Any]) -> Form:
+    """The form in plain JAX for GPUs and TPUs, where the formula is shaped for a CPU."""
+    return Form("the accelerators' form", ACCELERATORS, function)
