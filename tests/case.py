@@ -1,5 +1,6 @@
 """A row of a family's `cases.py`, which feeds the contract, bad-input and sharding tests."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,7 +18,8 @@ def split_unevenly(tokens):
 
 
 def floats_of(results):
-    return [a for a in jax.tree.leaves(results) if jnp.issubdtype(a.dtype, jnp.floating)]
+    arrays = [leaf for leaf in jax.tree.leaves(results) if hasattr(leaf, "dtype")]
+    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
 
 
 @dataclass(eq=False)
@@ -31,6 +33,11 @@ class Case:
     per_token: dict = field(default_factory=dict)  # Integers, as functions of the tokens' numbers.
     positive: tuple[str, ...] = ()  # The arrays that must not hold a negative number.
     is_tokenwise: bool = True  # Whether a part of the tokens gives that part of the result.
+
+    @property
+    def writes(self):
+        """Whether it is one of Ascend's operators that write in place."""
+        return self.f.__name__.endswith("_") or "out" in inspect.signature(self.f).parameters
 
     def __call__(self, /, *arrays, **changed):
         return self.f(**self.arguments(arrays) | changed)

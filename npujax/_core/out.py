@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from npujax._core import checks, native, switch
+from npujax._core.wrapped import is_wrapped, unwrapped
 
 # A `jax.Array`, a `jax.Ref` or a `numpy.ndarray`.
 Tensor = Any
@@ -21,8 +22,9 @@ def ascend_operator(f: _Operator) -> _Operator:
     """Gives a function of `compat` what holds for all of them.
 
     It writes `out` or, if its name ends in an underscore, its first argument. Any other argument
-    may be a `Ref`. A float64 NumPy array is written in float64, even with x64 off. When the call
-    returns it has finished reading its NumPy arguments, which JAX would go on reading in place.
+    may be a `Ref` or an `nnx.Param`. A float64 NumPy array is written in float64, even with x64
+    off. When the call returns it has finished reading its NumPy arguments, which JAX would go on
+    reading in place.
     """
     names = list(inspect.signature(f).parameters)
     written_name = names[0] if f.__name__.endswith("_") else "out"
@@ -35,6 +37,9 @@ def ascend_operator(f: _Operator) -> _Operator:
         def prepared(name: str, value: Any) -> Any:
             if name == written_name:
                 return value
+            if isinstance(value, list | tuple) and any(map(is_wrapped, value)):
+                value = [unwrapped(item) for item in value]
+            value = unwrapped(value)
             if is_traced:  # No wait would help: a pullback reads NumPy's memory later still.
                 value = jax.tree.map(_copy_if_numpy, value)
             return _contents(value)

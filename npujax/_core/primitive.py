@@ -183,7 +183,7 @@ def _with_more_tokens(
     in_axes: tuple[int | None, ...],
     count: int,
 ) -> Callable[..., Any]:
-    """`function`, which is tokenwise, with the new axis given to the tokens that `vmap` left out."""
+    """A tokenwise `function`, with the new axis given to the tokens that `vmap` left out."""
     assert call.is_parameter is not None
     ranks_without_axis = [
         operand.ndim if axis is None and not is_parameter else None

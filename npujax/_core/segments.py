@@ -15,9 +15,14 @@ class Segments(NamedTuple):
 
     def of(self, rows: jax.Array) -> jax.Array:
         """The segment that holds each row, or the number of segments for a row after the last."""
+        # A binary search, since `jnp.searchsorted` fails in a `shard_map` over only some mesh axes.
         ends = self.starts + self.lengths
-        found = jnp.searchsorted(ends, rows, side="right", method="scan_unrolled")
-        return found.astype(jnp.int32)
+        ended = jnp.zeros_like(rows, jnp.int32)  # So many are known to end before each row.
+        for bit in reversed(range(len(ends).bit_length())):
+            more = ended + 2**bit
+            have_ended = (more <= len(ends)) & (ends.at[more - 1].get(mode="clip") <= rows)
+            ended = jnp.where(have_ended, more, ended)
+        return ended
 
 
 def segments(lengths: jax.Array, rows: Any) -> Segments:

@@ -50,8 +50,12 @@ def automatically_sharded(f: Callable[..., Any], specs: Any, *arguments: Any) ->
     if sharding is None:
         return f(*arguments)
     shardings = jax.tree.map(partial(NamedSharding, sharding.mesh), specs)
-    axes = sharding.mesh.explicit_axes
-    return jax.sharding.auto_axes(f, axes=axes, out_sharding=shardings)(*arguments)
+    automatic = jax.sharding.auto_axes(f, axes=sharding.mesh.explicit_axes, out_sharding=shardings)
+    if sharding.mesh.manual_axes:
+        # `shard_map` gives the wrong mesh to what such code saves for its backward pass, and so
+        # nothing but the arguments may be saved.
+        automatic = jax.checkpoint(automatic)
+    return automatic(*arguments)
 
 
 def varying_axes(array: jax.Array) -> frozenset:

@@ -15,7 +15,7 @@ import npujax
 from npujax import compat
 from npujax import nnx as layers
 from tests.case import floats_of
-from tests.helpers import assert_same, f64, kernels_in, normal
+from tests.helpers import assert_near, assert_same, f64, kernels_in, normal
 from tests.ops.table import OPERATORS
 
 MODES = ["auto", "explicit", "manual"]
@@ -107,6 +107,52 @@ def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode
     assert not MOVES_DATA.search(program)
     has_kernel = name != "scaled_masked_softmax"
     assert ('custom_call_target="npujax' in program) == (mode == "manual" and has_kernel)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_shard_map_over_one_of_two_axes_is_a_vmap(mode, name):
+    op, mesh = OPERATORS[name], make_mesh(mode)
+    first, second = (op.arrays(seed, tokens=4) for seed in (0, 1))
+    integers = {key: op.arguments(first)[key] for key in op.per_token}
+    # Each of the two blocks has tokens of its own, and both share the parameters.
+    is_split = [axes.startswith("t") for axes in op.shapes.values()] + [True] * len(integers)
+    pairs = zip([*first, *integers.values()], [*second, *integers.values()], strict=True)
+    arrays = [
+        np.stack(pair) if split else pair[0] for pair, split in zip(pairs, is_split, strict=True)
+    ]
+
+    def f(*arguments):
+        given = dict(zip(integers, arguments[len(first) :], strict=True))
+        return op.floats(*arguments[: len(first)], **given)
+
+    def on_a_block(*blocks):
+        own = [a[0] if split else a for a, split in zip(blocks, is_split, strict=True)]
+        return [result[None] for result in f(*own)]
+
+    specs = tuple(P("a") if split else P() for split in is_split)
+    mapped = jax.shard_map(
+        on_a_block, mesh=mesh, in_specs=specs, out_specs=P("a"), axis_names={"a"}
+    )
+    placed = jax.device_put(arrays, [NamedSharding(mesh, spec) for spec in specs])
+    with jax.set_mesh(mesh):
+        got = jax.jit(partial(both_ways, mapped))(*placed)
+    in_axes = [0 if split else None for split in is_split]
+    expected = jax.jit(partial(both_ways, jax.vmap(f, in_axes)))(*arrays)
+    assert_near(got, jax.tree.map(f64, expected), 8)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("name", ["linear", "rms_norm", "grouped_matmul", "mhc_pre"])
+def test_a_vmap_over_a_split_batch(mode, name):
+    op = OPERATORS[name]
+    x, *parameters = op.arrays()
+    batch = normal(0, (4, *x.shape))
+    f = jax.vmap(op.floats, [0, *[None] * len(parameters)])
+    # The groups' rows are sorted across the batch, and left to itself XLA then keeps them whole.
+    result = P() if (name, mode) == ("grouped_matmul", "auto") else P(ALL)
+    program = check(mode, f, [batch, *parameters], [P(ALL), *[P()] * len(parameters)], result)
+    assert name == "grouped_matmul" or not MOVES_DATA.search(program)
 
 
 @pytest.mark.parametrize("mode", MODES)

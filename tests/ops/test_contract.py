@@ -202,7 +202,7 @@ def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
         for key, value in op.numbers.items():
             op(*arrays, **{key: value + 0.0625})
     compiled = [m for m in caplog.messages if m.startswith("Compiling") and f"[{tokens}," in m]
-    cores = [m for m in compiled if re.search(r"jit\((step|_renorm|_pre|_head|_?core)\)", m)]
+    cores = [m for m in compiled if re.search(r"jit\((step|_renorm|_?jitted_\w+)\)", m)]
     assert len(cores) == 1
 
 

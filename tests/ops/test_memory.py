@@ -137,3 +137,17 @@ def test_sinkhorn_keeps_no_iterations():
 
     x = Spec((8192, 4, 4), jnp.float32)
     assert temporaries(gradient, x, x) < 0.05
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_a_mask_or_bias_of_one_column_is_not_given_every_key(name):
+    def share(tokens):
+        def attend(column, *arrays):
+            f = partial(npujax.attention, **{name: column})
+            return with_gradients(f, arrays[0], *arrays)
+
+        column = Spec((1, 1, tokens, 1), bool if name == "mask" else jnp.float32)
+        return temporaries(attend, column, *[Spec((1, tokens, 2, 64), jnp.float32)] * 3)
+
+    assert share(32_000) < 1.1 * share(4000) + 0.01

@@ -7,10 +7,12 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.activation import formula, passes
 from npujax._ops.activation.formula import Logistic, Unit
 
 
+@takes_wrapped_arrays
 def swiglu(x: Array, axis: int = -1) -> jax.Array:
     """`a * sigmoid(a) * b`, where `a` and `b` are the first and second halves of `x`.
 
@@ -33,6 +35,7 @@ def swiglu(x: Array, axis: int = -1) -> jax.Array:
     return activate(x, Unit(formula.SILU, halved_axis("axis", axis, "x", x)))
 
 
+@takes_wrapped_arrays
 def geglu(
     x: Array, axis: int = -1, *, approximate: bool | str = True, activate_left: bool = False
 ) -> jax.Array:
@@ -64,6 +67,7 @@ def geglu(
     )
 
 
+@takes_wrapped_arrays
 def fast_gelu(x: Array) -> jax.Array:
     """`x * sigmoid(1.702 * x)`.
 

@@ -7,12 +7,14 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.adam.passes import adam_step
 from npujax._ops.adam.rule import Decay, Rule, adam_rule, adam_w_rule, bert_rule
 
 State = tuple[jax.Array, jax.Array, jax.Array]
 
 
+@takes_wrapped_arrays
 def apply_adam(
     var: Array,
     m: Array,
@@ -71,6 +73,7 @@ def apply_adam(
     return apply_rule(var, m, v, grad, rule)
 
 
+@takes_wrapped_arrays
 def bert_apply_adam(
     var: Array,
     m: Array,
@@ -135,6 +138,7 @@ def bert_apply_adam(
     return apply_rule(var, m, v, grad, rule)
 
 
+@takes_wrapped_arrays
 def apply_adam_w(
     var: Array,
     m: Array,

@@ -11,13 +11,15 @@ from jax import lax
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
 from npujax._core.products import resolve_precision
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.attention import core, dropout
 from npujax._ops.attention.formula import Inputs, logits_shape
-from npujax._ops.attention.reach import Pattern, band
+from npujax._ops.attention.spans import Pattern, band
 
 Window = int | tuple[int | None, int | None] | None
 
 
+@takes_wrapped_arrays
 def attention(
     query: Array,
     key: Array,
@@ -90,9 +92,10 @@ def attention(
     stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
     pattern = Pattern(_band(is_causal, local_window_size, align), mask, stream=stream)
     with_lse = checks.flag("return_residual", return_residual)
-    return _core(inputs, pattern, resolve_precision(None), with_lse)
+    return _jitted_attention(inputs, pattern, resolve_precision(None), with_lse)
 
 
+@takes_wrapped_arrays
 def packed_attention(
     query: Array,
     key: Array,
@@ -151,7 +154,7 @@ def packed_attention(
     stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
     pattern = Pattern(_band(is_causal, local_window_size, align), mask, of_queries, of_keys, stream)
     with_lse = checks.flag("return_residual", return_residual)
-    return _core(inputs, pattern, resolve_precision(None), with_lse)
+    return _jitted_attention(inputs, pattern, resolve_precision(None), with_lse)
 
 
 def check_heads(query: Any, key: Any, value: Any, *axes: str) -> None:
@@ -229,7 +232,9 @@ def _stream(rate: Any, key: Any, dtype: np.dtype) -> dropout.Stream | None:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _core(inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike, with_lse: bool) -> Any:
+def _jitted_attention(
+    inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike, with_lse: bool
+) -> Any:
     query, key, value = inputs.query, inputs.key, inputs.value
     if query.ndim == 3:
         batched = inputs._replace(query=query[None], key=key[None], value=value[None])

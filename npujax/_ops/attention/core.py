@@ -1,6 +1,5 @@
 """Joins attention's two passes, for checked `[B, S, N, D]` arrays. Callers put it under `jit`."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,20 +8,14 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 from jax.sharding import PartitionSpec
 
-from npujax._core.sharding import automatically_sharded, gradient_of, spec_of, vary_alike
+from npujax._core.sharding import automatically_sharded, gradient_of, spec_of, vary_alike, vary_as
 from npujax._ops.attention import formula, passes
 from npujax._ops.attention.formula import Inputs, Results
-from npujax._ops.attention.reach import Pattern, Reach, reach_of, with_every_key
+from npujax._ops.attention.spans import KeySpans, Pattern, key_spans, with_four_axes
 
 
 def attend(inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike) -> Results:
-    def results(inputs: Inputs, pattern: Pattern) -> Results:
-        reach = reach_of(pattern, inputs.query, inputs.key)
-        return _attend(precision, *vary_alike((_for_passes(inputs), reach)))
-
-    per_query = PartitionSpec(*spec_of(inputs.query)[:3])
-    specs = Results._make([per_query] * 3)
-    return automatically_sharded(results, specs, inputs, pattern)
+    return _attend(precision, *vary_alike((_for_passes(inputs), pattern)))
 
 
 def gradients(
@@ -34,15 +27,14 @@ def gradients(
 ) -> Inputs:
     """The gradient of each input from the `results` that are given, with no forward pass."""
 
-    def pulled_back(inputs: Inputs, pattern: Pattern, results: Results, dout: jax.Array) -> Inputs:
-        reach = reach_of(pattern, inputs.query, inputs.key)
-        prepared, pull = jax.vjp(lambda a: vary_alike((_for_passes(a), reach, dout))[0], inputs)
-        arguments = vary_alike((prepared, reach, results, dout, jnp.zeros_like(results.total)))
-        (gradients,) = pull(_gradients(precision, *arguments, wants_bias=inputs.bias is not None))
-        return gradients
+    def prepare(inputs: Inputs) -> Inputs:
+        prepared, *_ = vary_alike((_for_passes(inputs), pattern, results, dout))
+        return prepared
 
-    specs = jax.tree.map(lambda array: PartitionSpec(*spec_of(array)), inputs)
-    return automatically_sharded(pulled_back, specs, inputs, pattern, results, dout)
+    prepared, pull = jax.vjp(prepare, inputs)
+    arguments = vary_alike((prepared, pattern, results, dout, jnp.zeros_like(results.total)))
+    (gradients,) = pull(_gradients(precision, *arguments, wants_bias=inputs.bias is not None))
+    return gradients
 
 
 def log_sum_exp(results: Results) -> jax.Array:
@@ -52,62 +44,73 @@ def log_sum_exp(results: Results) -> jax.Array:
 
 
 def _for_passes(inputs: Inputs) -> Inputs:
-    bias, sink, keys = inputs.bias, inputs.sink, inputs.key.shape[1]
-    if bias is not None:
-        if bias.shape[-1:] != (keys,):  # Its gradient is a sum over the keys.
-            bias = bias.astype(inputs.scale.dtype)
-        bias = with_every_key(bias, keys)
-    return inputs._replace(
-        bias=bias, sink=None if sink is None else sink.astype(inputs.scale.dtype)
-    )
+    bias = None if inputs.bias is None else with_four_axes(inputs.bias)
+    sink = None if inputs.sink is None else inputs.sink.astype(inputs.scale.dtype)
+    return inputs._replace(bias=bias, sink=sink)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(precision: lax.PrecisionLike, inputs: Inputs, reach: Reach) -> Results:
-    return passes.forward(inputs, reach, precision=precision)
+def _forward(precision: lax.PrecisionLike, inputs: Inputs, pattern: Pattern) -> Results:
+    def results(inputs: Inputs, pattern: Pattern) -> Results:
+        return passes.forward(inputs, _key_spans(inputs, pattern), precision=precision)
+
+    per_query = PartitionSpec(*spec_of(inputs.query)[:3])
+    return automatically_sharded(results, Results._make([per_query] * 3), inputs, pattern)
 
 
-def _attend_and_save(precision: lax.PrecisionLike, inputs: Any, reach: Any) -> tuple[Results, Any]:
+def _key_spans(inputs: Inputs, pattern: Pattern) -> KeySpans:
+    spans = key_spans(pattern, inputs.query, inputs.key)
+    return jax.tree.map(lambda array: vary_as(array, inputs.query), spans)
+
+
+def _forward_and_save(
+    precision: lax.PrecisionLike, inputs: Any, pattern: Any
+) -> tuple[Results, Any]:
     # A constant bias is common, and its gradient would take `Sq * Sk` values for each head.
     is_bias_trained = inputs.bias is not None and inputs.bias.perturbed
-    inputs, reach = custom_vjp_primal_tree_values((inputs, reach))
-    results = passes.forward(inputs, reach, precision=precision)
-    return results, (inputs, reach, results, inputs.bias if is_bias_trained else None)
+    inputs, pattern = custom_vjp_primal_tree_values((inputs, pattern))
+    results = _forward(precision, inputs, pattern)
+    return results, (inputs, pattern, results, inputs.bias if is_bias_trained else None)
 
 
 def _pullback(precision: lax.PrecisionLike, saved: Any, grads: Results) -> tuple[Inputs, None]:
-    inputs, reach, results, trained_bias = saved
+    inputs, pattern, results, trained_bias = saved
     dout, _, dtotal = (
         zero_from_primal(result) if isinstance(grad, SymbolicZero) else grad
         for result, grad in zip(results, grads, strict=True)
     )
     dlse, wants_bias = dtotal * results.total, trained_bias is not None
-    return _gradients(precision, inputs, reach, results, dout, dlse, wants_bias=wants_bias), None
+    return _gradients(precision, inputs, pattern, results, dout, dlse, wants_bias=wants_bias), None
 
 
-_attend.defvjp(_attend_and_save, _pullback, symbolic_zeros=True)
+_attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_attend.defvjp(_forward_and_save, _pullback, symbolic_zeros=True)
 
 
 def _gradients(
     precision: lax.PrecisionLike,
     inputs: Inputs,
-    reach: Reach,
+    pattern: Pattern,
     results: Results,
     dout: jax.Array,
     dlse: jax.Array,
     *,
     wants_bias: bool,
 ) -> Inputs:
-    terms = passes.backward(
-        inputs, reach, results, dout, dlse, precision=precision, wants_dlogits=wants_bias
-    )
-    dbias = dsink = None
-    if inputs.bias is not None and wants_bias:
-        dbias = gradient_of(inputs.bias, terms.dlogits)
-    if inputs.sink is not None:
-        share = jnp.exp(inputs.sink[None, None, :] - results.largest) * formula.inverse(
-            results.total
-        )
-        dsink = gradient_of(inputs.sink, -share * terms.mean_dweight)
-    dscale = gradient_of(inputs.scale, terms.dscale)
-    return Inputs(terms.dquery, terms.dkey, terms.dvalue, dbias, dsink, dscale)
+    def summed(
+        inputs: Inputs, pattern: Pattern, results: Results, dout: jax.Array, dlse: jax.Array
+    ) -> Inputs:
+        arguments = inputs, _key_spans(inputs, pattern), results, dout, dlse
+        terms = passes.backward(*arguments, precision=precision, wants_dlogits=wants_bias)
+        dbias = dsink = None
+        if inputs.bias is not None and wants_bias:
+            dbias = gradient_of(inputs.bias, terms.dlogits)
+        if inputs.sink is not None:
+            sinks_weight = jnp.exp(inputs.sink[None, None, :] - results.largest)
+            sinks_share = sinks_weight * formula.inverse(results.total)
+            dsink = gradient_of(inputs.sink, -sinks_share * terms.mean_dweight)
+        dscale = gradient_of(inputs.scale, terms.dscale)
+        return Inputs(terms.dquery, terms.dkey, terms.dvalue, dbias, dsink, dscale)
+
+    wanted = inputs if wants_bias else inputs._replace(bias=None)
+    specs = jax.tree.map(lambda array: PartitionSpec(*spec_of(array)), wanted)
+    return automatically_sharded(summed, specs, inputs, pattern, results, dout, dlse)

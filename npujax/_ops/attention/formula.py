@@ -16,14 +16,14 @@ from jax import lax
 from npujax._core import checks
 from npujax._core.sharding import vary_as
 from npujax._ops.attention.dropout import is_kept
-from npujax._ops.attention.reach import Reach
+from npujax._ops.attention.spans import KeySpans
 
 
 class Inputs(NamedTuple):
     query: jax.Array
     key: jax.Array
     value: jax.Array
-    bias: jax.Array | None  # With four axes, and every key.
+    bias: jax.Array | None  # With four axes, of which any may be 1.
     sink: jax.Array | None
     scale: jax.Array
 
@@ -36,7 +36,7 @@ class Results(NamedTuple):
     total: jax.Array  # Of `exp(logit - largest)`, before dropout. It is 0 if there is no logit.
 
 
-class Terms(NamedTuple):
+class Gradients(NamedTuple):
     """The backward pass's results. The last three still have to be summed."""
 
     dquery: jax.Array
@@ -47,12 +47,12 @@ class Terms(NamedTuple):
     mean_dweight: jax.Array  # `[B, Sq, N]`: what each weight's gradient is measured against.
 
 
-class Form(NamedTuple):
+class BlockPlan(NamedTuple):
     block: int
     widens: bool  # A CPU multiplies float32 faster than 16 bits, and an accelerator slower.
 
 
-FOR_CPUS, FOR_ACCELERATORS = Form(block=256, widens=True), Form(block=512, widens=False)
+FOR_CPUS, FOR_ACCELERATORS = BlockPlan(block=256, widens=True), BlockPlan(block=512, widens=False)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Block:
     """Some consecutive queries, against every key. `key` and `value` are `[B, K, Sk, d]`."""
 
     inputs: Inputs
-    reach: Reach
+    spans: KeySpans
     precision: lax.PrecisionLike
     first: Any
     size: Any
@@ -110,12 +110,12 @@ class _Block:
     @cached_property
     def is_seen(self) -> jax.Array:
         """`[B or 1, N or 1, q, Sk]`. A bias of -inf hides a key, as the mask does."""
-        keys, reach = self.key_numbers(), self.reach
-        seen = (self.of_each_query(reach.begin) <= keys) & (keys < self.of_each_query(reach.end))
-        if reach.mask is not None:
-            mask = self.rows(reach.mask, 2)
-            if reach.mask_shift is not None:
-                columns = keys - self.of_each_query(reach.mask_shift)
+        keys, spans = self.key_numbers(), self.spans
+        seen = (self.of_each_query(spans.begin) <= keys) & (keys < self.of_each_query(spans.end))
+        if spans.mask is not None:
+            mask = self.rows(spans.mask, 2)
+            if spans.mask_shift is not None:
+                columns = keys - self.of_each_query(spans.mask_shift)
                 mask = jnp.take_along_axis(mask, columns, 3, mode="clip")
             seen &= mask
         if self.inputs.bias is not None:
@@ -125,8 +125,8 @@ class _Block:
     @cached_property
     def sees_a_key(self) -> jax.Array:
         """`[B or 1, q, N or 1, 1]`."""
-        if self.reach.mask is None and self.inputs.bias is None:
-            return self.rows(self.reach.begin < self.reach.end, 0)[None, :, None, None]
+        if self.spans.mask is None and self.inputs.bias is None:
+            return self.rows(self.spans.begin < self.spans.end, 0)[None, :, None, None]
         return self.is_seen.any(-1, keepdims=True).swapaxes(1, 2)
 
     def rows_without_padding(self, array: jax.Array) -> jax.Array:
@@ -142,13 +142,13 @@ class _Block:
         return jnp.where(self.is_seen, logits, -jnp.inf)
 
     def dropped_out(self, weights: jax.Array) -> jax.Array:
-        stream = self.reach.stream
+        stream = self.spans.stream
         if stream is None:
             return weights
         batch, heads = weights.shape[:2]
         head = jnp.arange(batch * heads, dtype=jnp.int32).reshape(batch, heads, 1, 1)
-        places = head * self.of_each_query(self.reach.head_stride)
-        places += self.of_each_query(self.reach.place)
+        places = head * self.of_each_query(self.spans.head_stride)
+        places += self.of_each_query(self.spans.place)
         is_weight_kept = is_kept(stream, places + self.key_numbers())
         return jnp.where(is_weight_kept, weights / stream.keep_prob, 0)
 
@@ -157,28 +157,28 @@ def _over_blocks(
     step: Callable[[_Block, Any], Any],
     state: Any,
     inputs: Inputs,
-    reach: Reach,
+    spans: KeySpans,
     precision: lax.PrecisionLike,
-    form: Form,
+    plan: BlockPlan,
 ) -> Any:
     """Passes `state` through `step(block, state)` for each block of queries."""
     # Keys past the last that is seen may be padding that holds NaN.
-    is_used = jnp.arange(inputs.key.shape[1], dtype=jnp.int32) < reach.end.max(initial=0)
+    is_used = jnp.arange(inputs.key.shape[1], dtype=jnp.int32) < spans.end.max(initial=0)
     key, value = (jnp.where(is_used[None, :, None, None], a, 0) for a in (inputs.key, inputs.value))
-    if form.widens:
+    if plan.widens:
         key, value = key.astype(inputs.scale.dtype), value.astype(inputs.scale.dtype)
     # Otherwise XLA transposes them again for each block.
     inputs = inputs._replace(key=key.swapaxes(1, 2), value=value.swapaxes(1, 2))
 
     def advance(first: Any, size: Any, state: Any) -> Any:
-        return step(_Block(inputs, reach, precision, first, size), state)
+        return step(_Block(inputs, spans, precision, first, size), state)
 
     queries = inputs.query.shape[1]
     state = jax.tree.map(lambda array: vary_as(array, inputs.query), state)
-    if not checks.is_static(queries) or queries <= form.block:
+    if not checks.is_static(queries) or queries <= plan.block:
         return advance(0, queries, state)
-    blocks, rest = divmod(queries, form.block)
-    state = lax.fori_loop(0, blocks, lambda i, s: advance(i * form.block, form.block, s), state)
+    blocks, rest = divmod(queries, plan.block)
+    state = lax.fori_loop(0, blocks, lambda i, s: advance(i * plan.block, plan.block, s), state)
     return advance(queries - rest, rest, state) if rest else state
 
 
@@ -193,7 +193,7 @@ def inverse(total: jax.Array) -> jax.Array:
 
 
 def attention_forward(
-    inputs: Inputs, reach: Reach, *, precision: lax.PrecisionLike, form: Form = FOR_CPUS
+    inputs: Inputs, spans: KeySpans, *, precision: lax.PrecisionLike, plan: BlockPlan = FOR_CPUS
 ) -> Results:
     query, _, value, _, sink, scale = inputs
 
@@ -213,26 +213,26 @@ def attention_forward(
 
     per_query = jnp.zeros(query.shape[:3], scale.dtype)
     out = jnp.zeros((*query.shape[:3], value.shape[3]), query.dtype)
-    return _over_blocks(step, Results(out, per_query, per_query), inputs, reach, precision, form)
+    return _over_blocks(step, Results(out, per_query, per_query), inputs, spans, precision, plan)
 
 
 def attention_backward(
     inputs: Inputs,
-    reach: Reach,
+    spans: KeySpans,
     results: Results,
     dout: jax.Array,
     dlse: jax.Array,
     *,
     precision: lax.PrecisionLike,
     wants_dlogits: bool,
-    form: Form = FOR_CPUS,
-) -> Terms:
+    plan: BlockPlan = FOR_CPUS,
+) -> Gradients:
     """`results` may be those of more keys than `inputs` has, as in ring attention."""
     query, key, value, _, _, scale = inputs
     dtype = scale.dtype
     largest = jnp.maximum(results.largest, jnp.finfo(dtype).min)
 
-    def step(block: _Block, terms: Terms) -> Terms:
+    def step(block: _Block, gradients: Gradients) -> Gradients:
         weights = jnp.exp(block.logits() - _by_head(block.rows(largest)))
         weights *= _by_head(inverse(block.rows(results.total)))
         queries, outs, douts = map(block.rows_without_padding, (query, results.out, dout))
@@ -242,16 +242,18 @@ def attention_backward(
         mean_for_logits = jnp.where(block.sees_a_key[..., 0], mean, 0)
         dlogits = weights * (dweights - _by_head(mean_for_logits))
         unscaled = block.over_keys(dlogits, block.inputs.key)
-        return Terms(
-            dquery=block.written(terms.dquery, scale * unscaled),
-            dkey=terms.dkey + scale * block.over_queries(dlogits, queries),
-            dvalue=terms.dvalue + block.over_queries(block.dropped_out(weights), douts),
-            dlogits=None if terms.dlogits is None else block.written(terms.dlogits, dlogits, 2),
-            dscale=block.written(terms.dscale, jnp.sum(queries.astype(dtype) * unscaled, -1)),
-            mean_dweight=block.written(terms.mean_dweight, mean),
+        return Gradients(
+            dquery=block.written(gradients.dquery, scale * unscaled),
+            dkey=gradients.dkey + scale * block.over_queries(dlogits, queries),
+            dvalue=gradients.dvalue + block.over_queries(block.dropped_out(weights), douts),
+            dlogits=None
+            if gradients.dlogits is None
+            else block.written(gradients.dlogits, dlogits, 2),
+            dscale=block.written(gradients.dscale, jnp.sum(queries.astype(dtype) * unscaled, -1)),
+            mean_dweight=block.written(gradients.mean_dweight, mean),
         )
 
-    zeros = Terms(
+    zeros = Gradients(
         dquery=jnp.zeros_like(query),
         dkey=jnp.zeros_like(key.swapaxes(1, 2), dtype),
         dvalue=jnp.zeros_like(value.swapaxes(1, 2), dtype),
@@ -259,9 +261,11 @@ def attention_backward(
         dscale=jnp.zeros_like(dlse),
         mean_dweight=jnp.zeros_like(dlse),
     )
-    terms = _over_blocks(step, zeros, inputs, reach, precision, form)
-    dkey, dvalue = (sums.swapaxes(1, 2).astype(key.dtype) for sums in (terms.dkey, terms.dvalue))
-    return terms._replace(dkey=dkey, dvalue=dvalue)
+    gradients = _over_blocks(step, zeros, inputs, spans, precision, plan)
+    dkey, dvalue = (
+        sums.swapaxes(1, 2).astype(key.dtype) for sums in (gradients.dkey, gradients.dvalue)
+    )
+    return gradients._replace(dkey=dkey, dvalue=dvalue)
 
 
 def logits_shape(query: Any, key: Any) -> tuple[int, ...]:

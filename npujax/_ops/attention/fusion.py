@@ -19,7 +19,7 @@ from npujax._core.products import resolve_precision
 from npujax._ops.attention import api, core, dropout
 from npujax._ops.attention.formula import Inputs, Results, logits_shape
 from npujax._ops.attention.layout import Layout, layout_of
-from npujax._ops.attention.reach import Pattern, band
+from npujax._ops.attention.spans import Pattern, band
 
 COMPRESSED_MASK = 2048, 2048
 Given = Mapping[str, Any]

@@ -11,54 +11,54 @@ from npujax._core.dispatch import Pass
 from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
 from npujax._core.native import Run
 from npujax._ops.attention import formula
-from npujax._ops.attention.formula import FOR_ACCELERATORS, Inputs, Results, Terms
-from npujax._ops.attention.reach import Reach
+from npujax._ops.attention.formula import FOR_ACCELERATORS, Gradients, Inputs, Results
+from npujax._ops.attention.spans import KeySpans
 
 
-def _arrays(inputs: Inputs, reach: Reach) -> dict[str, Any]:
+def _arrays(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
     arrays = inputs._asdict()
-    arrays |= {name: getattr(reach, name) for name in ("begin", "end", "mask", "mask_shift")}
-    if stream := reach.stream:
+    arrays |= {name: getattr(spans, name) for name in ("begin", "end", "mask", "mask_shift")}
+    if stream := spans.stream:
         arrays |= {"stream_key": stream.key, "threshold": stream.threshold}
         arrays |= {"keep_prob": stream.keep_prob}
-        arrays |= {"head_stride": reach.head_stride, "place": reach.place}
+        arrays |= {"head_stride": spans.head_stride, "place": spans.place}
     else:
         arrays |= dict.fromkeys(["stream_key", "head_stride", "place"])
     return arrays
 
 
-def _sizes(inputs: Inputs, reach: Reach) -> dict[str, Any]:
+def _sizes(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
     batch, queries, heads, width = inputs.query.shape
     _, keys, key_heads, value_width = inputs.value.shape
     sizes = {"batch": batch, "queries": queries, "heads": heads, "width": width}
     sizes |= {"keys": keys, "key_heads": key_heads, "value_width": value_width}
-    for name, array in (("bias", inputs.bias), ("mask", reach.mask)):
+    for name, array in (("bias", inputs.bias), ("mask", spans.mask)):
         shape = (1, 1, 1, keys) if array is None else array.shape
         sizes |= {f"{name}_{axis}": size for axis, size in enumerate(shape)}
     return sizes
 
 
-def _forward_kernel(run: Run, inputs: Inputs, reach: Reach, *, precision: Any) -> Results:
+def _forward_kernel(run: Run, inputs: Inputs, spans: KeySpans, *, precision: Any) -> Results:
     per_query = ShapeDtypeStruct(inputs.query.shape[:3], inputs.scale.dtype)
     out = ShapeDtypeStruct((*per_query.shape, inputs.value.shape[3]), inputs.query.dtype)
     results = {"out": out, "largest": per_query, "total": per_query}
-    arrays, sizes = _arrays(inputs, reach), _sizes(inputs, reach)
+    arrays, sizes = _arrays(inputs, spans), _sizes(inputs, spans)
     return Results(*run("attention_forward", inputs=arrays, results=results, **sizes))
 
 
 def _backward_kernel(
     run: Run,
     inputs: Inputs,
-    reach: Reach,
+    spans: KeySpans,
     results: Results,
     dout: jax.Array,
     dlse: jax.Array,
     *,
     precision: Any,
     wants_dlogits: bool,
-) -> Terms:
+) -> Gradients:
     logits = ShapeDtypeStruct(formula.logits_shape(inputs.query, inputs.key), dlse.dtype)
-    terms = {
+    gradients = {
         "dquery": inputs.query,
         "dkey": inputs.key,
         "dvalue": inputs.value,
@@ -66,8 +66,10 @@ def _backward_kernel(
         "dscale": dlse,
         "mean_dweight": dlse,
     }
-    arrays = _arrays(inputs, reach) | results._asdict() | {"dout": dout, "dlse": dlse}
-    return Terms(*run("attention_backward", inputs=arrays, results=terms, **_sizes(inputs, reach)))
+    arrays = _arrays(inputs, spans) | results._asdict() | {"dout": dout, "dlse": dlse}
+    return Gradients(
+        *run("attention_backward", inputs=arrays, results=gradients, **_sizes(inputs, spans))
+    )
 
 
 # Dropout bits that a caller supplies are uint8, and are left to the formula.
@@ -77,7 +79,7 @@ forward = Pass(
     formula.attention_forward,
     [
         cpu_kernel(_forward_kernel, _DTYPES),
-        for_accelerators(partial(formula.attention_forward, form=FOR_ACCELERATORS)),
+        for_accelerators(partial(formula.attention_forward, plan=FOR_ACCELERATORS)),
     ],
     is_product=True,
 )
@@ -85,6 +87,6 @@ backward = Pass(
     formula.attention_backward,
     [
         cpu_kernel(_backward_kernel, _DTYPES),
-        for_accelerators(partial(formula.attention_backward, form=FOR_ACCELERATORS)),
+        for_accelerators(partial(formula.attention_backward, plan=FOR_ACCELERATORS)),
     ],
 )

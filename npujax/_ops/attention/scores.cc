@@ -6,10 +6,17 @@ namespace {
 // What is added to a column's logits for `count` keys: the bias, or -inf where the mask hides.
 INLINE Vec Addend(const Problem& problem, const Column& column, int64_t first_key, int64_t count) {
   using Flags = uint8_t __attribute__((vector_size(kLanes)));
-  const Array &bias = problem.bias.array, &mask = problem.mask.array;
-  const Vec addend = bias.data ? Load(bias, column.bias_row + first_key, count) : Vec{};
-  if (!mask.data) return addend;
-  const auto shown = ReadLanes<Flags>(mask.As<uint8_t>() + (column.mask_row + first_key), count);
+  const Broadcast &bias = problem.bias, &mask = problem.mask;
+  Vec addend{};
+  if (bias.array.data && bias.HasOneColumn()) {
+    addend = Splat(Load(bias.array, column.bias_row, 1)[0]);
+  } else if (bias.array.data) {
+    addend = Load(bias.array, column.bias_row + first_key, count);
+  }
+  if (!mask.array.data) return addend;
+  const uint8_t* flags = mask.array.As<uint8_t>();
+  if (mask.HasOneColumn()) return flags[column.mask_row] ? addend : Splat(-kInfinity);
+  const auto shown = ReadLanes<Flags>(flags + (column.mask_row + first_key), count);
   return __builtin_convertvector(shown, Ints) != 0 ? addend : Splat(-kInfinity);
 }
 
@@ -68,8 +75,9 @@ Problem::Problem(const Call& call)
 Column Problem::ColumnOf(int64_t pair, int64_t index) const {
   const int64_t group = heads / key_heads, element = pair / key_heads;
   const int64_t position = index / group, head = pair % key_heads * group + index % group;
-  const int64_t shift = mask_shift ? mask_shift[position] : 0;
-  const Span in_arrays = Span{0, keys}.Within({shift, shift + mask.shape[3]});
+  const int64_t shift = mask_shift && !mask.HasOneColumn() ? mask_shift[position] : 0;
+  const int64_t mask_keys = mask.HasOneColumn() ? keys : mask.shape[3];
+  const Span in_arrays = Span{0, keys}.Within({shift, shift + mask_keys});
   const Span seen = in_arrays.Within({begin[position], end[position]});
   Column column{element, head, position, (element * queries + position) * heads + head, seen, 0, 0};
   if (!bias.array.data && !mask.array.data) return column;

@@ -39,16 +39,17 @@ struct Run {
   Span columns, keys;
 };
 
-// A bias or a mask: `[B or 1, N or 1, Sq or 1, columns]`.
+// A bias or a mask: `[B or 1, N or 1, Sq or 1, columns]`. A single column serves every key.
 struct Broadcast {
   Broadcast(const Call& call, const std::string& name);
   int64_t RowStart(const Column& column) const;
+  bool HasOneColumn() const { return shape[3] == 1; }
 
   Array array;
   int64_t shape[4];
 };
 
-// The arrays of `Inputs` and `Reach`, and their sizes.
+// The arrays of `Inputs` and `KeySpans`, and their sizes.
 struct Problem {
   explicit Problem(const Call& call);
 

@@ -3,18 +3,25 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices
+from npujax._core.parameters import with_shared_parameters
 from npujax._core.products import resolve_precision
+from npujax._core.segments import Segments, segments
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.grouped import formula, passes
 
+_Rows = tuple[jax.Array, jax.Array]  # `lhs` and the groups' sizes.
+_Weights = tuple[jax.Array, jax.Array | None]  # `rhs` and the bias.
 _Inputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
+@takes_wrapped_arrays
 def grouped_matmul(
     lhs: Array,
     rhs: Array,
@@ -58,7 +65,7 @@ def grouped_matmul(
     if bias is not None:
         checks.floats(bias=bias)
         checks.shape("bias", bias, (groups, columns), "[G, N]", rhs=rhs)
-    return _core(lhs, rhs, sizes, bias, resolve_precision(precision))
+    return _jitted_grouped_matmul(lhs, rhs, sizes, bias, resolve_precision(precision))
 
 
 @jax.jit
@@ -69,7 +76,7 @@ def outer(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=4)
-def _core(
+def _jitted_grouped_matmul(
     lhs: jax.Array,
     rhs: jax.Array,
     sizes: jax.Array,
@@ -78,9 +85,43 @@ def _core(
 ) -> jax.Array:
     if bias is not None:
         bias = bias.astype(checks.compute_dtype(lhs, bias))
+    return _with_shared_weights(precision, (lhs, sizes), (rhs, bias))
+
+
+def _with_shared_weights(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) -> jax.Array:
+    of_one, of_a_batch = partial(_of_one, precision), partial(_of_a_batch, precision)
+    return with_shared_parameters(of_one, rows, weights, of_a_batch)
+
+
+def _of_one(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) -> jax.Array:
+    (lhs, sizes), (rhs, bias) = rows, weights
     spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:1], spec_of(rhs)[2]))
     inputs = vary_alike((lhs, rhs, sizes, bias))
     return automatically_sharded(partial(_grouped, precision), spec, inputs)
+
+
+def _of_a_batch(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) -> jax.Array:
+    """For `[B, M, K]` rows and `[B, G]` sizes: one product, of all the rows sorted by group."""
+
+    def sorted_product(rows: _Rows, weights: _Weights) -> jax.Array:
+        lhs, sizes = rows
+        batch, row_count, _ = lhs.shape
+        row_numbers = jnp.arange(row_count, dtype=jnp.int32)
+        groups = jax.vmap(lambda sizes: segments(sizes, row_count))(sizes)
+        group_of_row = jax.vmap(Segments.of, (0, None))(groups, row_numbers)
+        order = jnp.argsort(group_of_row.ravel())
+        all_rows = _reordered(lax.collapse(lhs, 0, 2), order)
+        all_sizes = groups.lengths.sum(0, dtype=jnp.int32)
+        out = _with_shared_weights(precision, (all_rows, all_sizes), weights)
+        return _reordered(out, jnp.argsort(order)).reshape(batch, row_count, out.shape[1])
+
+    (lhs, _), (rhs, _) = rows, weights
+    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:2], spec_of(rhs)[2]))
+    return automatically_sharded(sorted_product, spec, rows, weights)
+
+
+def _reordered(matrix: jax.Array, order: jax.Array) -> jax.Array:
+    return matrix.at[order].get(mode="promise_in_bounds", unique_indices=True)
 
 
 def _forward(precision: lax.PrecisionLike, inputs: _Inputs) -> jax.Array:

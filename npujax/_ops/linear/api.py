@@ -1,5 +1,6 @@
 """`linear`: a matrix product and a bias, rounded once."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,12 +9,15 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from npujax._core import checks
 from npujax._core.checks import Array
+from npujax._core.parameters import with_shared_parameters
 from npujax._core.products import Axes, resolve_precision
 from npujax._core.sharding import append_axis_spec, gradient_of, spec_of, varying_axes
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.linear.formula import Operands, Product
 from npujax._ops.linear.passes import multiply
 
 
+@takes_wrapped_arrays
 def linear(
     x: Array, weight: Array, bias: Array | None = None, *, precision: lax.PrecisionLike = None
 ) -> jax.Array:
@@ -39,12 +43,12 @@ def linear(
         Array([11.5], dtype=float32)
     """
     check_inputs("x", x, weight, bias)
-    return _core(x, weight, bias, resolve_precision(precision))
+    return _jitted_linear(x, weight, bias, resolve_precision(precision))
 
 
 def linear_backward(grad: Array, x: Array, weight: Array) -> tuple[jax.Array, jax.Array]:
     """The gradients of `x` and `weight`, from checked arrays, with no forward pass."""
-    return _core_backward(resolve_precision(None), grad, x, weight)
+    return _jitted_gradients(resolve_precision(None), grad, x, weight)
 
 
 def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None:
@@ -117,5 +121,14 @@ def _gradients(
 
 _linear = jax.custom_vjp(_forward, nondiff_argnums=(3,))
 _linear.defvjp(_forward_and_save, _pullback, symbolic_zeros=True)
-_core = jax.jit(_linear, static_argnums=3)
-_core_backward = jax.jit(_gradients, static_argnums=0)
+_jitted_gradients = jax.jit(_gradients, static_argnums=0)
+
+
+@partial(jax.jit, static_argnums=3)
+def _jitted_linear(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
+) -> jax.Array:
+    def of_tokens(x: jax.Array, parameters: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+        return _linear(x, *parameters, precision)
+
+    return with_shared_parameters(of_tokens, x, (weight, bias))

@@ -1,19 +1,23 @@
 """`cross_entropy`, as PyTorch defines it."""
 
+import operator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
-from npujax._core.sharding import explicit_out_sharding, spec_of, vary_alike
+from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.loss import formula, passes
 from npujax._ops.loss.formula import Losses
 
 
+@takes_wrapped_arrays
 def cross_entropy(
     logits: Array,
     labels: Indices,
@@ -52,7 +56,9 @@ def cross_entropy(
         [0.288 0.   ]
     """
     names = "logits", "labels"
-    return core(*checked(names, logits, labels, weight, ignore_index, label_smoothing, reduction))
+    return jitted_cross_entropy(
+        *checked(names, logits, labels, weight, ignore_index, label_smoothing, reduction)
+    )
 
 
 def checked(
@@ -64,7 +70,7 @@ def checked(
     label_smoothing: Number,
     reduction: str,
 ) -> tuple:
-    """The arguments of `core`. `names` are the caller's for the first two."""
+    """The arguments of `jitted_cross_entropy`. `names` are the caller's for the first two."""
     logits_name, labels_name = names
     checks.floats(**{logits_name: logits})
     checks.rank(logits_name, logits, "...", "C")
@@ -96,7 +102,7 @@ def checked(
 
 
 @partial(jax.jit, static_argnums=5)
-def core(
+def jitted_cross_entropy(
     logits: jax.Array,
     labels: jax.Array,
     weight: jax.Array | None,
@@ -111,8 +117,8 @@ def core(
     if weight is None or classes == 0:
         weight, label_weight = jnp.ones(classes, dtype), jnp.ones_like(labels, dtype)
     else:
-        weight, sharding = weight.astype(dtype), explicit_out_sharding(spec_of(labels), labels)
-        label_weight = weight.at[labels].get(out_sharding=sharding)
+        weight, spec = weight.astype(dtype), PartitionSpec(*spec_of(labels))
+        label_weight = automatically_sharded(operator.getitem, spec, weight, labels)
     label_weight = jnp.where(labels >= 0, label_weight, 0)
 
     of_label, of_all = _losses(*vary_alike((logits, labels, weight)))

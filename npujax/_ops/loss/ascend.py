@@ -61,7 +61,7 @@ def npu_cross_entropy_loss(
 
 @partial(jax.jit, static_argnums=5)
 def _results(logits: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
-    loss = jnp.atleast_1d(api.core(logits, *arguments))
+    loss = jnp.atleast_1d(api.jitted_cross_entropy(logits, *arguments))
     log_prob = jax.nn.log_softmax(logits.astype(checks.compute_dtype(logits)))
     empty = jnp.zeros(0, logits.dtype)
     return loss.astype(logits.dtype), log_prob.astype(logits.dtype), empty, empty

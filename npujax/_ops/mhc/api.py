@@ -6,11 +6,14 @@ import numpy as np
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
+from npujax._core.parameters import with_shared_parameters
 from npujax._core.sharding import broadcast_param_like, spec_of, with_spec
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.mhc import formula, gradients
 from npujax._ops.mhc.formula import Gates, PreResults
 
 
+@takes_wrapped_arrays
 def mhc_pre(
     x: Array,
     phi: Array,
@@ -63,9 +66,10 @@ def mhc_pre(
         [3.] [1. 1.] (2, 2)
     """
     epsilons = check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
-    return _pre(x, phi, alpha, bias, gamma, epsilons)
+    return _jitted_mhc_pre(x, phi, alpha, bias, gamma, epsilons)
 
 
+@takes_wrapped_arrays
 def mhc_head(
     x: Array,
     phi: Array,
@@ -99,9 +103,10 @@ def mhc_head(
         [3.]
     """
     epsilons = check_pre_types(x, phi, alpha, bias, gamma, norm_eps, hc_eps)
-    return _head(x, phi, alpha, bias, gamma, epsilons)
+    return _jitted_mhc_head(x, phi, alpha, bias, gamma, epsilons)
 
 
+@takes_wrapped_arrays
 def mhc_post(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> jax.Array:
     """The last third of a hyper-connection: mixes the streams, and adds the sublayer's result.
 
@@ -130,7 +135,7 @@ def mhc_post(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> jax.
                [201.]], dtype=float32)
     """
     check_post_types(x, h_res, h_out, h_post)
-    return _post(x, h_res, h_out, h_post)
+    return _jitted_mhc_post(x, h_res, h_out, h_post)
 
 
 def check_post_types(x: Array, h_res: Array | None, h_out: Array, h_post: Array) -> None:
@@ -218,7 +223,13 @@ def pre_in_full(
     norm_eps, hc_eps = jnp.unstack(epsilons)
     gates = Gates(weight, scale, bias.astype(epsilons.dtype), norm_eps, hc_eps)
     rough_mix = _mix_in_hf32(x, phi, alpha, gamma, epsilons.dtype) if in_hf32 else None
-    return gradients.pre(x, gates, rough_mix, len(alpha))
+    groups = len(alpha)
+
+    def of_tokens(tokens: tuple[jax.Array, jax.Array | None], gates: Gates) -> PreResults:
+        x, rough_mix = tokens
+        return gradients.pre(x, gates, rough_mix, groups)
+
+    return with_shared_parameters(of_tokens, (x, rough_mix), gates)
 
 
 def _mix_in_hf32(
@@ -237,7 +248,7 @@ def _mix_in_hf32(
 
 
 @jax.jit
-def _pre(
+def _jitted_mhc_pre(
     x: jax.Array,
     phi: jax.Array,
     alpha: jax.Array,
@@ -250,7 +261,7 @@ def _pre(
 
 
 @jax.jit
-def _head(
+def _jitted_mhc_head(
     x: jax.Array,
     phi: jax.Array,
     alpha: jax.Array,
@@ -262,7 +273,9 @@ def _head(
 
 
 @jax.jit
-def _post(x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array) -> jax.Array:
+def _jitted_mhc_post(
+    x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array
+) -> jax.Array:
     check_post_shapes(x, h_res, h_out, h_post)
     dtype = checks.compute_dtype(x, h_res, h_post)
     h_res = None if h_res is None else h_res.astype(dtype)

@@ -10,9 +10,11 @@ from jax.sharding import PartitionSpec
 from npujax._core import checks
 from npujax._core.checks import Array, Indices
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.moe import passes
 
 
+@takes_wrapped_arrays
 def moe_permute(
     tokens: Array, expert_ids: Indices, num_experts: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -47,6 +49,7 @@ def moe_permute(
     return permute(tokens, ids, checks.count("num_experts", num_experts))
 
 
+@takes_wrapped_arrays
 def moe_unpermute(permuted: Array, positions: Indices, probs: Array | None = None) -> jax.Array:
     """For each token, the sum over its copies of `probs * permuted[positions]`.
 

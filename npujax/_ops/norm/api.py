@@ -7,11 +7,14 @@ import jax.numpy as jnp
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
+from npujax._core.parameters import with_shared_parameters
 from npujax._core.sharding import gradient_of, vary_alike
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.norm import passes
 from npujax._ops.norm.formula import Results
 
 
+@takes_wrapped_arrays
 def rms_norm(x: Array, gamma: Array, *, epsilon: Number = 1e-6) -> jax.Array:
     """`x * rsqrt(mean(x * x) + epsilon) * gamma`, rounded once.
 
@@ -39,6 +42,7 @@ def rms_norm(x: Array, gamma: Array, *, epsilon: Number = 1e-6) -> jax.Array:
     return normalize("x", x, None, gamma, epsilon).y
 
 
+@takes_wrapped_arrays
 def add_rms_norm(
     x: Array, residual: Array, gamma: Array, *, epsilon: Number = 1e-6
 ) -> tuple[jax.Array, jax.Array]:
@@ -72,7 +76,7 @@ def normalize(name: str, x: Array, residual: Array | None, gamma: Array, epsilon
     """The `Results`. `name` is what the caller calls `x`, and `residual` is already checked."""
     check_inputs(name, x, gamma)
     epsilon = checks.narrow(checks.number("epsilon", epsilon), checks.compute_dtype(x, gamma))
-    return _core(x, residual, gamma, epsilon)
+    return _jitted_rms_norm(x, residual, gamma, epsilon)
 
 
 def check_inputs(name: str, x: Array, gamma: Array) -> None:
@@ -120,7 +124,10 @@ _norm.defvjp(_norm_and_save, _norm_pullback)
 
 
 @jax.jit
-def _core(
+def _jitted_rms_norm(
     x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
 ) -> Results:
-    return _norm(*vary_alike((x, residual, gamma.astype(epsilon.dtype), epsilon)))
+    def of_tokens(tokens: tuple, parameters: tuple) -> Results:
+        return _norm(*vary_alike((*tokens, *parameters)))
+
+    return with_shared_parameters(of_tokens, (x, residual), (gamma.astype(epsilon.dtype), epsilon))

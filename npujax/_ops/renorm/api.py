@@ -8,10 +8,12 @@ import jax
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
 from npujax._core.sharding import vary_as, with_spec
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.renorm.formula import row_numbers
 from npujax._ops.renorm.passes import renorm
 
 
+@takes_wrapped_arrays
 def embedding_renorm(
     weight: Array, indices: Indices, max_norm: Number, norm_type: float = 2.0
 ) -> jax.Array:
@@ -44,7 +46,7 @@ def embedding_renorm(
          [6.  8. ]]
     """
     check_table("weight", weight)
-    return _core(
+    return _jitted_embedding_renorm(
         weight,
         checks.indices(indices, weight.shape[0]),
         checks.narrow(checks.number("max_norm", max_norm), checks.compute_dtype(weight)),
@@ -76,4 +78,4 @@ def _pass_through(norm_type: float, primals: Any, tangents: Any) -> tuple[jax.Ar
     return _renorm(weight, indices, max_norm, norm_type), weight_tangent
 
 
-_core = jax.jit(_renorm, static_argnums=3)
+_jitted_embedding_renorm = jax.jit(_renorm, static_argnums=3)

@@ -1,5 +1,6 @@
 """`rotary_mul`: the rotary position embedding."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,9 +8,11 @@ import jax
 from npujax._core import checks
 from npujax._core.checks import Array
 from npujax._core.sharding import vary_as
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.rotary import formula, passes
 
 
+@takes_wrapped_arrays
 def rotary_mul(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> jax.Array:
     """`x * cos + turn(x) * sin`, where `turn` makes `(-b, a)` of each pair `(a, b)`.
 
@@ -34,7 +37,7 @@ def rotary_mul(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -
         [-3. -4.  1.  2.]
     """
     check_inputs(x=x, cos=cos, sin=sin)
-    return core(x, cos, sin, checks.flag("interleaved", interleaved))
+    return jitted_rotary_mul(x, cos, sin, checks.flag("interleaved", interleaved))
 
 
 def check_inputs(**arrays: Any) -> None:
@@ -76,8 +79,6 @@ _rotary = jax.custom_vjp(_forward, nondiff_argnums=(3,))
 _rotary.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
 
 
-def _rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
+@partial(jax.jit, static_argnums=3)
+def jitted_rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
     return _rotary(vary_as(x, cos, sin), cos, sin, interleaved)
-
-
-core = jax.jit(_rotary_mul, static_argnums=3)

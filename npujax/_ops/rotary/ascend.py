@@ -54,7 +54,7 @@ def npu_rotary_mul(
 def _with_rounded_tables(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> Any:
     # Without the barrier XLA may skip the rounding, where the formula widens them again.
     tables = lax.optimization_barrier((cos.astype(x.dtype), sin.astype(x.dtype)))
-    return api.core(x, *tables, interleaved)
+    return api.jitted_rotary_mul(x, *tables, interleaved)
 
 
 def _limits(self: Any, r1: Any, r2: Any, **_: Any) -> None:

@@ -8,12 +8,14 @@ import jax
 from npujax._core import checks
 from npujax._core.checks import Array, Number
 from npujax._core.sharding import gradient_of
+from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.sinkhorn import formula, passes
 
 # Far past convergence. The backward pass keeps two vectors for each iteration of each token.
 MOST_ITERATIONS = 100_000
 
 
+@takes_wrapped_arrays
 def mhc_sinkhorn(x: Array, *, eps: Number = 1e-6, num_iters: int = 20) -> jax.Array:
     """Sinkhorn's iteration, which makes logits into a doubly stochastic matrix.
 
@@ -41,7 +43,7 @@ def mhc_sinkhorn(x: Array, *, eps: Number = 1e-6, num_iters: int = 20) -> jax.Ar
         [[0.75 0.25]
          [0.25 0.75]]
     """
-    return _core(*_checked(x, eps, num_iters))
+    return _jitted_mhc_sinkhorn(*_checked(x, eps, num_iters))
 
 
 def mhc_sinkhorn_steps(x: Array, eps: Number, num_iters: int) -> tuple[jax.Array, jax.Array]:
@@ -75,7 +77,7 @@ _sinkhorn.defvjp(_forward_and_save, _backward)
 
 
 @partial(jax.jit, static_argnums=2)
-def _core(x: jax.Array, eps: jax.Array, num_iters: int) -> jax.Array:
+def _jitted_mhc_sinkhorn(x: jax.Array, eps: jax.Array, num_iters: int) -> jax.Array:
     # Inside `jit` these cost nothing after the first call with a shape.
     checks.rank("x", x, "...", "n", "n")
     checks.shape("x", x, (*x.shape[:-1], x.shape[-2]), "[..., n, n]")

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from npujax._core import checks
 from npujax._core.checks import Array, Number
 from npujax._core.sharding import broadcast_param_like
+from npujax._core.wrapped import takes_wrapped_arrays
 
 HIDDEN_LOGIT = -10000
 
 
+@takes_wrapped_arrays
 def scaled_masked_softmax(
     x: Array, mask: Array | None = None, *, scale: Number = 1.0, is_causal: bool = False
 ) -> jax.Array:
@@ -38,7 +40,7 @@ def scaled_masked_softmax(
          [0.5 0.5]]
     """
     is_causal = checks.flag("is_causal", is_causal)
-    return core(*checked(x, mask, scale, "is_causal" if is_causal else None), is_causal)
+    return jitted_softmax(*checked(x, mask, scale, "is_causal" if is_causal else None), is_causal)
 
 
 def checked(x: Array, mask: Array | None, scale: Number, causal_name: str | None) -> tuple:
@@ -55,7 +57,7 @@ def checked(x: Array, mask: Array | None, scale: Number, causal_name: str | None
 
 @partial(jax.jit, static_argnums=3)
 @jax.named_scope("npujax.scaled_masked_softmax")
-def core(x: jax.Array, mask: jax.Array | None, scale: jax.Array, is_causal: bool) -> Any:
+def jitted_softmax(x: jax.Array, mask: jax.Array | None, scale: jax.Array, is_causal: bool) -> Any:
     logits = scale * x.astype(scale.dtype)
     triangle = jnp.tri(x.shape[-1], dtype=bool) if is_causal else None
     for shown in (mask, triangle):

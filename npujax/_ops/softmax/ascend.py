@@ -39,10 +39,10 @@ def npu_scaled_masked_softmax(
     """
     x, mask = read(x, mask)
     if checks.flag("fixed_triu_mask", fixed_triu_mask):
-        return api.core(*api.checked(x, None, scale, "fixed_triu_mask"), True)
+        return api.jitted_softmax(*api.checked(x, None, scale, "fixed_triu_mask"), True)
     checks.booleans("mask", mask)
     x, hidden, scale = api.checked(x, mask, scale, None)
-    return api.core(x, ~hidden, scale, False)
+    return api.jitted_softmax(x, ~hidden, scale, False)
 
 
 def _limits(x: Any, **_: Any) -> None:

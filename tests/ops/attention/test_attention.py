@@ -357,3 +357,11 @@ def test_16384_tokens_and_their_gradients_fit_in_a_gigabyte():
     assert done.returncode == 0, done.stderr
     last_weight, peak_kibibytes = map(float, done.stdout.split())
     assert last_weight == pytest.approx(1, rel=1e-3) and peak_kibibytes * 1024 < 1e9
+
+
+@pytest.mark.usefixtures("any_form")
+def test_a_mask_and_a_bias_of_one_column_serve_every_key():
+    mask = normal(7, (2, 1, 21, 1)) > -1
+    seen = mask & in_window(21, 130, right=100)
+    f = partial(npujax.attention, mask=mask, local_window_size=(None, 100))
+    check(f, inputs((2,), 21, 130), seen, (4, 21, 1))

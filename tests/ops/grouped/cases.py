@@ -11,7 +11,7 @@ def grouped_matmul(precision=None, **arguments):
 
 def npu_grouped_matmul(x, weight, bias, **options):
     """Each array as the list of one that the operator takes."""
-    x, weight, bias = ([a] if isinstance(a, np.ndarray) else a for a in (x, weight, bias))
+    x, weight, bias = ([a] if hasattr(a, "shape") else a for a in (x, weight, bias))
     return compat.npu_grouped_matmul(x, weight, bias=bias, **options)
 
 

@@ -29,7 +29,7 @@ def band(left: int | None, right: int | None, bottom_right: bool) -> np.ndarray:
     return np.array([*(min(max(s, -UNBOUNDED), UNBOUNDED) for s in sides), bottom_right], np.int32)
 
 
-class Reach(NamedTuple):
+class KeySpans(NamedTuple):
     """Query `i` sees key `j` if `begin[i] <= j < end[i]` and `mask[b, h, i, j - mask_shift[i]]`.
 
     Their weight's place in dropout's stream is `(b * N + h) * head_stride[i] + place[i] + j`.
@@ -44,7 +44,7 @@ class Reach(NamedTuple):
     place: jax.Array
 
 
-def reach_of(pattern: Pattern, query: jax.Array, key: jax.Array) -> Reach:
+def key_spans(pattern: Pattern, query: jax.Array, key: jax.Array) -> KeySpans:
     _, queries, heads, _ = query.shape
     keys = key.shape[1]
     if pattern.query_lengths is not None:
@@ -55,14 +55,14 @@ def reach_of(pattern: Pattern, query: jax.Array, key: jax.Array) -> Reach:
     begin, end = _span(pattern.band, row, query_count, key_count)
     if pattern.counts is not None:
         end = jnp.where(row < query_count, end, begin)
-    mask = None if pattern.mask is None else with_every_key(pattern.mask, keys)
-    return Reach(begin, end, mask, None, pattern.stream, query_count * key_count, row * key_count)
+    mask = None if pattern.mask is None else with_four_axes(pattern.mask)
+    return KeySpans(
+        begin, end, mask, None, pattern.stream, query_count * key_count, row * key_count
+    )
 
 
-def with_every_key(array: jax.Array, keys: Any) -> jax.Array:
-    """A bias or a mask with four axes, of which the last is whole."""
-    array = jnp.expand_dims(array, range(4 - array.ndim))
-    return jnp.broadcast_to(array, (*array.shape[:3], keys))
+def with_four_axes(array: jax.Array) -> jax.Array:
+    return jnp.expand_dims(array, range(4 - array.ndim))
 
 
 def _span(
@@ -73,7 +73,7 @@ def _span(
     return jnp.clip(diagonal - left, 0, key_count), jnp.clip(diagonal + right + 1, 0, key_count)
 
 
-def _packed(pattern: Pattern, queries: Any, keys: Any, heads: int) -> Reach:
+def _packed(pattern: Pattern, queries: Any, keys: Any, heads: int) -> KeySpans:
     # Tokens past the total go to one more sequence, which is empty.
     of_queries = segments(jnp.pad(pattern.query_lengths, (0, 1)), queries)
     of_keys = segments(jnp.pad(pattern.key_lengths, (0, 1)), keys)
@@ -93,5 +93,5 @@ def _packed(pattern: Pattern, queries: Any, keys: Any, heads: int) -> Reach:
     areas = of_queries.lengths * of_keys.lengths
     first_place = heads * (jnp.cumsum(areas, dtype=jnp.int32) - areas)
     place = first_place[sequence] + row * key_count - first_key
-    spans = first_key + begin, first_key + end
-    return Reach(*spans, mask, mask_shift, pattern.stream, areas[sequence], place)
+    begin, end = first_key + begin, first_key + end
+    return KeySpans(begin, end, mask, mask_shift, pattern.stream, areas[sequence], place)
