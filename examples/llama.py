@@ -39,7 +39,8 @@ def attention(config: Config, layer: Params, x: jax.Array) -> jax.Array:
     if "q_norm" in layer:
         query = npujax.rms_norm(query, layer["q_norm"], epsilon=config.epsilon)
         key = npujax.rms_norm(key, layer["k_norm"], epsilon=config.epsilon)
-    angles = np.outer(np.arange(length), 2 * config.frequencies).reshape(1, length, 1, -1)
+    frequencies = np.tile(config.frequencies, 2)  # Both halves of a head turn alike.
+    angles = np.outer(np.arange(length), frequencies).reshape(1, length, 1, -1)
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
     query, key = npujax.rotary_mul(query, cos, sin), npujax.rotary_mul(key, cos, sin)
     out = npujax.attention(query, key, value, is_causal=True)

@@ -3,45 +3,75 @@
 The rules are given PyTorch's tensors, but need no import of PyTorch.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from npujax._core.padding import Padding
 
 
-class Operator(NamedTuple):
-    """`schema` is PyTorch's, and names a function of `compat`. Without a result, it writes `out`.
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """One of Ascend's operators, as a family's `stand_in.py` lists it in `OPERATORS`.
 
-    `limits` takes the arguments by name, and raises for what npujax computes but a card cannot.
+    Each of the rules, from `limits` on, is called with the operator's arguments by name.
 
     Attributes:
+        function: Its function in `compat`. PyTorch's schema takes the name, the arguments, their
+            types and their defaults from that signature.
+        results: Each result's type in the schema, and a name: "Tensor y, Tensor? rstd". An operator
+            that writes in place returns what it wrote, and leaves this empty.
+        types: The schema's type for each argument whose annotation does not give Ascend's.
+        overloads: For each further overload's name, the `types` that differ in it.
+        out_names: The names of the tensors in `out`, if it has that argument.
+        is_pytorchs: Whether PyTorch itself defines it, and so has its schema and its autograd.
         differentiable: How many results, from the first, carry a gradient. None means all.
-        gradients: From `grad`, the first result's gradient, a dict of the arguments' gradients. It
-            takes the arguments and the results that `schema` names, and is for an operator whose
-            results spare it the forward pass. Otherwise JAX differentiates the function.
-        unsaved: From the arguments by name, the names of those that no gradient reads.
-        draws: From the arguments by name, whether the device must supply `seed` and `offset`.
-        padding: From the arguments by name, how the call may be padded, or None if it may not.
-            It reads shapes alone, and they have not been checked.
-        check: From the arguments by name, as NumPy arrays, raises what the operator would. It runs
-            before a call is padded, and is for an operator that padding could make room in.
+        saved_results: The names of the results that `gradients` takes.
+        limits: Raises for what npujax computes but a card cannot. Its docstring says what is
+            accepted, and goes into the manual's table.
+        gradients: From `grad`, which is the first result's gradient, and the saved results, a dict
+            of the arguments' gradients. It is for an operator whose results spare it the forward
+            pass. Otherwise JAX differentiates the function.
+        unsaved: The names of the arguments that no gradient reads.
+        draws: Whether the device must supply `seed` and `offset`.
+        padding: How the call may be padded, or None if it may not. It reads shapes alone, and they
+            have not been checked.
+        computes: Runs in place of `function`, if `padding` adds an argument that the latter lacks.
+        check: Given NumPy arrays, raises what the operator would. It runs before a call is padded,
+            and is for an operator that padding could make room in.
         gradient_limits: Further `limits`, for a call whose result needs a gradient.
-        warnings: From the arguments by name, the messages of what a card refuses but the stand-in
-            has always run, and so must go on running.
+        warnings: The messages of what a card refuses but the stand-in has always run, and so must
+            go on running.
         backward_warnings: The same for a backward pass through the operator.
     """
 
-    schema: str
-    limits: Callable[..., None] | None = None
+    function: Callable[..., Any]
+    results: str = ""
+    _: KW_ONLY
+    types: Mapping[str, str] = field(default_factory=dict)
+    overloads: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    out_names: tuple[str, ...] = ()
+    is_pytorchs: bool = False
     differentiable: int | None = None
+    saved_results: tuple[str, ...] = ()
+    limits: Callable[..., None] | None = None
     gradients: Callable[..., dict[str, Any]] | None = None
     unsaved: Callable[..., list[str]] | None = None
     draws: Callable[..., bool] | None = None
     padding: Callable[..., Padding | None] | None = None
+    computes: Callable[..., Any] | None = None
     check: Callable[..., None] | None = None
     gradient_limits: Callable[..., None] | None = None
     warnings: Callable[..., Iterator[str]] | None = None
     backward_warnings: Callable[..., Iterator[str]] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def result_names(self) -> list[str]:
+        return [result.split()[-1] for result in self.results.split(",") if result]
 
 
 class DrawnSeed(int):

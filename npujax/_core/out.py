@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import wraps
 from itertools import combinations
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -13,21 +13,21 @@ import numpy as np
 from npujax._core import checks, native, switch
 from npujax._core.wrapped import is_wrapped, unwrapped
 
-# A `jax.Array`, a `jax.Ref` or a `numpy.ndarray`.
-Tensor = Any
+# A `jax.Array`, a `jax.Ref` or a `numpy.ndarray`. The labels are its types in PyTorch's schemas.
+Tensor = Annotated[Any, "Tensor"]
+Written = Annotated[Any, "Tensor(a!)"]  # An argument that the operator writes in place.
 _Operator = TypeVar("_Operator", bound=Callable[..., Any])
 
 
 def ascend_operator(f: _Operator) -> _Operator:
     """Gives a function of `compat` what holds for all of them.
 
-    It writes `out` or, if its name ends in an underscore, its first argument. Any other argument
-    may be a `Ref` or an `nnx.Param`. A float64 NumPy array is written in float64, even with x64
-    off. When the call returns it has finished reading its NumPy arguments, which JAX would go on
-    reading in place.
+    It may write the arguments that are annotated as `Written`. Any other argument may be a `Ref` or
+    an `nnx.Param`. A float64 NumPy array is written in float64, even with x64 off. When the call
+    returns it has finished reading its NumPy arguments, which JAX would go on reading in place.
     """
     names = list(inspect.signature(f).parameters)
-    written_name = names[0] if f.__name__.endswith("_") else "out"
+    written = written_names(f)
 
     @wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def ascend_operator(f: _Operator) -> _Operator:
         is_traced = any(map(checks.is_traced, jax.tree.leaves(given)))
 
         def prepared(name: str, value: Any) -> Any:
-            if name == written_name:
+            if name in written:
                 return value
             if isinstance(value, list | tuple) and any(map(is_wrapped, value)):
                 value = [unwrapped(item) for item in value]
@@ -46,7 +46,8 @@ def ascend_operator(f: _Operator) -> _Operator:
 
         args = (*map(prepared, names, args), *args[len(names) :])
         kwargs = {name: prepared(name, value) for name, value in kwargs.items()}
-        writes_float64 = any(a.dtype == np.float64 for a in _in_numpy(given.get(written_name)))
+        targets = _in_numpy([given.get(name) for name in written])
+        writes_float64 = any(target.dtype == np.float64 for target in targets)
         with jax.enable_x64() if writes_float64 else nullcontext():
             results = f(*args, **kwargs)
         if _in_numpy(given):
@@ -54,6 +55,12 @@ def ascend_operator(f: _Operator) -> _Operator:
         return results
 
     return cast(_Operator, call)
+
+
+def written_names(f: Callable[..., Any]) -> list[str]:
+    """Those of the arguments that it writes in place."""
+    parameters = inspect.signature(f).parameters.values()
+    return [p.name for p in parameters if p.annotation in (Written, Sequence[Written])]
 
 
 def _contents(value: Any) -> Any:

@@ -35,20 +35,24 @@ class Padding:
 
     Attributes:
         arguments: The layouts of arguments by name, and for a list of arrays a list of layouts.
-        results: Those of the results, in order.
+        results: The same for the results, by their names in `Operator.results`.
         fills: What is appended to an argument or a named result, where that is not 0.
         changes: Other values for arguments. An array among them is padded like the one it replaces.
     """
 
     arguments: Mapping[str, Layout | list[Layout]]
-    results: Sequence[Layout]
+    results: Mapping[str, Layout | list[Layout]]
     fills: Mapping[str, float] = field(default_factory=dict)
     changes: Mapping[str, Any] = field(default_factory=dict)
 
 
 def by_token(
-    token_shape: Sequence[int], names: str, results: Sequence[bool], /, **fills: float
+    token_shape: Sequence[int],
+    *,
+    arguments: Sequence[str],
+    results: Sequence[str],
+    fills: Mapping[str, float] | None = None,
 ) -> Padding:
-    """For arguments with these `names`, and the `results` so marked, that begin with the tokens."""
-    rows = (Varying(token_shape),)
-    return Padding(dict.fromkeys(names.split(), rows), [rows if r else () for r in results], fills)
+    """For a call in which the `arguments` and `results` with these names begin with the tokens."""
+    rows: Layout = (Varying(token_shape),)
+    return Padding(dict.fromkeys(arguments, rows), dict.fromkeys(results, rows), fills or {})

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from npujax._core import card, checks
+from npujax._core import checks
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._core.padding import Padding, Varying, by_token
 from npujax._ops.activation import api, formula
 from npujax._ops.activation.formula import Unit
 from npujax._ops.activation.passes import result_shape
@@ -217,46 +216,3 @@ def _gradient(grad: Any, x: Any, unit: Unit) -> jax.Array:
     checks.shape("grad_output", grad, result_shape(x, unit), why, self=x)
     checks.same_dtype("grad_output", grad, "self", x)
     return api.gradient(grad, x, unit)
-
-
-def _limits(self: Any, **_: Any) -> None:
-    card.floats(self=self)
-
-
-def _swiglu_limits(self: Any, **_: Any) -> None:
-    card.floats(self=self)
-    card.not_empty(self, "self")
-
-
-def _elementwise_padding(self: Any, **_: Any) -> Padding:
-    return by_token(self.shape, "self grad_output", [True])
-
-
-def _halving_padding(self: Any, dim: int, **_: Any) -> Padding | None:
-    if not -self.ndim <= dim < self.ndim:
-        return None
-    axis = dim % self.ndim
-    before, after = Varying(self.shape[:axis]), Varying(self.shape[axis + 1 :], least=1)
-    layout = (before, None, after) if axis else (None, after)
-    layouts = dict.fromkeys(["self", "grad_output"], layout)
-    return Padding(layouts, [layout, layout], changes={"dim": layout.index(None)})
-
-
-_elementwise = partial(card.Operator, limits=_limits, padding=_elementwise_padding)
-_halving = partial(card.Operator, limits=_swiglu_limits, padding=_halving_padding)
-OPERATORS = [
-    _halving("npu_swiglu(Tensor self, int dim=-1) -> Tensor"),
-    _halving("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor"),
-    _halving(
-        "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
-        " -> (Tensor, Tensor)",
-        limits=_limits,
-        differentiable=1,
-    ),
-    _elementwise("npu_gelu(Tensor self, *, str approximate='none') -> Tensor"),
-    _elementwise(
-        "npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor"
-    ),
-    _elementwise("npu_fast_gelu(Tensor self) -> Tensor"),
-    _elementwise("fast_gelu(Tensor self) -> Tensor"),
-]

@@ -1,14 +1,15 @@
 """The Adam operators as Ascend has them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from npujax._core import card, checks
+from npujax._core import checks
 from npujax._core.checks import Number, optional_flag
 from npujax._core.out import (
     Tensor,
+    Written,
     ascend_operator,
     check_writable,
     host_input,
@@ -33,7 +34,7 @@ def npu_apply_adam(
     use_locking: bool | None,
     use_nesterov: bool | None,
     *,
-    out: Sequence[Tensor],
+    out: Sequence[Written],
 ) -> tuple[Tensor, ...]:
     """One Adam step on `out`.
 
@@ -79,7 +80,7 @@ def npu_apply_adam_w(
     amsgrad: bool | None,
     maximize: bool | None,
     *,
-    out: Sequence[Tensor],
+    out: Sequence[Written],
 ) -> tuple[Tensor, ...]:
     """One AdamW step on `out`.
 
@@ -128,7 +129,7 @@ def npu_bert_apply_adam(
     step_size: Number | None = None,
     adam_mode: int | None = 0,
     *,
-    out: Sequence[Tensor],
+    out: Sequence[Written],
 ) -> tuple[Tensor, ...]:
     """One BERT-Adam step on `out`.
 
@@ -194,32 +195,3 @@ def _targets(out: Any) -> dict[str, Tensor]:
     targets = {f"out[{i}] ({name})": out[i] for i, name in enumerate(("var", "m", "v"))}
     check_writable(**targets)
     return targets
-
-
-def _bert_limits(var: Any, m: Any, v: Any, grad: Any, **_: Any) -> None:
-    card.dtypes("float16", "float32", var=var)
-    card.dtypes(card.dtype_name(var), m=m, v=v, grad=grad)
-
-
-def _adam_w_warnings(var: Any, m: Any, v: Any, grad: Any, **_: Any) -> Iterator[str]:
-    return card.float64_warnings("npu_apply_adam_w", var, m, v, grad)
-
-
-OPERATORS = [
-    card.Operator(
-        "npu_apply_adam(float beta1_power, float beta2_power, float lr, float beta1, float beta2,"
-        " float epsilon, Tensor grad, bool? use_locking, bool? use_nesterov)"
-    ),
-    card.Operator(
-        "npu_apply_adam_w(float beta1_power, float beta2_power, float lr, float weight_decay,"
-        " float beta1, float beta2, float epsilon, Tensor grad, Tensor? max_grad_norm,"
-        " bool? amsgrad, bool? maximize)",
-        warnings=_adam_w_warnings,
-    ),
-    card.Operator(
-        "npu_bert_apply_adam(float lr, float beta1, float beta2, float epsilon, Tensor grad,"
-        " float max_grad_norm, float global_grad_norm, float weight_decay, float? step_size=None,"
-        " int adam_mode=0)",
-        _bert_limits,
-    ),
-]

@@ -1,4 +1,4 @@
-"""Fused attention under Ascend's signatures. `fusion.py` reads the arguments, by their names."""
+"""Fused attention under Ascend's signatures. `fusion.py` does the work."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from npujax._core import checks
 from npujax._core.checks import Number
 from npujax._core.out import Tensor, ascend_operator
 from npujax._ops.attention import dropout, fusion
+from npujax._ops.attention.arguments import FusionArguments
 
 
 @ascend_operator
@@ -91,7 +92,7 @@ def npu_fusion_attention(
         >>> print(npu_fusion_attention(zeros, zeros, value, 1, "BSH")[0].ravel())
         [1.5 1.5]
     """
-    return fusion.forward(locals())
+    return fusion.forward(FusionArguments.from_names(locals()))
 
 
 @ascend_operator
@@ -160,8 +161,7 @@ def npu_fusion_attention_grad(
         >>> print(npu_fusion_attention_grad(*arrays, value, 1, "BSH", **saved)[2].ravel())
         [1.5 1.5]
     """
-    dq, dk, dv, dpse, _, _, dsink = fusion.backward(locals())
-    return dq, dk, dv, dpse, _or_empty(dsink)
+    return fusion.backward(FusionArguments.from_names(locals()))
 
 
 @ascend_operator
@@ -224,7 +224,7 @@ def npu_fusion_attention_v2(
         >>> print(npu_fusion_attention_v2(zeros, zeros, value, 1, "BSH")[0].ravel())
         [1.5 1.5]
     """
-    return fusion.forward(locals())
+    return fusion.forward(FusionArguments.from_names(locals()))
 
 
 @ascend_operator
@@ -288,12 +288,7 @@ def npu_fusion_attention_grad_v2(
         >>> print(npu_fusion_attention_grad_v2(*arrays, value, 1, "BSH", **saved)[2].ravel())
         [1.5 1.5]
     """
-    *gradients, dsink = fusion.backward(locals())
-    return *gradients, _or_empty(dsink)
-
-
-def _or_empty(dsink: jax.Array | None) -> jax.Array:
-    return jnp.zeros(0, jnp.float32) if dsink is None else dsink
+    return fusion.backward_v2(FusionArguments.from_names(locals()))
 
 
 @ascend_operator

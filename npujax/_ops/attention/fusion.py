@@ -1,10 +1,6 @@
-"""Translates Ascend's fused attention, forward and backward, to npujax's.
-
-`given` is always the arguments of one of `ascend.py`'s operators, by name.
-"""
+"""Translates Ascend's fused attention, forward and backward, to npujax's."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,15 +10,14 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from npujax._core import card, checks
-from npujax._core.out import read
 from npujax._core.products import resolve_precision
 from npujax._ops.attention import api, core, dropout
+from npujax._ops.attention.arguments import FusionArguments, TrueSizes
 from npujax._ops.attention.formula import Inputs, Results, logits_shape
 from npujax._ops.attention.layout import Layout, layout_of
 from npujax._ops.attention.spans import Pattern, band
 
 COMPRESSED_MASK = 2048, 2048
-Given = Mapping[str, Any]
 
 
 class Arrays(NamedTuple):
@@ -37,14 +32,6 @@ class Arrays(NamedTuple):
     sink: Any
 
 
-class Unpadded(NamedTuple):
-    """The true sizes of arrays that the stand-in has padded. It is given as `actual_seq_qlen`."""
-
-    batch: int
-    queries: int
-    keys: int
-
-
 class _Static(NamedTuple):
     layout: Layout
     scales_pse: bool
@@ -57,16 +44,15 @@ class _Call(NamedTuple):
     scale: Any
     pattern: Pattern  # Its mask is still Ascend's, in which true hides.
     logits_shape: tuple[int, ...]
-    unpadded: Unpadded | None
+    true_sizes: TrueSizes | None
 
 
-def forward(given: Given) -> tuple[Any, ...]:
-    given = _read(given)
+def forward(given: FusionArguments) -> tuple[Any, ...]:
     call = _checked(given)
     numels = _count_logits(call)
-    seed, offset = (checks.whole(name, given[name], most=2**64 - 1) for name in ("seed", "offset"))
-    is_seeded = seed != 0 or isinstance(given["seed"], card.DrawnSeed)
-    bits, keep_prob = given["dropout_mask"], _keep_prob(given)
+    seed, offset = _seed_and_offset(given)
+    is_seeded = seed != 0 or isinstance(given.seed, card.DrawnSeed)
+    bits, keep_prob = given.dropout_mask, _keep_prob(given)
     if bits is not None:
         _check_dropout_mask(bits, numels)
     elif not is_seeded and keep_prob < 1:
@@ -75,12 +61,26 @@ def forward(given: Given) -> tuple[Any, ...]:
     return *_forward(call.static, call.arrays, call.scale, pattern), seed, offset, numels
 
 
-def backward(given: Given) -> Arrays:
-    given = _read(given)
+def backward(given: FusionArguments) -> tuple[Any, ...]:
+    dquery, dkey, dvalue, dpse, _, _, dsink = backward_v2(given)
+    return dquery, dkey, dvalue, dpse, dsink
+
+
+def backward_v2(given: FusionArguments) -> tuple[Any, ...]:
+    *others, dsink = gradients(given)
+    return *others, jnp.zeros(0, jnp.float32) if dsink is None else dsink
+
+
+def gradients(given: FusionArguments) -> Arrays:
     call = _checked(given)
-    seed, offset = (checks.whole(name, given[name], most=2**64 - 1) for name in ("seed", "offset"))
-    pattern = _with_dropout(call, _keep_prob(given), seed, offset, given.get("dropout_mask"))
-    saved = {name: given[name] for name in ("attention_in", "softmax_max", "softmax_sum", "dy")}
+    seed, offset = _seed_and_offset(given)
+    pattern = _with_dropout(call, _keep_prob(given), seed, offset, given.dropout_mask)
+    saved: dict[str, Any] = {
+        "attention_in": given.attention_in,
+        "softmax_max": given.softmax_max,
+        "softmax_sum": given.softmax_sum,
+        "dy": given.dy,
+    }
     for name, array in saved.items():
         if array is None:
             raise ValueError(f"{name} is required: the backward pass uses it, and does not redo it")
@@ -98,48 +98,46 @@ def backward(given: Given) -> Arrays:
     return _backward(call.static, call.arrays, call.scale, pattern, *saved.values())
 
 
-def check(**given: Any) -> None:
+def check(given: FusionArguments) -> None:
     """Raises what `forward` or `backward` would for the sizes that the stand-in pads."""
     call = _checked(given)
-    if given.get("dropout_mask") is not None:
-        _check_dropout_mask(given["dropout_mask"], _count_logits(call))
+    if given.dropout_mask is not None:
+        _check_dropout_mask(given.dropout_mask, _count_logits(call))
 
 
-def _read(given: Given) -> Given:
-    return dict(zip(given, read(*given.values()), strict=True))
-
-
-def _checked(given: Given) -> _Call:
-    unsupported = "padding_mask", "prefix", "q_start_idx", "kv_start_idx"
-    checks.out_of_scope(**{name: given.get(name) for name in unsupported})
-    mode = checks.whole("sparse_mode", given["sparse_mode"], 0, 8)
-    pse_type = checks.whole("pse_type", given.get("pse_type", 1), 0, 3)
+def _checked(given: FusionArguments) -> _Call:
+    checks.out_of_scope(
+        padding_mask=given.padding_mask,
+        prefix=given.prefix,
+        q_start_idx=given.q_start_idx,
+        kv_start_idx=given.kv_start_idx,
+    )
+    mode = checks.whole("sparse_mode", given.sparse_mode, 0, 8)
+    pse_type = checks.whole("pse_type", given.pse_type, 0, 3)
     for name, value, most in (("sparse_mode", mode, 4), ("pse_type", pse_type, 1)):
         if value > most:
             raise NotImplementedError(f"{name}={value} is not implemented, only 0 to {most}")
 
-    arrays = Arrays(*map(given.get, Arrays._fields))
+    arrays = Arrays(*(getattr(given, name) for name in Arrays._fields))
     main = {"query": arrays.query, "key": arrays.key, "value": arrays.value}
     checks.floats(**main)
-    layout = layout_of(given["input_layout"], given["head_num"], given["softmax_layout"], **main)
+    layout = layout_of(given.input_layout, given.head_num, given.softmax_layout, **main)
     query = _standard("query", arrays, layout)
     key, value = _standard("key", arrays, layout), _standard("value", arrays, layout)
     api.check_head_shapes(query, key, value, "B", "S")
     _check_ropes(arrays, layout)
     shape = logits_shape(query, key)
     _check_pse(arrays.pse, layout, shape)
-    scale_name = "scale" if "scale" in given else "scale_value"
-    scale = checks.number(scale_name, given[scale_name])
+    scale = checks.number(given.name_of("scale"), given.scale)
     scale = api.checked_inputs(query, key, value, arrays.pse, arrays.sink, scale).scale
 
-    unpadded = given["actual_seq_qlen"] if isinstance(given["actual_seq_qlen"], Unpadded) else None
-    lengths = _lengths({**given, "actual_seq_qlen": None} if unpadded else given, layout, shape)
-    mask = _mask(given["atten_mask"], mode, shape, lengths)
+    lengths = _lengths(given, layout, shape)
+    mask = _mask(given.atten_mask, mode, shape, lengths)
     pattern = Pattern(_band(given, mode), mask, *lengths)
-    if unpadded:
-        pattern = pattern._replace(counts=np.array([unpadded.queries, unpadded.keys], np.int32))
+    if sizes := given.true_sizes:
+        pattern = pattern._replace(counts=np.array([sizes.queries, sizes.keys], np.int32))
     static = _Static(layout, pse_type == 1, resolve_precision(None))
-    return _Call(static, arrays, scale, pattern, shape, unpadded)
+    return _Call(static, arrays, scale, pattern, shape, given.true_sizes)
 
 
 def _heads_of(name: str, layout: Layout) -> int:
@@ -186,14 +184,18 @@ def _check_pse(pse: Any, layout: Layout, shape: tuple[int, ...]) -> None:
         )
 
 
-def _lengths(given: Given, layout: Layout, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    names = "actual_seq_qlen", "actual_seq_kvlen"
+def _lengths(given: FusionArguments, layout: Layout, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    given_ends = {
+        "actual_seq_qlen": given.actual_seq_qlen,
+        "actual_seq_kvlen": given.actual_seq_kvlen,
+    }
+    names = list(given_ends)
     for name in names:
-        if (given[name] is None) == (layout.name == "TND"):
+        if (given_ends[name] is None) == (layout.name == "TND"):
             raise ValueError(f"{name} must be given with input_layout TND, and with no other")
     if layout.name != "TND":
         return None, None
-    all_ends = [checks.naturals(name, given[name]) for name in names]
+    all_ends = [checks.naturals(name, given_ends[name]) for name in names]
     checks.rank(names[0], all_ends[0], "B")
     checks.shape(names[1], all_ends[1], all_ends[0].shape, f"that of {names[0]}")
     lengths = []
@@ -225,12 +227,10 @@ def _mask(mask: Any, mode: int, shape: tuple[int, ...], lengths: tuple[Any, Any]
     return mask
 
 
-def _band(given: Given, mode: int) -> np.ndarray:
-    names = (
-        ("pre_tokens", "next_tokens") if "pre_tokens" in given else ("pre_tockens", "next_tockens")
-    )
-    before, after = (checks.whole(name, given[name]) for name in names)
-    if given["atten_mask"] is None or mode == 1:
+def _band(given: FusionArguments, mode: int) -> np.ndarray:
+    names = given.name_of("pre_tokens"), given.name_of("next_tokens")
+    before, after = map(checks.whole, names, (given.pre_tokens, given.next_tokens))
+    if given.atten_mask is None or mode == 1:
         return band(None, None, False)
     if mode in (2, 3):
         return band(None, 0, mode == 3)
@@ -241,8 +241,8 @@ def _band(given: Given, mode: int) -> np.ndarray:
 
 def _count_logits(call: _Call) -> Any:
     query_lengths, key_lengths = call.pattern.query_lengths, call.pattern.key_lengths
-    if call.unpadded:
-        return call.static.layout.heads * math.prod(call.unpadded)
+    if call.true_sizes:
+        return call.static.layout.heads * math.prod(call.true_sizes)
     if query_lengths is None:
         return math.prod(call.logits_shape)
     if checks.is_traced(query_lengths) or checks.is_traced(key_lengths):
@@ -250,8 +250,15 @@ def _count_logits(call: _Call) -> Any:
     return call.static.layout.heads * int(query_lengths.astype(np.int64) @ key_lengths)
 
 
-def _keep_prob(given: Given) -> float:
-    keep_prob = checks.static_number("keep_prob", given["keep_prob"])
+def _seed_and_offset(given: FusionArguments) -> tuple[int, int]:
+    most = 2**64 - 1
+    return checks.whole("seed", given.seed, most=most), checks.whole(
+        "offset", given.offset, most=most
+    )
+
+
+def _keep_prob(given: FusionArguments) -> float:
+    keep_prob = checks.static_number("keep_prob", given.keep_prob)
     if not 0 < keep_prob <= 1:
         raise ValueError(f"keep_prob must be above 0 and at most 1, got {keep_prob}")
     return keep_prob
@@ -318,5 +325,5 @@ def _backward(
     statistics = (layout.to_statistics(a, lengths).astype(scale.dtype) for a in (largest, total))
     results = Results(layout.to_standard(out, layout.heads), *statistics)
     dout = layout.to_standard(dy, layout.heads)
-    (gradients,) = pull(core.gradients(inputs, _showing(pattern), results, dout, static.precision))
-    return gradients
+    (darrays,) = pull(core.gradients(inputs, _showing(pattern), results, dout, static.precision))
+    return darrays

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from npujax._core.padding import Layout, Padding, Varying
-from npujax._ops.attention.fusion import Unpadded
+from npujax._ops.attention.arguments import TrueSizes
 
 _PER_QUERY = "query", "query_rope", "dy", "attention_in"
 _PER_KEY = "key", "value", "key_rope"
@@ -12,8 +12,7 @@ _PER_KEY = "key", "value", "key_rope"
 _FILLS = {"softmax_max": 1e30, "softmax_sum": 1}
 
 
-def padding(gradients: tuple[str, ...], /, **given: Any) -> Padding | None:
-    """`gradients` names the arguments whose gradients are the results, in a backward operator."""
+def padding(**given: Any) -> Padding | None:
     name, query, key = given["input_layout"].upper(), given["query"], given["key"]
     if not query.ndim == key.ndim == len(name):
         return None
@@ -25,8 +24,9 @@ def padding(gradients: tuple[str, ...], /, **given: Any) -> Padding | None:
         layouts.pop("atten_mask", None)
     if given.get("dropout_mask") is not None:
         layouts["dropout_mask"] = (Varying(given["dropout_mask"].shape[:1]),)
-    results = gradients or ("attention_in", "softmax_max", "softmax_sum")
-    return Padding(layouts, [layouts.get(result, ()) for result in results], _FILLS, changes)
+    # A forward result has the name by which the backward operator takes it.
+    results = layouts | {f"d{name}": layout for name, layout in layouts.items()}
+    return Padding(layouts, results, _FILLS, changes)
 
 
 def _dense(name: str, given: dict[str, Any]) -> tuple[dict[str, Layout], dict[str, Any]] | None:
@@ -34,7 +34,7 @@ def _dense(name: str, given: dict[str, Any]) -> tuple[dict[str, Layout], dict[st
         return None
     query, key, mask = given["query"], given["key"], given["atten_mask"]
     batch_axis, token_axis = name.index("B"), name.index("S")
-    sizes = Unpadded(query.shape[batch_axis], query.shape[token_axis], key.shape[token_axis])
+    sizes = TrueSizes(query.shape[batch_axis], query.shape[token_axis], key.shape[token_axis])
     batch, queries = Varying([sizes.batch], least=1), Varying([sizes.queries])
     keys = Varying([sizes.keys])
 
@@ -47,7 +47,7 @@ def _dense(name: str, given: dict[str, Any]) -> tuple[dict[str, Layout], dict[st
     layouts |= dict.fromkeys(_FILLS, logits[:3])
     is_matrix = mask is not None and mask.ndim == 2
     layouts |= {"pse": logits, "atten_mask": logits[2:] if is_matrix else logits}
-    return layouts, {"actual_seq_qlen": sizes}
+    return layouts, {"true_sizes": sizes}
 
 
 def _packed(given: dict[str, Any]) -> tuple[dict[str, Layout], dict[str, Any]] | None:

@@ -3,16 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npujax._core import card, checks
+from npujax._core import checks
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._core.padding import Layout, Padding, Varying
 from npujax._ops.grouped import api
 
 
@@ -245,63 +243,3 @@ def _by_summed_axis(xs: list[Any], weights: list[Any], sizes: Any) -> jax.Array:
     _check_product(x, weight, None)
     # Callers pass a transposed view, which this makes contiguous again without a copy.
     return api.outer(x.T, weight, checks.lengths("group_list", sizes, len(weight), "weight"))
-
-
-def _limits(
-    x: list[Any],
-    weight: list[Any],
-    bias: list[Any] | None,
-    group_list: Any,
-    group_type: int | None,
-    group_list_type: int | None,
-    **_: Any,
-) -> None:
-    for name, arrays in {"x": x, "weight": weight, "bias": bias or []}.items():
-        card.require(len(arrays) <= 128, f"{name} must hold at most 128 tensors", len(arrays))
-    if not x or not x[0].is_floating_point() or x[0].element_size() == 1:
-        return  # The operator has its own error for these.
-    card.floats(x=x[0])
-    for one_bias in bias or []:
-        card.dtypes("float16" if card.dtype_name(x[0]) == "float16" else "float32", bias=one_bias)
-    if group_list is None or isinstance(group_list, list):
-        return
-    card.dtypes("int64", group_list=group_list)
-    if group_type not in (0, 2) or group_list_type == 2 or any(part.ndim != 2 for part in x):
-        return
-    card.ranks(1, group_list=group_list)
-    entries = group_list.tolist()
-    card.require(len(entries) <= 1024, "group_list must have at most 1024 groups", len(entries))
-    covered = sum(entries) if group_list_type == 1 else max(entries, default=0)
-    rows = x[0].shape[1] if group_type == 2 else sum(len(part) for part in x)
-    card.require(covered == rows, f"group_list must cover all {rows} rows", covered)
-
-
-def _padding(x: list[Any], group_type: int | None, group_list: Any, **_: Any) -> Padding | None:
-    if group_type == -1:
-        layouts: list[Layout] = [(Varying(part.shape[:-1]),) for part in x]
-        return Padding({"x": layouts}, layouts)
-    if len(x) != 1 or x[0].ndim != 2 or group_list is None:
-        return None
-    if group_type == 2:
-        summed = Varying(x[0].shape[1:])
-        return Padding({"x": [(None, summed)], "weight": [(summed,)]}, [])
-    rows = (Varying(x[0].shape[:1]),)  # Those past the groups' total cost nothing.
-    return Padding({"x": [rows]}, [rows])
-
-
-_SCHEMA = (
-    "npu_grouped_matmul{overload}(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None,"
-    " Tensor[]? scale=None, Tensor[]? offset=None, Tensor[]? antiquant_scale=None,"
-    " Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None,"
-    " {group_list}? group_list=None, Tensor[]? activation_input=None,"
-    " Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None,"
-    " int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"
-    " int[]? tuning_config=None, ScalarType? output_dtype=None, int? x_dtype=None,"
-    " int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]"
-)
-_operator = partial(card.Operator, limits=_limits, differentiable=0, padding=_padding)
-OPERATORS = [
-    _operator(_SCHEMA.format(overload="", group_list="Tensor")),
-    # Without this form a list would fail to match the schema, and not be told why.
-    _operator(_SCHEMA.format(overload=".List", group_list="int[]")),
-]

@@ -1,13 +1,11 @@
 """`linear` as Ascend has it."""
 
-from functools import partial
 from typing import Any
 
 import jax
 
-from npujax._core import card, checks
+from npujax._core import checks
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._core.padding import Padding, by_token
 from npujax._ops.linear.api import check_inputs, linear, linear_backward
 
 
@@ -81,19 +79,3 @@ def _in_one_dtype(**arrays: Any) -> list[Any]:
         return list(arrays.values())
     dtype = checks.compute_dtype(*given.values())
     return [None if array is None else array.astype(dtype) for array in arrays.values()]
-
-
-def _limits(input: Any, weight: Any, bias: Any = None, **_: Any) -> None:
-    card.ranks(2, input=input, weight=weight)
-    card.floats(input=input, weight=weight, bias=bias)
-
-
-def _padding(input: Any, **_: Any) -> Padding:
-    return by_token(input.shape[:-1], "input grad", [True])
-
-
-_operator = partial(card.Operator, limits=_limits, padding=_padding)
-OPERATORS = [
-    _operator("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor"),
-    _operator("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)"),
-]

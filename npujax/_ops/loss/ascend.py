@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from npujax._core import card, checks
+from npujax._core import checks
 from npujax._core.checks import Number
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._core.padding import Padding, by_token
 from npujax._ops.loss import api
 
 
@@ -65,45 +64,3 @@ def _results(logits: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
     log_prob = jax.nn.log_softmax(logits.astype(checks.compute_dtype(logits)))
     empty = jnp.zeros(0, logits.dtype)
     return loss.astype(logits.dtype), log_prob.astype(logits.dtype), empty, empty
-
-
-def _limits(input: Any, target: Any, weight: Any, **_: Any) -> None:
-    card.floats(input=input)
-    card.ranks(2, input=input)
-    card.dtypes("int64", target=target)
-    card.dtypes("float32", weight=weight)
-    rows, classes = input.shape
-    card.require(rows <= 200_000, "N must be at most 200000", rows)
-    outside = target[(target < 0) | (target >= classes)].tolist()
-    card.require(not outside, f"target must be in [0, {classes})", outside and outside[0])
-
-
-def _gradient_limits(
-    input: Any, weight: Any, reduction: str, ignore_index: int, label_smoothing: float, **_: Any
-) -> None:
-    if not input.requires_grad:
-        return
-    rule = "where input requires a gradient, "
-    card.require(label_smoothing == 0, rule + "label_smoothing must be 0", label_smoothing)
-    if reduction == "mean":
-        card.require(weight is None, rule + "the mean takes no weight", "one")
-        card.require(ignore_index == -100, rule + "the mean takes no ignore_index", ignore_index)
-
-
-def _padding(input: Any, reduction: str, ignore_index: int, **_: Any) -> Padding:
-    results = [reduction == "none", True]
-    return by_token(input.shape[:-1], "input target", results, target=ignore_index)
-
-
-OPERATORS = [
-    card.Operator(
-        "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None,"
-        " str reduction='mean', int ignore_index=-100, float label_smoothing=0.0,"
-        " float lse_square_scale_for_zloss=0.0, bool return_zloss=False)"
-        " -> (Tensor, Tensor, Tensor, Tensor)",
-        _limits,
-        differentiable=1,
-        padding=_padding,
-        gradient_limits=_gradient_limits,
-    )
-]

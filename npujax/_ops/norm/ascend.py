@@ -1,14 +1,10 @@
 """RMSNorm as Ascend has it."""
 
-from functools import partial
-from typing import Any
-
 import jax
 
-from npujax._core import card, checks
+from npujax._core import checks
 from npujax._core.checks import Number
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._core.padding import Padding, by_token
 from npujax._ops.norm import api
 
 
@@ -104,51 +100,3 @@ def npu_add_rms_norm(
     checks.same_dtype("x2", x2, "x1", x1)
     y, rstd, total = api.normalize("x1", x1, x2, gamma, epsilon)
     return y, rstd, total
-
-
-def _gradients(grad: Any, self: Any, gamma: Any, rstd: Any, **_: Any) -> dict[str, jax.Array]:
-    dx, dgamma = npu_rms_norm_backward(grad, self, gamma, rstd)
-    return {"self": dx, "gamma": dgamma}
-
-
-def _limits(self: Any, gamma: Any, rstd: Any = None, **_: Any) -> None:
-    card.floats(self=self)
-    card.dtypes(*dict.fromkeys([card.dtype_name(self), "float32"]), gamma=gamma)
-    card.dtypes("float32", rstd=rstd)
-
-
-def _add_limits(x1: Any, x2: Any, gamma: Any, **_: Any) -> None:
-    card.floats(x1=x1)
-    card.dtypes(card.dtype_name(x1), x2=x2, gamma=gamma)
-    card.not_empty(x1, "x1")
-
-
-def _padding(results: list[bool], /, gamma: Any, **given: Any) -> Padding:
-    x = given["self"] if "self" in given else given["x1"]
-    # A row of zeros would have an infinite `rstd` where `epsilon` is 0.
-    return by_token(x.shape[: -gamma.ndim], "self x1 x2 dy rstd", results, self=1, x1=1)
-
-
-OPERATORS = [
-    card.Operator(
-        "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-6) -> (Tensor, Tensor rstd)",
-        _limits,
-        differentiable=1,
-        gradients=_gradients,
-        padding=partial(_padding, [True, True]),
-    ),
-    card.Operator(
-        "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd)"
-        " -> (Tensor, Tensor)",
-        _limits,
-        differentiable=1,
-        padding=partial(_padding, [True, False]),
-    ),
-    card.Operator(
-        "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-6)"
-        " -> (Tensor, Tensor, Tensor)",
-        _add_limits,
-        differentiable=0,
-        padding=partial(_padding, [True, True, True]),
-    ),
-]

@@ -1,20 +1,17 @@
 """`torch.embedding_renorm_` as Ascend has it."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 
-from npujax._core import card, checks, out
+from npujax._core import checks, out
 from npujax._core.checks import Indices, Number
-from npujax._core.out import Tensor, ascend_operator
+from npujax._core.out import Tensor, Written, ascend_operator
 from npujax._ops.renorm.api import check_table, embedding_renorm
 from npujax._ops.renorm.passes import renorm_kernel
 
 
 @ascend_operator
 def embedding_renorm_(
-    input: Tensor, indices: Indices, max_norm: Number, norm_type: float
+    input: Written, indices: Indices, max_norm: Number, norm_type: float
 ) -> Tensor:
     """`torch.embedding_renorm_`: rescales rows of a table in place.
 
@@ -73,16 +70,3 @@ def _renorm_through_jax(
     bits = f"uint{8 * after.itemsize}"
     changed = (after.view(bits) != before.view(bits)).any(axis=1)
     table[named[changed]] = after[changed]
-
-
-def _limits(input: Any, indices: Any, **_: Any) -> None:
-    card.ranks(2, input=input)
-    card.dtypes("int32", "int64", indices=indices)
-
-
-def _warnings(input: Any, **_: Any) -> Iterator[str]:
-    return card.float64_warnings("embedding_renorm_", input)
-
-
-# It is one of PyTorch's own operators, which has its schema.
-OPERATOR = card.Operator("embedding_renorm_", _limits, warnings=_warnings)

@@ -1,15 +1,10 @@
 """`mhc_sinkhorn` as Ascend has it."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from npujax._core import card
 from npujax._core.checks import Number, optional_flag
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._core.padding import Flat, Padding, Varying
 from npujax._ops.sinkhorn.api import mhc_sinkhorn, mhc_sinkhorn_steps
 
 
@@ -51,36 +46,3 @@ def npu_mhc_sinkhorn(
 def _as_buffer(steps: jax.Array) -> jax.Array:
     padding = [(0, 0)] * (steps.ndim - 1) + [(0, 8 - steps.shape[-1])]
     return jnp.pad(steps, padding).ravel()
-
-
-def _limits(x: Any, num_iters: int, **_: Any) -> None:
-    card.ranks(3, 4, x=x)
-    card.dtypes("float32", x=x)
-    card.not_empty(x)
-    card.stream_count(x.shape[-1])
-    card.require(1 <= num_iters <= 100, "num_iters must be from 1 to 100", num_iters)
-
-
-def _backward_warnings(out_flag: int, **_: Any) -> Iterator[str]:
-    if not out_flag:
-        yield "a card has no backward pass through npu_mhc_sinkhorn with out_flag=0; pass 1"
-
-
-def _padding(x: Any, num_iters: int, **_: Any) -> Padding | None:
-    if x.ndim < 3:
-        return None
-    tokens, steps = Varying(x.shape[:-2]), 2 * num_iters
-    matrices, divisors = Flat(steps, tokens, 8 * x.shape[-1]), Flat(steps, tokens, 8)
-    return Padding({"x": (tokens,)}, [(tokens,), (matrices,), (divisors,)])
-
-
-OPERATORS = [
-    card.Operator(
-        "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, int num_iters=20, int out_flag=0)"
-        " -> (Tensor, Tensor?, Tensor?)",
-        _limits,
-        differentiable=1,
-        padding=_padding,
-        backward_warnings=_backward_warnings,
-    )
-]

@@ -90,7 +90,7 @@ class Buckets:
         self.lengths, self.changes = lengths, padding.changes
         fills = [padding.fills.get(name, 0) for name in call.tensor_names]
         self.inputs = list(map(Side, input_layouts(call, padding), fills))
-        self.results = dict(enumerate(map(Side, padding.results)))
+        self.results = dict(enumerate(map(Side, call.result_layouts(padding))))
         for used, _ in call.pullbacks:
             added = [self.results.get(index, Side()) for index in used]
             if call.uses_saved:

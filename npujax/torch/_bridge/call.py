@@ -1,47 +1,19 @@
 """A call of an operator, or of its gradients, without its tensors."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
 from npujax._core import card
-from npujax._ops.activation import ascend as activation
-from npujax._ops.adam import ascend as adam
-from npujax._ops.attention import schemas as attention
-from npujax._ops.grouped import ascend as grouped
-from npujax._ops.linear import ascend as linear
-from npujax._ops.loss import ascend as loss
-from npujax._ops.mhc import schemas as mhc
-from npujax._ops.moe import ascend as moe
-from npujax._ops.norm import ascend as norm
-from npujax._ops.renorm import ascend as renorm
-from npujax._ops.rotary import ascend as rotary
-from npujax._ops.sinkhorn import ascend as sinkhorn
-from npujax._ops.softmax import ascend as softmax
-from npujax.torch import _private
+from npujax._core.padding import Layout, Padding
+from npujax._ops import stand_in_operators
 
-_FAMILIES = (
-    activation,
-    adam,
-    attention,
-    grouped,
-    linear,
-    loss,
-    mhc,
-    moe,
-    norm,
-    rotary,
-    sinkhorn,
-    softmax,
-)
-OPERATORS = [operator for family in _FAMILIES for operator in family.OPERATORS]
-# The overloads of an operator differ in their schemas alone.
-_BY_NAME = {re.split(r"[.(]", op.schema)[0]: op for op in (*OPERATORS, renorm.OPERATOR)}
-NAMES = sorted(_BY_NAME.keys() - {"embedding_renorm_"})
+OPERATORS = stand_in_operators()
+# Those of `torch_npu` and `torch.ops.npu`.
+NAMES = sorted(name for name, operator in OPERATORS.items() if not operator.is_pytorchs)
 
 
 class Call(NamedTuple):
@@ -64,12 +36,21 @@ class Call(NamedTuple):
 
     @property
     def operator(self) -> card.Operator:
-        return _BY_NAME[self.name]
+        return OPERATORS[self.name]
 
     @property
     def saved_results(self) -> dict[int, str]:
         """The indices and names of the results that `operator.gradients` takes."""
-        return _named_results(self.operator.schema) if self.operator.gradients else {}
+        operator = self.operator
+        return {operator.result_names.index(name): name for name in operator.saved_results}
+
+    def result_layouts(self, padding: Padding) -> list[Layout]:
+        """One for each of the operator's results, in order."""
+        layouts = []
+        for name in self.operator.result_names:
+            layout = padding.results.get(name, ())
+            layouts += layout if isinstance(layout, list) else [layout]
+        return layouts
 
     def arguments(self, tensors: Iterable[Any]) -> dict[str, Any]:
         """By name, from a list that begins with the operator's tensors."""
@@ -100,9 +81,3 @@ def split(name: str, arguments: dict[str, Any]) -> tuple[Call, list[torch.Tensor
         elif isinstance(value, list):
             constants[key] = []
     return Call(name, constants, names), tensors
-
-
-@cache
-def _named_results(schema: str) -> dict[int, str]:
-    results = _private.parse_schema(schema).returns
-    return {index: result.name for index, result in enumerate(results) if result.name}

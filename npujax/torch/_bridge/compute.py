@@ -48,10 +48,7 @@ def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
     with in_jax.computing():
         hosts = list(map(memory.on_host, [*written, *tensors]))
         _check(call, hosts)
-        arguments = call.arguments(map(in_jax.array_of, hosts))
-        if "var" in arguments:
-            arguments["out"] = [arguments.pop(name) for name in ("var", "m", "v")]
-        getattr(compat, call.name)(**arguments)
+        getattr(compat, call.name)(**call.arguments(map(in_jax.array_of, hosts)))
 
 
 def _check(call: Call, hosts: Sequence[Tensor]) -> None:

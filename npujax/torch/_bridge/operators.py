@@ -1,5 +1,6 @@
-"""`torch.ops.npu.*`, and the one operator of PyTorch's own that npujax computes."""
+"""`torch.ops.npu.*`, and the operators of PyTorch's own that npujax computes."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,33 +9,24 @@ import torch
 from torch import Tensor
 
 from npujax._core import card
+from npujax._core.out import written_names
 from npujax.torch import _private, _warnings
 from npujax.torch._bridge import compute, dispatch, in_jax, missing
 from npujax.torch._bridge.call import OPERATORS, Call, split
+from npujax.torch._bridge.schemas import schemas
 from npujax.torch._device import devices
 
 _NPU, _ATEN = _private.Library("npu", "DEF"), _private.Library("aten", "IMPL")
 
-_STATE = "var", "m", "v"
-_THREE_RESULTS = "-> (Tensor(a!), Tensor(a!), Tensor(a!))"
-# The forms of an operator that writes: without `out`, with it, and with it or three keywords.
-_FORMS = {
-    "": ") -> (Tensor, Tensor, Tensor)",
-    ".out_list": f", *, Tensor(a!)[] out) {_THREE_RESULTS}",
-    ".out": ", *, Tensor(a!)? var=None, Tensor(a!)? m=None, Tensor(a!)? v=None,"
-    f" Tensor(a!)[]? out=None) {_THREE_RESULTS}",
-}
-
 
 def register() -> None:
     dispatch.register()
-    for operator in OPERATORS:
-        name, _, rest = operator.schema.partition("(")
-        is_pure = "->" in operator.schema
-        forms = [f"{name}{form}({rest[:-1]}{end}" for form, end in _FORMS.items()]
-        for text in [operator.schema] if is_pure else forms:
-            _define(text, _compute if is_pure else _update)
-    _ATEN.impl("embedding_renorm_", _renorm, "PrivateUse1")
+    for name, operator in OPERATORS.items():
+        if operator.is_pytorchs:
+            _ATEN.impl(name, partial(_update_for_pytorch, operator), "PrivateUse1")
+            continue
+        for text in schemas(operator):
+            _define(text, _compute if operator.results else _update)
     _private.explain_missing_operators(torch.ops.npu, missing.message)
 
 
@@ -79,24 +71,50 @@ def _compute(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
 
 def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
     arguments = _by_name(schema, args, kwargs)
-    out = arguments.pop("out", None)
-    by_keyword = [t for name in _STATE if (t := arguments.pop(name, None)) is not None]
-    if out is None and not by_keyword:
-        raise RuntimeError(f"{schema.name} is not implemented for Tensor; pass out=(var, m, v)")
-    written = [*(out or ()), *by_keyword]
-    if len(written) != 3 or (out and by_keyword):
-        raise RuntimeError(f"out must hold the three tensors (var, m, v), but got {len(written)}")
-    if by_keyword:
-        _warnings.warn(f"on a card {schema.name} has no var=, m= or v=; pass out=(var, m, v)")
-    call, tensors = _split(schema.name, dict(zip(_STATE, written, strict=True)) | arguments)
+    if out_names := OPERATORS[schema.name].out_names:
+        _gather_out(schema.name, out_names, arguments)
+    marked = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    call, written, others = _split_written(schema.name, arguments, marked)
     with torch.no_grad():
-        torch.ops.npujax.update(call.text(), written, tensors[len(written) :])
-    return tuple(written)
+        torch.ops.npujax.update(call.text(), written, others)
+    return tuple(written) if len(schema.returns) > 1 else written[0]
 
 
-def _renorm(input: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
-    arguments = {"input": input, "indices": indices, "max_norm": max_norm, "norm_type": norm_type}
-    call, _ = _split("embedding_renorm_", arguments)
+def _update_for_pytorch(operator: card.Operator, /, *args: Any) -> Tensor:
+    names = inspect.signature(operator.function).parameters
+    arguments = dict(zip(names, args, strict=True))
+    call, written, others = _split_written(
+        operator.name, arguments, written_names(operator.function)
+    )
     # PyTorch has already seen to autograd and the version counter.
-    compute.update(call.text(), [input], [indices])
-    return input
+    compute.update(call.text(), written, others)
+    return written[0]
+
+
+def _split_written(
+    name: str, arguments: dict[str, Any], marked: list[str]
+) -> tuple[Call, list[Tensor], list[Tensor]]:
+    """The call, the tensors of the arguments that are `marked` as written, and the others."""
+    written_first = {key: value for key, value in arguments.items() if key in marked}
+    call, tensors = _split(name, written_first | arguments)
+    count = sum(key in marked for key in call.tensor_names)
+    return call, tensors[:count], tensors[count:]
+
+
+def _gather_out(name: str, out_names: tuple[str, ...], arguments: dict[str, Any]) -> None:
+    """Moves to `out` the tensors that were given by a keyword each."""
+    out = arguments.get("out")
+    keywords = [arguments.pop(key, None) for key in out_names]
+    by_keyword = [tensor for tensor in keywords if tensor is not None]
+    listed = ", ".join(out_names)
+    if out is None and not by_keyword:
+        raise RuntimeError(f"{name} is not implemented for Tensor; pass out=({listed})")
+    written = arguments["out"] = [*(out or ()), *by_keyword]
+    if len(written) != len(out_names) or (out and by_keyword):
+        rule = f"out must hold the {len(out_names)} tensors ({listed})"
+        raise RuntimeError(f"{rule}, but got {len(written)}")
+    if by_keyword:
+        *others, last = (f"{key}=" for key in out_names)
+        _warnings.warn(
+            f"on a card {name} has no {', '.join(others)} or {last}; pass out=({listed})"
+        )

@@ -38,7 +38,8 @@ def _number_names(f: Callable[..., Any]) -> set[str]:
 
 
 def _results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    result = getattr(compat, call.name)(**call.arguments(arrays))
+    function = call.operator.computes or getattr(compat, call.name)
+    result = function(**call.arguments(arrays))
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 

@@ -25,7 +25,7 @@ def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> lis
 
     if stream is not None:
         call = call._replace(constants={**call.constants, "seed": card.DrawnSeed(0)})
-    layouts = dict(enumerate(_varying_axes(call, tensors).results))
+    layouts = dict(enumerate(call.result_layouts(_varying_axes(call, tensors))))
     examples = [
         jax.ShapeDtypeStruct(tuple(map(_private.example_size, t.shape)), card.dtype_name(t))
         for t in tensors
@@ -47,12 +47,12 @@ def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> lis
 def _varying_axes(call: Call, tensors: list[Tensor]) -> Padding:
     """The axes that may be padded stay symbolic. This ties the graph to the size of each other."""
     padding = call.operator.padding and call.operator.padding(**call.arguments(tensors))
-    layouts = buckets.input_layouts(call, padding or Padding({}, []))
+    layouts = buckets.input_layouts(call, padding or Padding({}, {}))
     all_parts = [
         buckets.parts_of(t.shape, layout) for t, layout in zip(tensors, layouts, strict=True)
     ]
     if padding is None or None in all_parts:
-        padding, fixed = Padding({}, []), [size for tensor in tensors for size in tensor.shape]
+        padding, fixed = Padding({}, {}), [size for tensor in tensors for size in tensor.shape]
     else:
         parts = [part for parts in all_parts for part in parts or ()]
         fixed = [size for part in parts if not part.padded for size in part.sizes]

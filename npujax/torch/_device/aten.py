@@ -63,7 +63,8 @@ def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tenso
 
 def _to_copy(self: Tensor, **options: Any) -> Tensor:
     stays_on_npu = self.device.type == "npu" and devices.is_npu(options.get("device") or "npu")
-    if stays_on_npu and options.get("dtype") == torch.float64 != self.dtype:
+    casts_to_float64 = options.get("dtype") == torch.float64 and self.dtype != torch.float64
+    if stays_on_npu and casts_to_float64:
         # PyTorch's own code, such as a gradient scaler's, casts so and is content with float32.
         caller = _warnings.module_of(next(_warnings.callers()))
         if not caller.startswith("torch.") or caller == "torch.nn.modules.module":

@@ -1,11 +1,11 @@
-"""`mhc_pre` and `mhc_post` for the stand-in: their schemas, padding and the card's limits."""
+"""`mhc_pre` and `mhc_post` for the stand-in: the card's limits, and how a call is padded."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from npujax._core import card
 from npujax._core.padding import Padding, by_token
+from npujax._ops.mhc import ascend
 
 
 def _stream_limits(x: Any, arguments: dict[str, Any]) -> None:
@@ -16,6 +16,9 @@ def _stream_limits(x: Any, arguments: dict[str, Any]) -> None:
 
 
 def _post_limits(x: Any, h_res: Any, h_out: Any, h_post: Any) -> None:
+    """The streams are float16 or bfloat16, with three or four axes. The coefficients are
+    float32.
+    """
     _stream_limits(x, {"h_res": h_res, "h_post": h_post})
     card.dtypes(card.dtype_name(x), h_out=h_out)
     *token_shape, n, width = x.shape
@@ -25,6 +28,9 @@ def _post_limits(x: Any, h_res: Any, h_out: Any, h_post: Any) -> None:
 
 
 def _post_backward_limits(grad_y: Any, x: Any, **rest: Any) -> None:
+    """The streams are float16 or bfloat16, with three or four axes. They are not empty. The
+    coefficients and parameters are float32.
+    """
     _post_limits(x, **rest)
     card.not_empty(x)
     card.dtypes(card.dtype_name(x), grad_y=grad_y)
@@ -33,6 +39,9 @@ def _post_backward_limits(grad_y: Any, x: Any, **rest: Any) -> None:
 
 
 def _pre_limits(x: Any, **rest: Any) -> None:
+    """The streams are float16 or bfloat16, with three or four axes. They are not empty. The
+    parameters are float32. `n` is 4, 6 or 8, and `D` is a multiple of 16, at most 16384.
+    """
     _stream_limits(x, rest)
     card.not_empty(x)
     n, width = x.shape[-2:]
@@ -42,6 +51,9 @@ def _pre_limits(x: Any, **rest: Any) -> None:
 
 
 def _pre_backward_limits(x: Any, grad_h_in: Any, grad_x_post: Any, **rest: Any) -> None:
+    """The streams are float16 or bfloat16, with three or four axes. They are not empty. The
+    coefficients and parameters are float32.
+    """
     _stream_limits(x, rest)
     card.not_empty(x)
     card.dtypes(card.dtype_name(x), grad_h_in=grad_h_in, grad_x_post=grad_x_post)
@@ -63,48 +75,59 @@ def _pre_backward_warnings(x: Any, alpha: Any, out_flag: int = 1, **_: Any) -> I
         yield f"{missing} a D that is no multiple of 64, but got {x.shape[-1]}"
 
 
-def _padding(results: list[bool], /, x: Any, **_: Any) -> Padding:
-    of_post = "x h_res h_out h_post grad_y"
-    of_pre = "grad_h_in grad_h_post grad_h_res inv_rms h_mix h_pre grad_x_post"
-    # A token of zeros would have an infinite `inv_rms` where `norm_eps` is 0.
-    return by_token(x.shape[:-2], f"{of_post} {of_pre}", results, x=1)
+def _post_padding(x: Any, **_: Any) -> Padding:
+    return by_token(
+        x.shape[:-2],
+        arguments=["x", "h_res", "h_out", "h_post", "grad_y"],
+        results=["y", "dx", "dh_res", "dh_out", "dh_post"],
+    )
+
+
+# A token of zeros would have an infinite `inv_rms` where `norm_eps` is 0.
+_NONZERO_TOKENS = {"x": 1}
 
 
 def _pre_padding(x: Any, alpha: Any, **_: Any) -> Padding:
-    has_h_res = alpha.shape == (3,)
-    return _padding([True, True, has_h_res, True, True, True], x)
+    results = ["h_in", "h_post", "inv_rms", "h_mix", "h_pre"]
+    if alpha.shape == (3,):  # Otherwise `h_res` is a single zero.
+        results.append("h_res")
+    return by_token(x.shape[:-2], arguments=["x"], results=results, fills=_NONZERO_TOKENS)
+
+
+def _pre_backward_padding(x: Any, **_: Any) -> Padding:
+    grads = ["grad_h_in", "grad_h_post", "grad_h_res", "grad_x_post"]
+    arguments = ["x", *grads, "inv_rms", "h_mix", "h_pre", "h_post"]
+    return by_token(x.shape[:-2], arguments=arguments, results=["dx"], fills=_NONZERO_TOKENS)
 
 
 OPERATORS = [
     card.Operator(
-        "npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor",
-        _post_limits,
-        padding=partial(_padding, [True]),
+        ascend.npu_mhc_post,
+        "Tensor y",
+        limits=_post_limits,
+        padding=_post_padding,
         backward_warnings=_stream_count_warnings,
     ),
     card.Operator(
-        "npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post)"
-        " -> (Tensor, Tensor, Tensor, Tensor)",
-        _post_backward_limits,
-        padding=partial(_padding, [True] * 4),
+        ascend.npu_mhc_post_backward,
+        "Tensor dx, Tensor dh_res, Tensor dh_out, Tensor dh_post",
+        limits=_post_backward_limits,
+        padding=_post_padding,
         warnings=_stream_count_warnings,
     ),
     card.Operator(
-        "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None,"
-        " float norm_eps=1e-6, float hc_eps=1e-6, int out_flag=0, int inner_precise=0)"
-        " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
-        _pre_limits,
+        ascend.npu_mhc_pre,
+        "Tensor h_in, Tensor h_post, Tensor h_res, Tensor? inv_rms, Tensor? h_mix, Tensor? h_pre",
         differentiable=3,
+        limits=_pre_limits,
         padding=_pre_padding,
         backward_warnings=_pre_backward_warnings,
     ),
     card.Operator(
-        "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in,"
-        " Tensor grad_h_post, Tensor? grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre,"
-        " Tensor h_post, Tensor? gamma=None, float hc_eps=1e-6, Tensor? grad_x_post=None)"
-        " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        _pre_backward_limits,
-        padding=partial(_padding, [True]),
+        ascend.npu_mhc_pre_backward,
+        "Tensor dx, Tensor dphi, Tensor dalpha, Tensor dbias, Tensor dgamma",
+        limits=_pre_backward_limits,
+        padding=_pre_backward_padding,
         warnings=_pre_backward_warnings,
     ),
 ]

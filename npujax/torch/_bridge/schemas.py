@@ -1,0 +1,78 @@
+"""PyTorch's schemas for an operator, from the signature of its function in `compat`."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from npujax._core import card
+from npujax._core.checks import Number
+from npujax._core.out import Tensor, Written, written_names
+
+_REQUIRED_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Sequence[Tensor]: "Tensor[]",
+    Written: "Tensor(a!)",
+    Sequence[Written]: "Tensor(a!)[]",
+    Number: "float",
+    float: "float",
+    int: "int",
+    Sequence[int]: "int[]",
+    bool: "bool",
+    str: "str",
+}
+_TYPES = {
+    **_REQUIRED_TYPES,
+    **{annotation | None: f"{name}?" for annotation, name in _REQUIRED_TYPES.items()},
+    None: "Tensor?",  # An argument that is not implemented is most often a tensor.
+}
+
+
+def schemas(operator: card.Operator) -> list[str]:
+    """One for each overload."""
+    if operator.out_names:
+        return _with_and_without_out(operator)
+    # The results' names are for our own use. Ascend's schemas have none.
+    results = [result.split()[0] for result in operator.results.split(",") if result]
+    written = ["Tensor(a!)"] * len(written_names(operator.function))
+    returned = ", ".join(results or written)
+    overloads: dict[str, Mapping[str, str]] = {"": {}}
+    overloads |= {f".{name}": types for name, types in operator.overloads.items()}
+    texts = []
+    for overload, types in overloads.items():
+        arguments = ", ".join(_arguments(operator, {**operator.types, **types}))
+        texts.append(f"{operator.name}{overload}({arguments}) -> ({returned})")
+    return texts
+
+
+def _with_and_without_out(operator: card.Operator) -> list[str]:
+    """Three overloads: without `out`, with it, and with it or a keyword for each of its tensors."""
+    *inputs, star, out = _arguments(operator, operator.types)
+    assert (star, out) == ("*", "Tensor(a!)[] out"), f"{operator.name} must end in `*, out`"
+    keywords = [f"Tensor(a!)? {name}=None" for name in operator.out_names]
+    count = len(operator.out_names)
+    overloads = [
+        ("", inputs, ["Tensor"] * count),
+        (".out_list", [*inputs, "*", out], ["Tensor(a!)"] * count),
+        (".out", [*inputs, "*", *keywords, "Tensor(a!)[]? out=None"], ["Tensor(a!)"] * count),
+    ]
+    return [
+        f"{operator.name}{overload}({', '.join(arguments)}) -> ({', '.join(results)})"
+        for overload, arguments, results in overloads
+    ]
+
+
+def _arguments(operator: card.Operator, types: Mapping[str, str]) -> list[str]:
+    """Each as a schema spells it, with a "*" before the first that is keyword-only."""
+    arguments = []
+    for name, parameter in inspect.signature(operator.function).parameters.items():
+        if parameter.kind == parameter.KEYWORD_ONLY and "*" not in arguments:
+            arguments.append("*")
+        kind = types.get(name) or _TYPES.get(parameter.annotation)
+        if kind is None:
+            raise TypeError(
+                f"{operator.name}'s {name} has the annotation {parameter.annotation}, for which"
+                " a schema has no type; give it one in the operator's `types`"
+            )
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        arguments.append(f"{kind} {name}{default}")
+    return arguments
