@@ -6,13 +6,17 @@ CXX_SOURCES := $(wildcard npujax/_core/*.h npujax/_core/*.cc npujax/_ops/*/*.h n
 TIDIED_AS_BUILT := npujax/_core/entry.cc npujax/_core/matrix.cc
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+ON_FOUR_DEVICES := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4
+STAND_IN_TESTS := -p npujax.torch $(wildcard tests/stand_in/test_*.py)
+# The kernels' tests of boundary sizes, random shapes, bad indices and memory that XLA does not own.
+AT_THE_EDGES := around or test_any_ or odd_count or one_column or long_ or large_ or traced or narrow_indices or addresses or on_the_host
 SANITIZED := .venv/build-sanitized
 SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune test test-all test-slow test-sanitized test-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune test test-all test-slow test-devices test-stand-in test-sanitized test-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -26,6 +30,12 @@ test: .venv/dev.installed
 test-slow: .venv/dev.installed
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
+test-devices: .venv/dev.installed
+	$(ON_FOUR_DEVICES) $(BIN)/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
+
+test-stand-in: .venv/dev.installed
+	JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
+
 # The sanitizer's runtime must load before Python, and before the C++ library whose `throw` it wraps.
 test-sanitized: .venv/dev.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -G Ninja -B $(SANITIZED) --log-level=WARNING \
@@ -33,9 +43,9 @@ test-sanitized: .venv/dev.installed
 	$(BIN)/cmake --build $(SANITIZED) -- --quiet
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
-		$(BIN)/python $(PYTEST) --capture=sys -m kernel $(ARGS)
+		$(BIN)/python $(PYTEST) --capture=sys -m kernel -k '$(AT_THE_EDGES)' $(ARGS)
 
-test-all: test test-slow test-sanitized
+test-all: test test-slow test-devices test-stand-in test-sanitized
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -60,6 +70,8 @@ bench: .venv/dev.installed
 test-newest: .venv-newest/bin/pip
 	.venv-newest/bin/python $(PIP_INSTALL) --upgrade jax jaxlib optax flax --editable '.[dev,build]'
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
+	$(ON_FOUR_DEVICES) .venv-newest/bin/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
+	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
 gpu-check: .venv-gpu/bin/pip
 	.venv-gpu/bin/python $(PIP_INSTALL) --editable '.[gpu-check]'

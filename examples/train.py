@@ -57,7 +57,7 @@ def report(run: Run, text: np.ndarray, held_out: np.ndarray, path: Path | None, 
     print(f"wrote {out / 'loss.png'} and {out / 'sample.txt'}")
 
 
-def parse() -> argparse.Namespace:
+def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="default: Python's own help topics")
@@ -72,7 +72,7 @@ def parse() -> argparse.Namespace:
     add("--checkpoints", type=Path, help="folder to save to, and to resume from")
     add("--save-every", type=int, default=100, metavar="STEPS")
     launch.add_arguments(parser)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     for name in ("steps", "save_every", "devices", "processes"):
         if (value := getattr(args, name)) is not None and value < 1:
             parser.error(f"--{name.replace('_', '-')} must be at least 1, got {value}")
@@ -81,8 +81,8 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def main() -> None:
-    args = parse()
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
     try:
         data = read_text(args.text)
         text, held_out = hold_out(data)

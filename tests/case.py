@@ -1,6 +1,5 @@
-"""A row of a family's `cases.py`, which feeds the contract, bad-input and sharding tests."""
+"""A row of a family's `cases.py`, which feeds the tests that hold for every operator."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npujax._core.out import written_names
 from tests.helpers import normal
 
 
@@ -33,11 +33,16 @@ class Case:
     per_token: dict = field(default_factory=dict)  # Integers, as functions of the tokens' numbers.
     positive: tuple[str, ...] = ()  # The arrays that must not hold a negative number.
     is_tokenwise: bool = True  # Whether a part of the tokens gives that part of the result.
+    takes_any_shape: bool = False  # Whether its first array may have any shape at all.
+    updates: bool = False  # Whether its results are the next values of its first arrays.
+    forward_kernels: tuple[str, ...] = ()  # The names of the C++ kernels that it calls.
+    backward_kernels: tuple[str, ...] = ()  # Those that its gradient adds.
+    same_rule_as: str | None = None  # The operator whose gradient rule it shares.
 
     @property
     def writes(self):
         """Whether it is one of Ascend's operators that write in place."""
-        return self.f.__name__.endswith("_") or "out" in inspect.signature(self.f).parameters
+        return bool(written_names(self.f))
 
     def __call__(self, /, *arrays, **changed):
         return self.f(**self.arguments(arrays) | changed)

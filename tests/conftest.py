@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -7,11 +8,14 @@ from hypothesis import HealthCheck, settings
 
 import npujax
 from npujax._core import native, switch
-from tests.helpers import ROOT, by_step, by_update
+from tests.helpers import by_step, by_update
 
 # Tracing and compiling take the suite's time. These save part of it, and change no result. The
-# cache holds no kernel, only its call, so it also serves the runs on other builds.
-jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache" / "jax"))
+# cache holds no kernel, only its call, so it also serves the runs on other builds. It lies outside
+# the clone, which a new clone can then share, and child processes find it in the environment.
+CACHE = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache/npujax-tests"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", CACHE)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(100_000, 50, 100)

@@ -121,8 +121,7 @@ def test_one_spoiled_argument(name, data):
     check(name, arguments, key)
 
 
-# Any shape suits `fast_gelu`.
-@pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"fast_gelu"}))
+@pytest.mark.parametrize("name", [n for n in reference.__all__ if not OPERATORS[n].takes_any_shape])
 def test_a_huge_array_of_the_wrong_shape_is_refused_before_it_is_copied(name):
     arguments = valid_arguments(name)
     key = next(iter(CASES[name].shapes))

@@ -25,14 +25,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(
-    "file", sorted((ROOT / "tests" / "stand_in").glob("test_*.py")), ids=lambda file: file.stem
-)
-def test_under_pytest(file):
-    done = run_python("-m", "pytest", "-q", "-p", "npujax.torch", file, JAX_PLATFORMS="cpu")
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 @pytest.mark.parametrize("target", [["folder/script.py"], ["-m", "script"]])
 def test_it_runs_a_program_as_python_would(target, tmp_path):
     folder = tmp_path / "folder"

@@ -13,32 +13,9 @@ from tests.case import floats_of
 from tests.helpers import NATIVE_DTYPES, assert_same, kernels_in
 from tests.ops.table import OPERATORS
 
-PRE_BACKWARD = {"mhc_pre_gate_gradient", "mhc_pre_stream_gradients", "mhc_pre_sum_rows"}
-# Of each operator: the forward pass's kernels, and those that its gradient adds.
-KERNELS = {
-    "apply_adam": ({"adam_step"}, set()),
-    "apply_adam_w": ({"adam_step"}, set()),
-    "bert_apply_adam": ({"adam_step"}, set()),
-    "embedding_renorm": ({"renorm"}, set()),
-    "linear": ({"linear_products"}, set()),
-    "mhc_head": ({"mhc_pre_forward"}, PRE_BACKWARD),
-    "mhc_post": ({"mhc_post_forward"}, {"mhc_post_backward"}),
-    "mhc_pre": ({"mhc_pre_forward"}, PRE_BACKWARD),
-    "mhc_sinkhorn": ({"sinkhorn_forward"}, {"sinkhorn_backward"}),
-    **dict.fromkeys(["rms_norm", "add_rms_norm"], ({"rms_norm_forward"}, {"rms_norm_backward"})),
-    **dict.fromkeys(
-        ["swiglu", "geglu", "fast_gelu"], ({"activation_forward"}, {"activation_backward"})
-    ),
-    **dict.fromkeys(
-        ["attention", "packed_attention"], ({"attention_forward"}, {"attention_backward"})
-    ),
-    "cross_entropy": ({"cross_entropy_forward"}, {"cross_entropy_backward"}),
-    "grouped_matmul": ({"grouped_rows"}, {"grouped_outer"}),
-    "moe_permute": ({"moe_sort", "moe_combine_forward"}, {"moe_combine_backward"}),
-    "moe_unpermute": ({"moe_combine_forward"}, {"moe_combine_backward"}),
-    "rotary_mul": ({"rotary"}, set()),
-    "scaled_masked_softmax": (set(), set()),
-}
+
+def all_kernels(op):
+    return {*op.forward_kernels, *op.backward_kernels}
 
 
 def both_ways(op, *arrays):
@@ -51,8 +28,8 @@ def both_ways(op, *arrays):
 @pytest.mark.usefixtures("widest_kernel")
 @pytest.mark.slow
 def test_both_passes_are_kernels(name, kind):
-    op, (forward, backward) = OPERATORS[name], KERNELS[name]
-    assert kernels_in(partial(both_ways, op), *op.arrays(dtype=kind)) == forward | backward
+    op = OPERATORS[name]
+    assert kernels_in(partial(both_ways, op), *op.arrays(dtype=kind)) == all_kernels(op)
 
 
 def in_shard_map(f):
@@ -72,9 +49,9 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 @pytest.mark.usefixtures("widest_kernel")
 def test_a_transformation_keeps_the_kernels(name, transformation):
-    op, (forward, backward) = OPERATORS[name], KERNELS[name]
+    op = OPERATORS[name]
     transformed = TRANSFORMATIONS[transformation](op.__call__)
-    assert kernels_in(partial(both_ways, transformed), *op.arrays()) == forward | backward
+    assert kernels_in(partial(both_ways, transformed), *op.arrays()) == all_kernels(op)
 
 
 @pytest.mark.slow

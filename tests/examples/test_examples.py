@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import matplotlib.image
 import numpy as np
 import pytest
+import train
 from byte_model import RESIDUALS, STREAMS, Config, Model
 from corpus import CONTEXT, hold_out, read_text
 from flax import nnx
@@ -18,13 +19,20 @@ TEXT = topics["formatstrings"]
 QUICK = "--steps", 2, "--residual", "plain"
 
 
-def train(folder, *args):
-    return run_python(ROOT / "examples" / "train.py", *args, cwd=folder)
+@pytest.fixture
+def run_train(tmp_path, monkeypatch, capsys, standard_promotion):
+    """Runs the script in this process, and gives its output. `test_resume.py` launches it."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        train.main([*map(str, args)])
+        return capsys.readouterr()
+
+    return run
 
 
-def reported(done):
-    assert done.returncode == 0, done.stderr
-    return [float(x) for x in re.findall(r": +([\d.]+) bits per byte", done.stdout)]
+def reported(output):
+    return [float(x) for x in re.findall(r": +([\d.]+) bits per byte", output.out)]
 
 
 @pytest.mark.parametrize(
@@ -36,28 +44,28 @@ def reported(done):
     ],
 )
 @pytest.mark.slow
-def test_training_beats_the_unigram_baseline(options, tmp_path):
-    done = train(tmp_path, *options.split(), "--steps", 60)
-    loss, unigram = reported(done)
+def test_training_beats_the_unigram_baseline(options, run_train, tmp_path):
+    output = run_train(*options.split(), "--steps", 60)
+    loss, unigram = reported(output)
     assert loss < unigram - 0.5
-    assert "60/60" in done.stderr
+    assert "60/60" in output.err
     assert matplotlib.image.imread(tmp_path / "runs/train/loss.png").std() > 0
     assert len((tmp_path / "runs/train/sample.txt").read_text()) > 200
 
 
 @pytest.mark.slow
-def test_a_file_as_windows_saves_it_gives_the_same_result(tmp_path):
+def test_a_file_as_windows_saves_it_gives_the_same_result(run_train, tmp_path):
     # The second name would be a broken formula in a plot's title, if it were not kept as text.
     (tmp_path / "plain.txt").write_text(TEXT, "utf-8")
     (tmp_path / r"$\oops{$.txt").write_text(TEXT, "utf-8-sig", newline="\r\n")
-    plain, windows = (train(tmp_path, n, *QUICK) for n in ("plain.txt", r"$\oops{$.txt"))
-    assert reported(plain) and windows.stdout == plain.stdout
+    plain, windows = (run_train(name, *QUICK) for name in ("plain.txt", r"$\oops{$.txt"))
+    assert reported(plain) and windows.out == plain.out
 
 
 @pytest.mark.slow
-def test_the_baseline_of_equally_common_bytes(tmp_path):
+def test_the_baseline_of_equally_common_bytes(run_train, tmp_path):
     (tmp_path / "four.txt").write_text("abcd" * 1000)
-    _, unigram = reported(train(tmp_path, "four.txt", *QUICK))
+    _, unigram = reported(run_train("four.txt", *QUICK))
     assert unigram == pytest.approx(-np.log2(901 / (3600 + 256)), abs=1e-3)
 
 
@@ -66,14 +74,12 @@ def test_the_baseline_of_equally_common_bytes(tmp_path):
     [(None, "No such file"), ("", "is empty"), ("x" * 1289, "is too short: 1289 bytes")],
     ids=["missing", "empty", "short"],
 )
-@pytest.mark.slow
-def test_a_bad_file_gets_one_line(content, message, tmp_path):
+def test_a_bad_file_gets_one_line(content, message, run_train, tmp_path, capsys):
     if content is not None:
         (tmp_path / "text.txt").write_text(content)
-    done = train(tmp_path, "text.txt")
-    (line,) = done.stderr.splitlines()
-    assert done.returncode == 1 and line.startswith("error: text.txt") and message in line
-    assert not (tmp_path / "runs").exists()
+    with pytest.raises(SystemExit, match=rf"\Aerror: text.txt.*{message}.*\Z"):
+        run_train("text.txt")
+    assert capsys.readouterr() == ("", "") and not (tmp_path / "runs").exists()
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import train
 from byte_model import Config
 from checkpoints import Checkpoints
 from training import Recipe, Run
@@ -30,16 +31,14 @@ pytestmark = [
 STEPS = 24
 
 
+def arguments(folder, *options):
+    text, out = folder.parent / "text.txt", folder.parent / "out"
+    return [*map(str, [text, *options, "--steps", STEPS, "--checkpoints", folder, "--out", out])]
+
+
 def start(folder, *options, launcher=()):
-    command = [
-        *launcher,
-        sys.executable,
-        ROOT / "examples/train.py",
-        folder.parent / "text.txt",
-        *options,
-    ]
-    command += ["--steps", STEPS, "--checkpoints", folder, "--out", folder.parent / "out"]
-    # Programs are compiled once for all these runs.
+    command = [*launcher, sys.executable, ROOT / "examples/train.py", *arguments(folder, *options)]
+    # A killed run may leave half an entry, so these runs share a cache that no other test reads.
     cache = {"JAX_COMPILATION_CACHE_DIR": str(folder.parent / "cache")}
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT), **cache}
     return subprocess.Popen(
@@ -99,7 +98,7 @@ def test_a_failed_save_is_one_line_and_keeps_the_earlier_checkpoint(whole):
         f"error: a checkpoint could not be saved in {folder}: File too large",
     ]
     assert contents(folder / half) == before
-    finish(start(folder))
+    train.main(arguments(folder))
     assert losses(folder) == losses(whole)
 
 
@@ -145,7 +144,7 @@ def on_loopback(tmp_path, monkeypatch):
     assert run_python("-c", "import socket; print(socket.gethostname())").stdout == "127.0.0.1\n"
 
 
-def test_two_processes_follow_one_and_hand_over_to_it(whole, on_loopback):
+def test_two_processes_follow_one_and_hand_over_to_it(whole, on_loopback, capsys):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     folder = whole.with_name("two")
@@ -153,7 +152,8 @@ def test_two_processes_follow_one_and_hand_over_to_it(whole, on_loopback):
     finish(*(start(folder, *options, "--process-id", i) for i in range(2)))
     np.testing.assert_allclose(losses(folder), losses(whole), rtol=1e-4)
     shutil.rmtree(folder / str(STEPS))
-    assert f"resuming after step {STEPS // 2}" in finish(start(folder))
+    train.main(arguments(folder))
+    assert f"resuming after step {STEPS // 2}" in capsys.readouterr().err
     np.testing.assert_allclose(losses(folder), losses(whole), rtol=1e-4)
 
 
@@ -165,10 +165,10 @@ def test_two_processes_follow_one_and_hand_over_to_it(whole, on_loopback):
         ("--processes 2", "--coordinator and --processes above 1 need each other"),
     ],
 )
-def test_a_refusal_is_one_line(whole, options, message):
-    process = start(whole, *options.split())
-    (line,) = process.communicate()[0].decode().splitlines()
-    assert process.returncode == 1 and line.startswith("error: ") and message in line
+def test_a_refusal_is_one_line(whole, options, message, capsys):
+    with pytest.raises(SystemExit, match=rf"\Aerror: .*{message}.*\Z"):
+        train.main(arguments(whole, *options.split()))
+    assert capsys.readouterr() == ("", "")
 
 
 # What format 1 stored. Every later version must load it: never write it again.

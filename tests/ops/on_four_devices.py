@@ -1,4 +1,4 @@
-"""Tests that need four devices. `test_devices.py` runs them in a process that has them."""
+"""Tests that need four devices. `make test-devices` runs them in a process that has them."""
 
 import re
 from functools import partial
@@ -105,7 +105,7 @@ def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode
         mode, f, [*arrays, *integers.values()], specs + [P(ALL)] * len(integers), P(ALL)
     )
     assert not MOVES_DATA.search(program)
-    has_kernel = name != "scaled_masked_softmax"
+    has_kernel = bool(op.forward_kernels)
     assert ('custom_call_target="npujax' in program) == (mode == "manual" and has_kernel)
 
 

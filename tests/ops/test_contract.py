@@ -1,4 +1,8 @@
-"""What holds for every operator, from one table."""
+"""What holds for every operator, from its family's `cases.py`.
+
+The costly matrices of transformations take one operator for each gradient rule, as the fixture
+`rule`. Those that share a rule, and Ascend's spellings, get the other tests.
+"""
 
 import re
 from dataclasses import replace
@@ -13,8 +17,8 @@ from jax.test_util import check_grads
 
 import npujax
 from tests.case import floats_of
-from tests.helpers import assert_rounded_once, assert_same, bits, f64, quick_and_slow
-from tests.ops.table import NOT_OPERATORS, OPERATORS
+from tests.helpers import assert_near, assert_rounded_once, assert_same, bits, f64, quick_and_slow
+from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS
 
 # Strict dtype and rank promotion are on in every test: see conftest.py.
 
@@ -25,12 +29,26 @@ WITH_NUMBERS = [name for name, op in OPERATORS.items() if op.numbers]
 QUICK = ["bert_apply_adam", "linear", "mhc_post", "rms_norm", "attention"]
 
 IN_FLOAT32 = [("forward", jnp.float32), ("backward", jnp.float32)]
-SMOOTH = [name for name in OPERATORS if not re.search("adam|renorm|linear|mhc_post", name)]
+RULES = [name for name, op in OPERATORS.items() if op.same_rule_as is None]
+QUADRATIC = ["linear", "mhc_post"]  # They have an exact test of their own.
+SMOOTH = [name for name, op in OPERATORS.items() if not op.updates and name not in QUADRATIC]
+# `test_compat.py` has those that write in place.
+SPELLINGS_OF_ASCEND = [name for name, op in ASCEND.items() if not op.writes]
 
 
 @pytest.fixture(params=quick_and_slow(OPERATORS, *QUICK))
 def op(request):
     return OPERATORS[request.param]
+
+
+@pytest.fixture(params=quick_and_slow(RULES, *QUICK))
+def rule(request):
+    return OPERATORS[request.param]
+
+
+@pytest.fixture(params=quick_and_slow(SPELLINGS_OF_ASCEND, "npu_rms_norm"))
+def ascend(request):
+    return ASCEND[request.param]
 
 
 def backward(op):
@@ -41,9 +59,8 @@ def backward(op):
     return gradients
 
 
-@pytest.fixture(params=["forward", "backward"])
-def f(request, op):
-    return op if request.param == "forward" else backward(op)
+def in_direction(op, direction):
+    return op if direction == "forward" else backward(op)
 
 
 def stack(trees):
@@ -52,6 +69,8 @@ def stack(trees):
 
 def test_the_table_has_every_operator():
     assert set(OPERATORS) == set(npujax.__all__) - NOT_OPERATORS
+    assert set(ASCEND) == set(npujax.compat.__all__)
+    assert {op.same_rule_as for op in OPERATORS.values()} <= {None, *RULES}
 
 
 @pytest.mark.parametrize("op", OPERATORS, indirect=True)
@@ -66,13 +85,12 @@ def test_the_values_are_the_references(op):
 
 
 @pytest.mark.parametrize(
-    ("f", "kind"),
-    quick_and_slow([*IN_FLOAT32, ("backward", jnp.bfloat16)], *IN_FLOAT32),
-    indirect=["f"],
+    ("direction", "kind"), quick_and_slow([*IN_FLOAT32, ("backward", jnp.bfloat16)], *IN_FLOAT32)
 )
 @pytest.mark.usefixtures("formula_or_kernel")
-def test_jit_vmap_scan_and_checkpoint(op, f, kind):
-    batch = [op.arrays(seed, kind) for seed in range(2)]
+def test_jit_vmap_scan_and_checkpoint(rule, direction, kind):
+    f = in_direction(rule, direction)
+    batch = [rule.arrays(seed, kind) for seed in range(2)]
     expected = [f(*arrays) for arrays in batch]
     got = [
         stack([jax.jit(f)(*arrays) for arrays in batch]),
@@ -97,9 +115,9 @@ def test_jit_vmap_scan_and_checkpoint(op, f, kind):
     ids=["vmap", "checkpoint", "scan"],
 )
 @pytest.mark.usefixtures("formula_or_kernel")
-def test_gradient_from_outside_a_transformation(op, wrap):
-    batch = [op.arrays(seed) for seed in range(2)]
-    op = op.floats
+def test_gradient_from_outside_a_transformation(rule, wrap):
+    batch = [rule.arrays(seed) for seed in range(2)]
+    op = rule.floats
 
     def gradient(g, arrays):
         return jax.grad(lambda a: sum(jnp.sum(y * y) for y in jax.tree.leaves(g(*a))))(arrays)
@@ -112,8 +130,10 @@ def test_gradient_from_outside_a_transformation(op, wrap):
 
 @pytest.mark.usefixtures("formula_or_kernel")
 @pytest.mark.slow
-def test_vmap_over_one_argument(op, f):
-    first, *rest = op.arrays()
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_vmap_over_one_argument(rule, direction):
+    f = in_direction(rule, direction)
+    first, *rest = rule.arrays()
     batch = [first, first / 2]
     got = jax.vmap(lambda a: f(a, *rest))(jnp.stack(batch))
     assert_same(got, stack([f(a, *rest) for a in batch]))
@@ -121,9 +141,10 @@ def test_vmap_over_one_argument(op, f):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("f", "kind"), [("forward", jnp.float16), ("backward", jnp.float32)], indirect=["f"]
+    ("direction", "kind"), [("forward", jnp.float16), ("backward", jnp.float32)]
 )
-def test_export_with_a_symbolic_size(op, f, kind):
+def test_export_with_a_symbolic_size(op, direction, kind):
+    f = in_direction(op, direction)
     scope = export.SymbolicScope()
     shapes = [export.symbolic_shape(axes, scope=scope) for axes in op.shapes.values()]
     specs = [jax.ShapeDtypeStruct(shape, kind) for shape in shapes]
@@ -136,7 +157,9 @@ def test_export_with_a_symbolic_size(op, f, kind):
 
 
 @pytest.mark.slow
-def test_x64_changes_nothing_for_float32(op, f):
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_x64_changes_nothing_for_float32(op, direction):
+    f = in_direction(op, direction)
     expected = f(*op.arrays())
     with jax.enable_x64():
         assert_same(f(*op.arrays()), expected)
@@ -221,7 +244,7 @@ def test_traced_numbers(name):
             assert_same(one(value), op(*arrays, **numbers))
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATORS if re.search("adam|renorm", name)])
+@pytest.mark.parametrize("name", [name for name, op in OPERATORS.items() if op.updates])
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_donated_memory_is_reused(name, dtype):
     op = OPERATORS[name]
@@ -232,7 +255,7 @@ def test_donated_memory_is_reused(name, dtype):
     assert [a.unsafe_buffer_pointer() for a in jax.tree.leaves(results)] == before
 
 
-@pytest.mark.parametrize("name", ["linear", "mhc_post"])
+@pytest.mark.parametrize("name", QUADRATIC)
 @pytest.mark.slow
 def test_second_derivatives_and_forward_mode(name):
     op = OPERATORS[name]
@@ -283,7 +306,7 @@ def test_hessian_against_differences_of_the_reference(name):
         )
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "linear"])
+@pytest.mark.parametrize("name", RULES)
 @pytest.mark.slow
 def test_a_kernel_has_the_second_derivatives_of_its_formula(name, widest_kernel):
     op = OPERATORS[name]
@@ -297,3 +320,28 @@ def test_a_kernel_has_the_second_derivatives_of_its_formula(name, widest_kernel)
     with npujax.kernels(False):
         expected = both_ways(0.0)
     np.testing.assert_allclose(both_ways(0.0), expected, rtol=1e-5)
+
+
+def test_ascends_spelling_has_the_references_values_from_numpy_and_leaves_its_inputs(ascend):
+    arrays = [np.array(array) for array in ascend.arrays()]
+    results, expected = ascend(*arrays), ascend.expected(*arrays)
+
+    def compare(exact, got):
+        if exact is None:  # A case leaves out the results that other tests check.
+            return
+        if got.dtype == np.int32:
+            np.testing.assert_array_equal(got, exact)
+        else:
+            assert_near(got, np.asarray(exact), 4)
+
+    jax.tree.map(compare, expected, results, is_leaf=lambda value: value is None)
+    for now, before in zip(arrays, ascend.arrays(), strict=True):
+        np.testing.assert_array_equal(bits(now), bits(before))
+
+
+@pytest.mark.slow
+def test_ascends_spelling_under_jit_and_vmap(ascend):
+    batch = [ascend.arrays(seed) for seed in range(2)]
+    expected = stack([ascend.floats(*arrays) for arrays in batch])
+    got = jax.jit(jax.vmap(ascend.floats))(*stack(batch))
+    assert_near(got, jax.tree.map(f64, expected), 4)

@@ -8,136 +8,12 @@ import torch
 import torch_npu
 
 from npujax.torch._bridge import buckets, in_jax
+from npujax.torch._bridge.call import OPERATORS
+from tests.ops.attention.stand_in_cases import attention
+from tests.stand_in.table import PADDED
+from tests.stand_in.tensors import ids, rand
 
 pytestmark = pytest.mark.filterwarnings("ignore::npujax.torch.CardWarning")
-TRIANGLE = torch.ones(2048, 2048, dtype=bool).triu(1).npu()
-
-
-def rand(*shape, dtype=torch.float32):
-    return torch.randn(shape).to("npu", dtype).requires_grad_()
-
-
-def flags(*shape):
-    return (torch.rand(shape) < 0.3).npu()
-
-
-def ids(high, *shape):
-    return torch.randint(high, shape).npu()
-
-
-def attention(layout, queries, keys, batch=3, backward=False, v2=False, **options):
-    def shape(tokens, heads):
-        sizes = {"B": batch, "S": tokens, "T": tokens, "N": heads, "D": 4, "H": 4 * heads}
-        return [sizes[letter] for letter in layout]
-
-    arrays = rand(*shape(queries, 4)), rand(*shape(keys, 2)), rand(*shape(keys, 2))
-    if v2:
-        options |= {"query_rope": rand(*shape(queries, 4)), "key_rope": rand(*shape(keys, 2))}
-    suffix = "_v2" if v2 else ""
-    if not backward:
-        return f"npu_fusion_attention{suffix}", [*arrays, 4, layout], options
-    out, largest, total, *_ = getattr(torch_npu, f"npu_fusion_attention{suffix}")(
-        *arrays, 4, layout, **options
-    )
-    options |= {"attention_in": out.detach(), "softmax_max": largest, "softmax_sum": total}
-    inputs = [array.detach() for array in arrays]
-    options = {k: v.detach() if torch.is_tensor(v) else v for k, v in options.items()}
-    return f"npu_fusion_attention_grad{suffix}", [*inputs, out.detach().sin(), 4, layout], options
-
-
-def packed(n, **options):
-    ends = [*range(2, n, 5), n]
-    return attention("TND", n, n, actual_seq_qlen=ends, actual_seq_kvlen=ends, **options)
-
-
-def grouped(x, weight, rows, group_type):
-    ends = torch.tensor([2, rows]).npu()
-    options = {"group_list": ends, "group_type": group_type, "split_item": 2}
-    return "npu_grouped_matmul", [[x.detach()], [weight.detach()]], options
-
-
-def streams(n):
-    return rand(2, n, 4, 16, dtype=torch.half)
-
-
-def mhc_pre(n, rows, groups):
-    arrays = streams(n), rand(rows, 64), rand(groups), rand(rows)
-    return "npu_mhc_pre", arrays, {"norm_eps": 0, "out_flag": 1}
-
-
-# From a length: an operator's name, and its arguments by position and by keyword.
-CALLS = {
-    "rms_norm": lambda n: ("npu_rms_norm", [rand(2, n, 8), rand(8), 0], {}),
-    "add_rms_norm": lambda n: (
-        "npu_add_rms_norm",
-        [t.detach() for t in (rand(n, 8), rand(n, 8), rand(8))],
-        {},
-    ),
-    "rms_norm_backward": lambda n: (
-        "npu_rms_norm_backward",
-        [rand(n, 8), rand(n, 8), rand(8), rand(n, 1)],
-        {},
-    ),
-    "swiglu": lambda n: ("npu_swiglu", [rand(2, n, 8)], {}),
-    "geglu, first axis": lambda n: ("npu_geglu", [rand(8, 2, n), 0, 0], {}),
-    "swiglu_backward": lambda n: ("npu_swiglu_backward", [rand(n, 2, 3), rand(n, 4, 3), 1], {}),
-    "gelu": lambda n: ("npu_gelu", [rand(3, n)], {}),
-    "rotary": lambda n: (
-        "npu_rotary_mul",
-        [rand(2, 3, n, 4), rand(2, 1, n, 4), rand(2, 1, n, 4)],
-        {},
-    ),
-    "linear": lambda n: ("npu_linear", [rand(n, 8), rand(3, 8), rand(3)], {}),
-    "linear_backward": lambda n: ("npu_linear_backward", [rand(n, 3), rand(n, 8), rand(3, 8)], {}),
-    "mean loss": lambda n: ("npu_cross_entropy_loss", [rand(n, 8), ids(8, n)], {}),
-    "each loss": lambda n: ("npu_cross_entropy_loss", [rand(n, 8), ids(8, n), None, "none", 3], {}),
-    "permute": lambda n: ("npu_moe_token_permute", [rand(n, 8), ids(4, n, 3), 3 * n], {}),
-    "unpermute": lambda n: (
-        "npu_moe_token_unpermute",
-        [rand(3 * n, 8), torch.randperm(3 * n).npu(), rand(n, 3), False, (n, 8)],
-        {},
-    ),
-    "grouped rows": lambda n: grouped(rand(n, 8), rand(2, 8, 3), n, 0),
-    "grouped sums": lambda n: grouped(rand(n, 8).T, rand(n, 3), n, 2),
-    "softmax": lambda n: (
-        "npu_scaled_masked_softmax",
-        [rand(2, 2, n, n + 32), flags(n, 1).expand(n, n + 32), -2],
-        {},
-    ),
-    "causal softmax": lambda n: (
-        "npu_scaled_masked_softmax",
-        [rand(1, 2, n + 32, n + 32) - 1e4, flags(1), 1, True],
-        {},
-    ),
-    "sinkhorn": lambda n: (
-        "npu_mhc_sinkhorn",
-        [rand(2, n, 4, 4)],
-        {"eps": 1e-6 * n, "out_flag": 1},
-    ),
-    "mhc_pre": lambda n: mhc_pre(n, 24, 3),
-    "mhc_pre without h_res": lambda n: mhc_pre(n, 8, 2),
-    "mhc_post": lambda n: (
-        "npu_mhc_post",
-        [streams(n), rand(2, n, 4, 4), rand(2, n, 16, dtype=torch.half), rand(2, n, 4)],
-        {},
-    ),
-    "dropout": lambda n: attention(
-        "BSND", n, n + 3, keep_prob=0.5, atten_mask=TRIANGLE, sparse_mode=3
-    ),
-    "stored dropout": lambda n: attention(
-        "SBH", n, n, keep_prob=0.5, dropout_mask=ids(256, 128 + n).byte().repeat(6)
-    ),
-    "bias and sink": lambda n: attention(
-        "BNSD", n, n, n - 8, pse=rand(1, 4, n, n), sink=rand(4), atten_mask=flags(n, n)
-    ),
-    "ropes": lambda n: attention("BSH", 1, n, v2=True, atten_mask=flags(3, 1, 1, n)),
-    "packed": lambda n: packed(n, keep_prob=0.5, atten_mask=TRIANGLE, sparse_mode=2),
-    "packed with a mask": lambda n: packed(n, atten_mask=flags(n, n)),
-    "attention_grad": lambda n: attention(
-        "BSND", n, n, backward=True, v2=True, pse=rand(3, 4, 1, n), sink=rand(4)
-    ),
-    "packed attention_grad": lambda n: packed(n, backward=True, keep_prob=0.5, seed=7),
-}
 
 
 def weighted_sum(x):
@@ -147,7 +23,7 @@ def weighted_sum(x):
 def run(case, length, order=1):
     """The results and their gradients."""
     torch.manual_seed(length)
-    name, args, options = CALLS[case](length)
+    name, args, options = PADDED[case](length)
     results = getattr(torch_npu, name)(*args, **options)
     results = list(results) if isinstance(results, tuple | list) else [results]
     inputs = [a for a in (*args, *options.values()) if getattr(a, "requires_grad", False)]
@@ -172,7 +48,12 @@ def assert_equal_but_for_the_order_of_sums(got, expected):
         torch.testing.assert_close(a, b, rtol=0, atol=unit * scale)
 
 
-@pytest.mark.parametrize("case", CALLS)
+def test_every_operator_that_may_be_padded_has_a_row():
+    names = {call(9)[0] for call in PADDED.values()}
+    assert names == {name for name, operator in OPERATORS.items() if operator.padding}
+
+
+@pytest.mark.parametrize("case", PADDED)
 def test_padding_changes_no_result_and_a_new_length_compiles_nothing(case, monkeypatch):
     monkeypatch.setattr(buckets, "_EXACT_SIZES", 0)
     monkeypatch.setattr(buckets, "_exact", buckets.defaultdict(list))

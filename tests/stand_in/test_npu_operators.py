@@ -1,6 +1,5 @@
 """Ascend's operators on `npu` tensors. Run with `pytest -p npujax.torch tests/stand_in/...`."""
 
-import inspect
 import re
 
 import jax
@@ -10,14 +9,14 @@ import torch
 import torch_npu
 
 from npujax import compat, reference
+from npujax._core import card
+from npujax.torch._bridge.schemas import schemas
+from tests.ops.adam.stand_in_cases import ADAMS, BERT, bert, state
+from tests.ops.mhc.stand_in_cases import gates, pre_backward, streams
+from tests.stand_in.table import OUT_OF_SCOPE, REFUSED
+from tests.stand_in.tensors import BF16, HALF, npu
 
-HALF, BF16 = torch.float16, torch.bfloat16
 pytestmark = pytest.mark.filterwarnings("ignore::npujax.torch.CardWarning")
-
-
-def npu(*shape, dtype=torch.float32, seed=0):
-    generator = torch.Generator().manual_seed(seed + sum(shape))
-    return torch.randn(shape, generator=generator).to("npu", dtype)
 
 
 def f64(tensor):
@@ -30,66 +29,35 @@ def assert_close(got, exact):
     torch.testing.assert_close(got.detach().cpu(), torch.as_tensor(exact).to(got.dtype))
 
 
-def state(dtype=torch.float32):
-    var, m, v = (npu(4, 6, dtype=dtype, seed=seed) for seed in range(3))
-    return var, m, v.abs()
-
-
-def streams(dtype=HALF, lead=(3,)):
-    x, h_out = npu(*lead, 4, 16, dtype=dtype), npu(*lead, 16, dtype=dtype)
-    return {"x": x, "h_res": npu(*lead, 4, 4), "h_out": h_out, "h_post": npu(*lead, 4)}
-
-
-def gates(n=4, width=16, dtype=HALF, lead=(3,), groups=3):
-    rows = sum([n, n, n * n][:groups])
-    x, phi = npu(*lead, n, width, dtype=dtype), npu(rows, n * width) / 8
-    return {"x": x, "phi": phi, "alpha": npu(groups), "bias": npu(rows)}
-
-
-def pre_backward(**changes):
-    inputs = gates()
-    h_in, h_post, h_res, inv_rms, h_mix, h_pre = torch_npu.npu_mhc_pre(**inputs, out_flag=1)
-    del inputs["bias"]
-    inputs |= {"grad_h_in": h_in, "grad_h_post": h_post, "grad_h_res": h_res}
-    inputs |= {"inv_rms": inv_rms, "h_mix": h_mix, "h_pre": h_pre, "h_post": h_post}
-    return lambda: torch_npu.npu_mhc_pre_backward(**inputs | changes)
-
-
 def torch_post(x, h_res, h_out, h_post):
     return (x if h_res is None else h_res.mT @ x) + h_post[..., None] * h_out[..., None, :]
 
 
-def bert(grad, **out):
-    return torch_npu.npu_bert_apply_adam(0.2, 0.8, 0.9, 0.05, grad, 0.5, 3, 0.1, **out)
-
-
-SHARED = {"lr": 0.2, "beta1": 0.8, "beta2": 0.9, "epsilon": 0.05}
-POWERS = {**SHARED, "beta1_power": 0.5, "beta2_power": 0.7}
-BERT = {**SHARED, "max_grad_norm": 0.5, "global_grad_norm": 3, "weight_decay": 0.1}
-ADAMS = {
-    "apply_adam": ({**POWERS, "use_nesterov": True}, {"use_locking": None}),
-    "apply_adam_w": (
-        {**POWERS, "weight_decay": 0.1, "maximize": True},
-        {"max_grad_norm": None, "amsgrad": False},
-    ),
-    "bert_apply_adam": (BERT, {}),
-}
 NAMES = [name for name in compat.__all__ if name != "embedding_renorm_"]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_operator_has_compats_signature(name):
+def test_every_operator_of_compat_is_defined(name):
     assert getattr(torch_npu, name) is getattr(torch.ops.npu, name)
-    parameters = inspect.signature(getattr(compat, name)).parameters
-    overload = getattr(getattr(torch_npu, name), "out_list" if "out" in parameters else "default")
-    assert [
-        (
-            a.name,
-            a.kwarg_only,
-            a.default_value if a.has_default_value() else inspect.Parameter.empty,
-        )
-        for a in overload._schema.arguments
-    ] == [(p.name, p.kind == p.KEYWORD_ONLY, p.default) for p in parameters.values()]
+
+
+def test_a_schema_has_its_functions_names_defaults_and_types():
+    assert str(torch_npu.npu_mhc_sinkhorn.default._schema) == (
+        "npu::npu_mhc_sinkhorn(Tensor x, *, float eps=9.9999999999999995e-07, int num_iters=20,"
+        " int out_flag=0) -> (Tensor, Tensor?, Tensor?)"
+    )
+    assert str(torch_npu.npu_bert_apply_adam.out_list._schema).endswith(
+        "float? step_size=None, int adam_mode=0, *, Tensor(a!)[] out)"
+        " -> (Tensor(a!), Tensor(a!), Tensor(a!))"
+    )
+
+
+def test_an_annotation_without_a_type_in_schemas_is_named():
+    def npu_odd(x: complex):
+        pass
+
+    with pytest.raises(TypeError, match=r"npu_odd's x has the annotation .*complex.* `types`"):
+        schemas(card.Operator(npu_odd, "Tensor y"))
 
 
 @pytest.mark.parametrize("name", ADAMS)
@@ -312,76 +280,16 @@ def test_it_is_npujax_that_computes(name, call, monkeypatch):
         call()
 
 
-def post(**changes):
-    return lambda: torch_npu.npu_mhc_post(**streams() | changes)
-
-
-def post_backward(**changes):
-    return lambda: torch_npu.npu_mhc_post_backward(
-        **{"grad_y": streams()["x"], **streams()} | changes
-    )
-
-
-TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices,"
-REFUSALS = [
-    *(
-        (f"npu_{name} is not implemented for Tensor", lambda f=f, k=k: f(grad=npu(2), **k))
-        for name, (numbers, rest) in ADAMS.items()
-        for f, k in [(getattr(torch_npu, f"npu_{name}"), numbers | rest)]
-    ),
-    ("var dtype must be FLOAT16 or FLOAT32", lambda: bert(npu(4, 6, dtype=BF16), out=state(BF16))),
-    ("grad dtype must be FLOAT32", lambda: bert(npu(4, 6, dtype=HALF), out=state())),
-    ("grad must have shape (4, 6)", lambda: bert(npu(6), out=state())),
-    ("three tensors", lambda: bert(npu(4, 6), out=state()[:2])),
-    ("share memory", lambda: bert(npu(4, 6), out=[npu(4, 6)] * 3)),
-    (f"{TWO_DEVICES} npu:0 and cpu!", lambda: bert(torch.ones(4, 6), out=state())),
-    ("input dim must be 2", lambda: torch_npu.npu_linear(npu(1, 2, 3), npu(4, 3))),
-    ("input dtype must be", lambda: torch_npu.npu_linear(*[npu(2, 2).int()] * 2)),
-    ("weight dtype must be", lambda: torch_npu.npu_linear(npu(2, 2), npu(2, 2).double())),
-    ("needs npu tensors", lambda: torch_npu.npu_linear(torch.ones(2, 2), torch.ones(2, 2))),
-    (f"{TWO_DEVICES} npu:0 and npu:1!", lambda: torch_npu.npu_linear(npu(2, 2), npu(2, 2).npu(1))),
-    ("input dim must be 2", lambda: torch.embedding_renorm_(npu(3), IDS, 1, 2)),
-    ("indices dtype must be INT32", lambda: torch.embedding_renorm_(npu(2, 3), IDS.short(), 1, 2)),
-    (TWO_DEVICES, lambda: torch.embedding_renorm_(npu(2, 3), IDS.cpu(), 1, 2)),
-    *(
-        (message, make(**changes))
-        for make in (post, post_backward)
-        for message, changes in [
-            ("x dtype must be FLOAT16 or BFLOAT16", streams(torch.float32)),
-            ("x dim must be 3 or 4", streams(lead=())),
-            ("x dim must be 3 or 4", streams(lead=(1, 1, 1))),
-            ("h_post dtype must be FLOAT32", {"h_post": npu(3, 4, dtype=HALF)}),
-            ("h_res dtype must be FLOAT32", {"h_res": npu(3, 4, 4, dtype=HALF)}),
-            ("h_res shape must be [3, 4, 4]", {"h_res": npu(3, 4, 5)}),
-        ]
-    ),
-    ("grad_y shape must be the same as x shape", post_backward(grad_y=npu(3, 4, 8, dtype=HALF))),
-    ("x must not be empty", post_backward(**streams(lead=(0,)))),
-    *(
-        (message, lambda inputs=inputs: torch_npu.npu_mhc_pre(**inputs))
-        for message, inputs in [
-            ("x dtype must be FLOAT16 or BFLOAT16", gates(dtype=torch.float32)),
-            ("x dim must be 3 or 4", gates(lead=())),
-            ("x must not be empty", gates(lead=(0,))),
-            ("n must be 4, 6 or 8", gates(n=2)),
-            ("D must be a multiple of 16", gates(width=24)),
-            ("at most 16384", gates(width=16400)),
-            ("gamma dtype must be FLOAT32", gates() | {"gamma": npu(4, 16, dtype=HALF)}),
-            ("bias must have shape (24,)", gates() | {"bias": npu(8)}),
-        ]
-    ),
-    ("h_mix dtype must be FLOAT32", pre_backward(h_mix=npu(3, 24, dtype=HALF))),
-    ("grad_x_post dtype must be FLOAT16", pre_backward(grad_x_post=npu(3, 4, 16))),
-    ("x dtype must be FLOAT32", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 4, 4, dtype=HALF))),
-    ("x dim must be 3 or 4", lambda: torch_npu.npu_mhc_sinkhorn(npu(4, 4))),
-    ("n must be 4, 6 or 8", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 5, 5))),
-    ("from 1 to 100", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 4, 4), num_iters=101)),
-]
-
-
-@pytest.mark.parametrize(("message", "call"), REFUSALS)
+@pytest.mark.parametrize(("message", "call"), REFUSED)
 def test_what_the_card_refuses(message, call):
-    with pytest.raises(RuntimeError, match=re.escape(message)):
+    with pytest.raises(RuntimeError, match=re.escape(message)) as caught:
+        call()
+    assert caught.type is RuntimeError
+
+
+@pytest.mark.parametrize(("message", "call"), OUT_OF_SCOPE)
+def test_what_is_not_implemented(message, call):
+    with pytest.raises(NotImplementedError, match=re.escape(message)):
         call()
 
 

@@ -32,10 +32,11 @@ def npu_gelu_backward(grad_output, self, approximate):
 
 
 X, SELF = {"x": "t,6"}, {"self": "t,6"}
+KERNELS = {"forward_kernels": ("activation_forward",), "backward_kernels": ("activation_backward",)}
 OPERATORS = [
-    Case(npujax.swiglu, reference.swiglu, X),
-    Case(npujax.geglu, reference.geglu, X),
-    Case(npujax.fast_gelu, reference.fast_gelu, X),
+    Case(npujax.swiglu, reference.swiglu, X, **KERNELS),
+    Case(npujax.geglu, reference.geglu, X, **KERNELS, same_rule_as="swiglu"),
+    Case(npujax.fast_gelu, reference.fast_gelu, X, **KERNELS, takes_any_shape=True),
 ]
 ASCEND = [
     Case(compat.npu_swiglu, lambda self, dim: reference.swiglu(self, dim), SELF),

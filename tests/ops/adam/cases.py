@@ -12,10 +12,25 @@ POWERS = {**SHARED, "beta1_power": 0.25, "beta2_power": 0.125}
 ADAM_W = {**POWERS, "weight_decay": 0.375}
 BERT = {**SHARED, "weight_decay": 0.375, "max_grad_norm": 1, "global_grad_norm": 3, "step_size": 4}
 
+STEP = {"positive": ("v",), "updates": True, "forward_kernels": ("adam_step",)}
 OPERATORS = [
-    Case(npujax.apply_adam, reference.apply_adam, ARRAYS, POWERS, positive=("v",)),
-    Case(npujax.apply_adam_w, reference.apply_adam_w, ARRAYS, ADAM_W, positive=("v",)),
-    Case(npujax.bert_apply_adam, reference.bert_apply_adam, ARRAYS, BERT, positive=("v",)),
+    Case(
+        npujax.apply_adam,
+        reference.apply_adam,
+        ARRAYS,
+        POWERS,
+        **STEP,
+        same_rule_as="bert_apply_adam",
+    ),
+    Case(
+        npujax.apply_adam_w,
+        reference.apply_adam_w,
+        ARRAYS,
+        ADAM_W,
+        **STEP,
+        same_rule_as="bert_apply_adam",
+    ),
+    Case(npujax.bert_apply_adam, reference.bert_apply_adam, ARRAYS, BERT, **STEP),
 ]
 
 

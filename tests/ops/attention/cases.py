@@ -67,6 +67,7 @@ def gen_mask(size, p, **_):
 
 # The batch stands for the tokens in `attention`: it is what can be split.
 BATCHED = {"query": "t,4,2,3", "key": "t,5,1,3", "value": "t,5,1,2", "sink": "2"}
+KERNELS = {"forward_kernels": ("attention_forward",), "backward_kernels": ("attention_backward",)}
 OPERATORS = [
     Case(
         npujax.attention,
@@ -74,6 +75,7 @@ OPERATORS = [
         BATCHED | {"bias": "2,4,5"},
         {"scale": 0.5},
         {"is_causal": True, "return_residual": True},
+        **KERNELS,
     ),
     Case(
         npujax.packed_attention,
@@ -82,6 +84,7 @@ OPERATORS = [
         {"scale": 0.5},
         per_token={"query_lengths": split_unevenly},
         is_tokenwise=False,
+        **KERNELS,
     ),
 ]
 FORWARD = BATCHED | {"pse": "1,2,4,5"}

@@ -27,6 +27,8 @@ OPERATORS = [
         {"lhs": "t,5", "rhs": "3,5,4", "bias": "3,4"},
         per_token={"group_sizes": split_unevenly},
         is_tokenwise=False,
+        forward_kernels=("grouped_rows",),
+        backward_kernels=("grouped_outer",),
     )
 ]
 ASCEND = [

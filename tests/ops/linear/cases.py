@@ -24,7 +24,14 @@ def npu_linear_backward(grad, input, weight):
     return dx, dweight
 
 
-OPERATORS = [Case(npujax.linear, linear, {"x": "t,5", "weight": "4,5", "bias": "4"})]
+OPERATORS = [
+    Case(
+        npujax.linear,
+        linear,
+        {"x": "t,5", "weight": "4,5", "bias": "4"},
+        forward_kernels=("linear_products",),
+    )
+]
 ASCEND = [
     Case(compat.npu_linear, npu_linear, {"input": "t,5", "weight": "4,5", "bias": "4"}),
     Case(

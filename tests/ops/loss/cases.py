@@ -24,6 +24,8 @@ OPERATORS = [
         SMOOTHING,
         per_token={"labels": labels},
         positive=("weight",),
+        forward_kernels=("cross_entropy_forward",),
+        backward_kernels=("cross_entropy_backward",),
     )
 ]
 ASCEND = [

@@ -15,10 +15,28 @@ GRADS = {"grad_h_in": "t,5", "grad_h_post": "t,2", "grad_h_res": "t,2,2", "grad_
 EPS = {"norm_eps": 1, "hc_eps": 0.125}
 UNSATURATED = {"phi": 1 / 8}
 
+PRE_KERNELS = {
+    "forward_kernels": ("mhc_pre_forward",),
+    "backward_kernels": ("mhc_pre_gate_gradient", "mhc_pre_stream_gradients", "mhc_pre_sum_rows"),
+}
 OPERATORS = [
-    Case(npujax.mhc_post, reference.mhc_post, POST),
-    Case(npujax.mhc_pre, reference.mhc_pre, PRE, EPS, scales=UNSATURATED),
-    Case(npujax.mhc_head, reference.mhc_head, HEAD, EPS, scales=UNSATURATED),
+    Case(
+        npujax.mhc_post,
+        reference.mhc_post,
+        POST,
+        forward_kernels=("mhc_post_forward",),
+        backward_kernels=("mhc_post_backward",),
+    ),
+    Case(npujax.mhc_pre, reference.mhc_pre, PRE, EPS, scales=UNSATURATED, **PRE_KERNELS),
+    Case(
+        npujax.mhc_head,
+        reference.mhc_head,
+        HEAD,
+        EPS,
+        scales=UNSATURATED,
+        **PRE_KERNELS,
+        same_rule_as="mhc_pre",
+    ),
 ]
 
 

@@ -27,12 +27,16 @@ OPERATORS = [
         options={"num_experts": 3},
         per_token={"expert_ids": two_each},
         is_tokenwise=False,
+        forward_kernels=("moe_sort", "moe_combine_forward"),
+        backward_kernels=("moe_combine_backward",),
     ),
     Case(
         npujax.moe_unpermute,
         reference.moe_unpermute,
         {"probs": "t,2", "permuted": "4,5"},
         per_token={"positions": two_each},
+        forward_kernels=("moe_combine_forward",),
+        backward_kernels=("moe_combine_backward",),
     ),
 ]
 ASCEND = [

@@ -28,13 +28,16 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon):
     return *npu_rms_norm(total, gamma, epsilon), total
 
 
+KERNELS = {"forward_kernels": ("rms_norm_forward",), "backward_kernels": ("rms_norm_backward",)}
 OPERATORS = [
-    Case(npujax.rms_norm, reference.rms_norm, {"x": "t,5", "gamma": "5"}, EPSILON),
+    Case(npujax.rms_norm, reference.rms_norm, {"x": "t,5", "gamma": "5"}, EPSILON, **KERNELS),
     Case(
         npujax.add_rms_norm,
         reference.add_rms_norm,
         {"x": "t,2,5", "residual": "t,2,5", "gamma": "2,5"},
         EPSILON,
+        **KERNELS,
+        same_rule_as="rms_norm",
     ),
 ]
 ASCEND = [

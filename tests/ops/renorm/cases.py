@@ -12,6 +12,8 @@ OPERATORS = [
         LIMIT,
         OPTIONS,
         is_tokenwise=False,
+        updates=True,
+        forward_kernels=("renorm",),
     )
 ]
 

@@ -22,6 +22,7 @@ from tests.helpers import (
 pytestmark = pytest.mark.usefixtures("any_form")
 
 NORMS = [2, 1, 0, 0.5, 3, 10, -1, np.inf, -np.inf]
+DTYPES = ["float32", "bfloat16", "float16", "float64"]
 traced = jax.jit(embedding_renorm, static_argnums=3)
 
 
@@ -36,8 +37,24 @@ def check(table, ids, max_norm, p=2.0, renorm=embedding_renorm):
     return ~kept
 
 
-@pytest.mark.parametrize("p", quick_and_slow(NORMS, 2, 3))
-@pytest.mark.parametrize("count", [12, 50], ids=["fewer-than-rows", "more-than-rows"])
+def with_each_norm_and_dtype(first, second):
+    """Each `(p, dtype)` gets one of the two values, so that every pair of options still meets."""
+    return [
+        (p, dtype, (first, second)[(i + j) % 2])
+        for i, p in enumerate(NORMS)
+        for j, dtype in enumerate(DTYPES)
+    ]
+
+
+# The counts are fewer than the table's rows, and more.
+COUNTS = with_each_norm_and_dtype(12, 50)
+
+
+@pytest.mark.parametrize(
+    ("p", "dtype", "count"),
+    quick_and_slow(COUNTS, *(row for row in COUNTS if row[0] in (2, 3))),
+    indirect=["dtype"],
+)
 def test_every_element(p, count, dtype):
     table = normal(0, (30, 37), dtype)
     table[::2, 0] *= p != 0
@@ -118,8 +135,9 @@ def test_a_row_named_twice_is_scaled_once(ids, renorm):
     assert_rounded_once(got, np.array([[4.0, 4], [8, 8], [8, 8], [8, 8]]))
 
 
-@pytest.mark.parametrize("p", NORMS)
-@pytest.mark.parametrize("ids", [[0, 1], [0, 1, 1, 1]])
+@pytest.mark.parametrize(
+    ("p", "dtype", "ids"), with_each_norm_and_dtype([0, 1], [0, 1, 1, 1]), indirect=["dtype"]
+)
 @pytest.mark.slow
 def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):
     table = np.full((3, 300), 5, dtype)

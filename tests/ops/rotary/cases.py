@@ -9,5 +9,12 @@ def npu_rotary_mul(self, r1, r2, rotary_mode, rotate):
 
 
 X, TABLE = "t,2,6", "t,1,6"
-OPERATORS = [Case(npujax.rotary_mul, reference.rotary_mul, {"x": X, "cos": TABLE, "sin": TABLE})]
+OPERATORS = [
+    Case(
+        npujax.rotary_mul,
+        reference.rotary_mul,
+        {"x": X, "cos": TABLE, "sin": TABLE},
+        forward_kernels=("rotary",),
+    )
+]
 ASCEND = [Case(compat.npu_rotary_mul, npu_rotary_mul, {"self": X, "r1": TABLE, "r2": TABLE})]

@@ -10,5 +10,15 @@ def npu_mhc_sinkhorn(out_flag, **arguments):
     return reference.mhc_sinkhorn(**arguments), None, None
 
 
-OPERATORS = [Case(npujax.mhc_sinkhorn, reference.mhc_sinkhorn, LOGITS, EPS, FEW)]
+OPERATORS = [
+    Case(
+        npujax.mhc_sinkhorn,
+        reference.mhc_sinkhorn,
+        LOGITS,
+        EPS,
+        FEW,
+        forward_kernels=("sinkhorn_forward",),
+        backward_kernels=("sinkhorn_backward",),
+    )
+]
 ASCEND = [Case(compat.npu_mhc_sinkhorn, npu_mhc_sinkhorn, LOGITS, EPS, FEW | {"out_flag": 1})]
