@@ -67,4 +67,5 @@ nav:
       - docs/examples.md
       - docs/speed.md
       - docs/development.md
+      - docs/adding-an-operator.md
       - CHANGELOG.md

@@ -53,7 +53,7 @@ def attention(
         value: `[B, Sk, K, Dv]`. All three have one dtype.
         bias: Added to the scaled logits. It is `[B, N, Sq, Sk]`, where any axis may be 1 and
             leading ones absent.
-        mask: Booleans in such a shape. True shows.
+        mask: Booleans in such a shape. True means that the query may attend to that key.
         scale: None means `D ** -0.5`.
         is_causal: Caps `right` at 0.
         local_window_size: `(left, right)`, or one number for both. A side may be negative, or None

@@ -24,7 +24,7 @@ def _limits(self: Any, gamma: Any, rstd: Any = None, **_: Any) -> None:
 
 
 def _add_limits(x1: Any, x2: Any, gamma: Any, **_: Any) -> None:
-    """All three tensors have one dtype, which is float16, bfloat16 or float32, and are not empty."""
+    """The three tensors are not empty, and are all float16, all bfloat16 or all float32."""
     card.floats(x1=x1)
     card.dtypes(card.dtype_name(x1), x2=x2, gamma=gamma)
     card.not_empty(x1, "x1")

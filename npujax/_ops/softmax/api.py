@@ -22,7 +22,8 @@ def scaled_masked_softmax(
 
     Args:
         x: The logits.
-        mask: Booleans, where true shows. Its axes are `x`'s or 1, and leading ones may be absent.
+        mask: Booleans, where False masks that logit. Its axes are `x`'s or 1, and leading ones may
+            be absent.
         scale: The factor.
         is_causal: Also hides what is above the diagonal of the last two axes, which must be equal.
 
