@@ -6,6 +6,8 @@ CXX_SOURCES := $(wildcard npujax/_core/*.h npujax/_core/*.cc npujax/_ops/*/*.h n
 TIDIED_AS_BUILT := npujax/_core/entry.cc npujax/_core/matrix.cc
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+# Most tests run tiny programs once. These flags compile those several times as fast, to slower code.
+UNOPTIMIZED := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
 ON_FOUR_DEVICES := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4
 STAND_IN_TESTS := -p npujax.torch $(wildcard tests/stand_in/test_*.py)
 # The kernels' tests of boundary sizes, random shapes, bad indices and memory that XLA does not own.
@@ -16,7 +18,7 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune test test-all test-slow test-devices test-stand-in test-sanitized test-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune test test-all test-slow test-optimized test-devices test-stand-in test-sanitized test-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -25,16 +27,19 @@ finetune: .venv/finetune.installed
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: .venv/dev.installed
-	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+	$(UNOPTIMIZED) $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/dev.installed
-	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+	$(UNOPTIMIZED) $(BIN)/python $(PYTEST) -m "slow and not optimized" $(ARGS)
+
+test-optimized: .venv/dev.installed
+	$(BIN)/python $(PYTEST) -m optimized $(ARGS)
 
 test-devices: .venv/dev.installed
-	$(ON_FOUR_DEVICES) $(BIN)/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
+	$(UNOPTIMIZED) $(ON_FOUR_DEVICES) $(BIN)/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
 
 test-stand-in: .venv/dev.installed
-	JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
+	$(UNOPTIMIZED) JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
 # The sanitizer's runtime must load before Python, and before the C++ library whose `throw` it wraps.
 test-sanitized: .venv/dev.installed
@@ -42,10 +47,10 @@ test-sanitized: .venv/dev.installed
 		-DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)' -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
 	$(BIN)/cmake --build $(SANITIZED) -- --quiet
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
+		$(UNOPTIMIZED) ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
 		$(BIN)/python $(PYTEST) --capture=sys -m kernel -k '$(AT_THE_EDGES)' $(ARGS)
 
-test-all: test test-slow test-devices test-stand-in test-sanitized
+test-all: test test-slow test-optimized test-devices test-stand-in test-sanitized
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """A row of a family's `cases.py`, which feeds the tests that hold for every operator."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -52,7 +53,12 @@ class Case:
         return floats_of(self(*arrays, **changed))
 
     def expected(self, /, *arrays, **changed):
-        return self.exact(**self.arguments(arrays) | changed)
+        given = self.arguments(arrays) | changed
+        return self.exact(**self.defaults() | given)
+
+    def defaults(self):
+        parameters = inspect.signature(self.f).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty}
 
     def arguments(self, arrays):
         named = dict(zip(self.shapes, arrays, strict=True))

@@ -91,16 +91,28 @@ def advance(request):
         yield by_update if request.param == "update" else by_step
 
 
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _names(item):
+    return [value for value in _params(item).values() if isinstance(value, str)]
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
     def adds_nothing(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        names = [value for value in params.values() if isinstance(value, str)]
+        params, names = _params(item), _names(item)
         if "widths_around_each_vector" in item.name:  # Only a kernel has vectors.
             return "formula" in names or "accelerator" in names
         # In float64 a kernel's test would run the formula again.
         return params.get("dtype") == "float64" and any(n in INSTRUCTION_SETS for n in names)
 
     items[:] = [item for item in items if not adds_nothing(item)]
+    # A formula's rounding is XLA's doing, so its quick tests also run as users' programs compile.
+    for item in items:
+        if "formula" in _names(item) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.optimized)
 
 
 @pytest.fixture(params=["float32", pytest.param("float16", marks=SLOW), "bfloat16", "float64"])

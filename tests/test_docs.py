@@ -14,6 +14,8 @@ from npujax import compat
 from tests.helpers import ROOT, run_python
 from tests.test_api import MODULES
 
+pytestmark = pytest.mark.optimized
+
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 PUBLIC = {
     f"{module.__name__}.{name}": f

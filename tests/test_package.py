@@ -12,7 +12,7 @@ import pytest
 
 from tests.helpers import ROOT, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 USE = """
 import pathlib, numpy as np, npujax

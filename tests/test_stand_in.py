@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import ROOT, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 SCRIPT = """
 import multiprocessing, sys

@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import ROOT, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 SCRIPTS = ROOT / "tests" / "stand_in" / "scripts"
 STAND_IN = "-m", "npujax.torch", "--strict"

@@ -18,6 +18,7 @@ from tests.helpers import assert_rounded_once, assert_same, f64, normal
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.optimized,
     pytest.mark.xdist_group("huge"),  # One at a time.
     pytest.mark.skipif(MEMORY < 20 * 2**30, reason="Adam's three arrays alone are 12 GiB"),
     pytest.mark.usefixtures("widest_kernel"),

@@ -15,6 +15,8 @@ from training import OPTIMIZERS, Recipe, Run
 
 from tests.helpers import ROOT, assert_rounded_once, f64, kernels_in, normal, run_python
 
+pytestmark = pytest.mark.optimized
+
 TEXT = topics["formatstrings"]
 QUICK = "--steps", 2, "--residual", "plain"
 

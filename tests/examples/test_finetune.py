@@ -21,7 +21,11 @@ from pretrained import Pretrained
 
 from tests.helpers import ROOT, run_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.usefixtures("standard_promotion"),
+]
 
 TEXT = topics["formatstrings"]
 SIZES = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}

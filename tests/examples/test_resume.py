@@ -24,6 +24,7 @@ from tests.helpers import ROOT, run_python
 # The command line's runs share a fixture, so they belong on one worker.
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.optimized,
     pytest.mark.usefixtures("standard_promotion"),
     pytest.mark.xdist_group("resume"),
 ]

@@ -69,7 +69,7 @@ def stack(trees):
 
 def test_the_table_has_every_operator():
     assert set(OPERATORS) == set(npujax.__all__) - NOT_OPERATORS
-    assert set(ASCEND) == set(npujax.compat.__all__)
+    assert set(ASCEND) == set(npujax.compat.__all__) - {"fast_gelu"}  # It is `npu_fast_gelu`.
     assert {op.same_rule_as for op in OPERATORS.values()} <= {None, *RULES}
 
 

@@ -82,6 +82,8 @@ OPERATORS = [
         without_dropout(reference.packed_attention),
         {"query": "t,2,3", "key": "t,1,3", "value": "t,1,2", "sink": "2"},
         {"scale": 0.5},
+        # In a sequence of two, one large weight would leave the gradients only a few digits.
+        scales={"query": 0.5, "key": 0.5},
         per_token={"query_lengths": split_unevenly},
         is_tokenwise=False,
         **KERNELS,

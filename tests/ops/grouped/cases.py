@@ -15,7 +15,7 @@ def npu_grouped_matmul(x, weight, bias, **options):
     return compat.npu_grouped_matmul(x, weight, bias=bias, **options)
 
 
-def exact(x, weight, bias, group_list, group_list_type, **_):
+def exact(x, weight, bias, group_list, group_list_type=0, **_):
     sizes = group_list if group_list_type else np.diff(group_list, prepend=0)
     return [reference.grouped_matmul(x, weight, sizes, bias)]
 
