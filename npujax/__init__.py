@@ -2,6 +2,7 @@
 
 from npujax import compat, optim, reference
 from npujax._core import native as _native
+from npujax._core.decisions import explain
 from npujax._core.primitive import products_saveable
 from npujax._core.switch import kernels
 from npujax._ops.activation.api import fast_gelu, geglu, swiglu
@@ -29,6 +30,7 @@ __all__ = [
     "compat",
     "cross_entropy",
     "embedding_renorm",
+    "explain",
     "fast_gelu",
     "geglu",
     "grouped_matmul",

@@ -1,10 +1,14 @@
-"""`python -m npujax` prints the versions, and which kernels are in use or why none are."""
+"""Prints the versions, and which kernels are in use or why none are."""
 
+import argparse
 import platform
 import sys
 from importlib import metadata
 
+import jax
+
 from npujax import __version__
+from npujax._check import check
 from npujax._core import native, switch
 
 
@@ -24,12 +28,26 @@ def _kernels() -> str:
     return f"{in_use or 'off, because NPUJAX_KERNELS=0'} (this CPU can run {supported})"
 
 
-if __name__ == "__main__":
+def _main() -> None:
+    parser = argparse.ArgumentParser("python -m npujax", description=__doc__)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also run every kernel that this machine has against the formula, in about a minute",
+    )
+    args = parser.parse_args()
     print(f"npujax: {__version__}")
-    for package in ("jax", "jaxlib", "numpy", "optax"):
+    for package in ("jax", "jaxlib", "numpy", "optax", "tokamax"):
         print(f"{package}: {_version(package)}")
     print(f"Python: {platform.python_version()} on {platform.machine()}")
     try:
         print(f"kernels: {_kernels()}")
     except (ValueError, native.KernelsMissingError) as error:
         sys.exit(f"error: {error}")
+    if args.check:
+        print(f"device: {jax.devices()[0].device_kind}\n")
+        sys.exit(0 if check() else 1)
+
+
+if __name__ == "__main__":
+    _main()

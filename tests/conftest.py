@@ -52,7 +52,7 @@ FORMULA_IF_NO_KERNEL = pytest.param("formula", marks=[SLOW] if WIDEST else [])
 
 def _chosen(name):
     if name == "accelerator":
-        return switch.choosing(switch.Choice(as_accelerator=True))
+        return switch.choosing(switch.Choice(as_platform="tpu"))
     return npujax.kernels(name != "formula" and name)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from npujax._core import native, primitive, switch
+from npujax._core import decisions, native, primitive, switch
+from npujax._core.candidates import Candidate
 from npujax._core.forms import Form
-from npujax._core.primitive import Call, Candidate
+from npujax._core.primitive import Call
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,48 +24,47 @@ class Pass:
             It must not communicate between devices, since a kernel cannot.
         forms: In order of preference. The first that suits the platform and does not decline the
             call runs, and if there is none the formula does.
+        name: What `explain` calls it: its operator, and which of that operator's passes it is.
         tokenwise: Whether each result, and each argument but the `parameters`, has the tokens as
             its leading axes. Then `vmap` only adds tokens to a kernel's call. Otherwise it calls
             the kernel once for each element.
         parameters: The names of the arguments that all the tokens share.
         is_product: Whether `products_saveable` saves its results.
+        has_unique_results: False if forms may spell one result in different ways, which then do
+            not fit the formula's derivatives. Where the pass itself is differentiated, the formula
+            then gives its results too.
     """
 
     formula: Callable[..., Any]
     forms: Sequence[Form] = ()
     _: KW_ONLY
+    name: str
     tokenwise: bool = False
     parameters: tuple[str, ...] = ()
     is_product: bool = False
+    has_unique_results: bool = True
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        name, choice = self.formula.__name__, switch.current()
+        choice, record = switch.current(), decisions.recording.value
         operands = jax.tree.leaves(arguments)
         trace = jax.make_jaxpr(partial(self.formula, **options), return_shape=True)
         jaxpr, results = trace(*arguments)
-
-        candidates = []
-        for form in self.forms:
-            reason = form.why_not_arrays([*operands, *jaxpr.out_avals], choice)
-            if reason is None and form.declines:
-                reason = form.declines(*arguments, **options)
-            if reason is None:
-                function = _flat_function(form, choice, jax.tree.structure(arguments), options)
-                candidates.append(Candidate(form, function))
-            else:
-                primitive.log_declined(name, form, reason)
-
-        with jax.named_scope(f"npujax.{name}"):
-            if candidates:
+        candidates = [
+            _candidate(form, choice, arguments, options, jaxpr.out_avals) for form in self.forms
+        ]
+        with jax.named_scope(f"npujax.{self.formula.__name__}"):
+            if record or any(candidate.function for candidate in candidates):
                 call = Call(
-                    name=name,
+                    name=self.name,
                     choice=choice,
+                    record=record,
                     formula=jax.jit(jaxpr_as_fun(jaxpr)),
                     out_avals=tuple(jaxpr.out_avals),
                     candidates=tuple(candidates),
                     size=sum(operand.size for operand in operands),
                     is_parameter=self._parameter_flags(arguments) if self.tokenwise else None,
                     is_product=self.is_product,
+                    has_unique_results=self.has_unique_results,
                 )
                 outputs = primitive.bind(call, operands)
             else:  # With nothing to choose, JAX may as well see the formula.
@@ -80,11 +80,21 @@ class Pass:
         return tuple(flags)
 
 
-def _flat_function(
-    form: Form, choice: switch.Choice, argument_tree: Any, options: dict[str, Any]
-) -> Callable[..., Any]:
-    """The form as a `Candidate`'s function."""
+def _candidate(
+    form: Form,
+    choice: switch.Choice,
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    out_avals: Sequence[Any],
+) -> Candidate:
+    operands, argument_tree = jax.tree.flatten(arguments)
+    reason = form.why_not_here(choice) or form.why_not_arrays([*operands, *out_avals])
+    if reason is None and form.declines:
+        reason = form.declines(*arguments, **options)
+    if reason is not None:
+        return Candidate(form, reason=reason)
 
+    @partial(jax.jit, static_argnums=0)
     def call_form(kept: tuple[int, ...], *operands: jax.Array) -> list[jax.Array]:
         arguments = jax.tree.unflatten(argument_tree, operands)
         if form.is_cpu_kernel:
@@ -93,4 +103,4 @@ def _flat_function(
             arguments = (run, *arguments)
         return jax.tree.leaves(form.function(*arguments, **options))
 
-    return jax.jit(call_form, static_argnums=0)
+    return Candidate(form, call_form).tried_on(operands)

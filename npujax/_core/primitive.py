@@ -1,10 +1,9 @@
 """The primitive that stands for a pass until the program is lowered, and then becomes one form."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,10 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from npujax._core import checks, derivatives, switch
+from npujax._core.candidates import Candidate
+from npujax._core.decisions import Decision, Record
 from npujax._core.derivatives import Flat
-from npujax._core.forms import ACCELERATORS, Form, Program
-
-_logger = logging.getLogger("npujax")
-
-
-class Candidate(NamedTuple):
-    """A form that did not decline the call when it was traced."""
-
-    form: Form
-    function: Callable[..., Any]  # It takes the indices of the kept operands, then the operands.
+from npujax._core.forms import Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,23 +24,23 @@ class Call:
 
     name: str
     choice: switch.Choice
+    record: Record | None  # For `explain`.
     formula: Flat
     out_avals: tuple[Any, ...]
     candidates: tuple[Candidate, ...]
     size: Any  # The number of values that one call of a kernel gets.
     is_parameter: tuple[bool, ...] | None  # For each operand, if the pass is tokenwise.
     is_product: bool
+    has_unique_results: bool
 
     def __repr__(self) -> str:
         return self.name
 
 
 def bind(call: Call, operands: Sequence[Any]) -> Any:
-    return _pass_p.bind(*operands, call=call)
-
-
-def log_declined(name: str, form: Form, reason: str) -> None:
-    _logger.debug("%s does not use %s, because %s", name, form.name, reason)
+    # JAX gives a lowering its devices only if it finds a jaxpr that needs them, as cuDNN's does.
+    kernels = tuple(candidate.traced for candidate in call.candidates if candidate.traced)
+    return _pass_p.bind(*operands, call=call, kernels=kernels)
 
 
 def products_saveable(primitive: Any, *arguments: Any, **params: Any) -> bool:
@@ -78,7 +70,7 @@ def products_saveable(primitive: Any, *arguments: Any, **params: Any) -> bool:
     return jax.checkpoint_policies.dots_saveable(primitive, *arguments, **params)
 
 
-def _lower(ctx: Any, *operands: ir.Value, call: Call) -> Any:
+def _lower(ctx: Any, *operands: ir.Value, call: Call, kernels: Any) -> Any:
     module = ctx.module_context
     is_portable = module.lowering_parameters.for_export or len(module.platforms) > 1
     on_one_device = getattr(module.axis_context, "num_devices", None) == 1
@@ -86,27 +78,40 @@ def _lower(ctx: Any, *operands: ir.Value, call: Call) -> Any:
     is_partitioned = not (on_one_device or in_shard_map)
     kept = tuple(i for i, operand in enumerate(operands) if _is_kept_by_caller(operand))
 
-    def chosen_for(platform: str) -> Flat:
-        platform = ACCELERATORS if call.choice.as_accelerator else platform
-        return _choose(call, Program(platform, is_portable, is_partitioned), kept)
+    def chosen_for(platform: str) -> Candidate | None:
+        program = Program(call.choice.as_platform or platform, is_portable, is_partitioned)
+        candidate, decision = _choose(call, program)
+        if call.record:
+            call.record.add(decision)
+        return candidate
 
-    if len(module.platforms) == 1:
-        function = chosen_for(module.platforms[0])
-    else:
-        by_platform = {platform: chosen_for(platform) for platform in module.platforms}
-        function = partial(jax.lax.platform_dependent, **by_platform)
-    return mlir.lower_fun(function)(ctx, *operands)
+    def function_of(candidate: Candidate | None) -> Flat:
+        return (
+            partial(candidate.function, kept) if candidate and candidate.function else call.formula
+        )
+
+    if len(module.platforms) > 1:
+        by_platform = {name: function_of(chosen_for(name)) for name in module.platforms}
+        return mlir.lower_fun(partial(jax.lax.platform_dependent, **by_platform))(ctx, *operands)
+    candidate = chosen_for(module.platforms[0])
+    if candidate and (traced := candidate.traced):
+        as_traced = ctx.replace(avals_in=traced.in_avals, avals_out=traced.out_avals)
+        return mlir.lower_fun(jaxpr_as_fun(traced))(as_traced, *operands)
+    return mlir.lower_fun(function_of(candidate))(ctx, *operands)
 
 
-def _choose(call: Call, program: Program, kept: tuple[int, ...]) -> Flat:
-    for form, function in call.candidates:
+def _choose(call: Call, program: Program) -> tuple[Candidate | None, Decision]:
+    """The first candidate that serves this program, or None for the formula."""
+    reasons = []
+    for candidate in call.candidates:
+        form = candidate.form
         if not form.runs_on(program.platform):
             continue
-        reason = form.why_not_program(program, call.size, call.choice)
+        reason = candidate.reason or form.why_not_program(program, call.size, call.choice)
         if reason is None:
-            return partial(function, kept)
-        log_declined(call.name, form, reason)
-    return call.formula
+            return candidate, Decision(call.name, form.name, tuple(reasons))
+        reasons.append(f"{form.name} {reason}")
+    return None, Decision(call.name, "formula", tuple(reasons))
 
 
 def _is_kept_by_caller(operand: ir.Value) -> bool:
@@ -122,16 +127,16 @@ def _is_kept_by_caller(operand: ir.Value) -> bool:
     return "tf.aliasing_output" not in marks and "jax.buffer_donor" not in marks
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
-    _, out_tangents = derivatives.jvp(call.formula, primals, tangents)
-    return bind(call, primals), out_tangents
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, kernels: Any) -> Any:
+    results, out_tangents = derivatives.jvp(call.formula, primals, tangents)
+    return bind(call, primals) if call.has_unique_results else results, out_tangents
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> Any:
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, kernels: Any) -> Any:
     return derivatives.transpose(call.formula, cotangents, operands)
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> Any:
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call, kernels: Any) -> Any:
     """The new axis goes in front before the pass is bound again.
 
     An outer `vmap` then applies this rule to the result, and must find tokens on the leading axes.
@@ -147,14 +152,16 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> Any:
     )
 
     candidates = []
-    for form, function in call.candidates:
-        if form.is_opaque and not (checks.is_static(count) and count > 0):
-            log_declined(call.name, form, "the size of a vmap is symbolic or 0")
+    for form, function, reason, _ in call.candidates:
+        if function is None:
+            candidates.append(Candidate(form, reason=reason))
+        elif form.is_opaque and not (checks.is_static(count) and count > 0):
+            candidates.append(Candidate(form, reason="does not take a symbolic or empty batch"))
         elif form.is_opaque and adds_tokens:
             with_more_tokens = _with_more_tokens(function, call, operands, in_axes, count)
-            candidates.append(Candidate(form, with_more_tokens))
+            candidates.append(Candidate(form, with_more_tokens).tried_on(operands))
         else:
-            candidates.append(Candidate(form, _for_each(function, in_axes)))
+            candidates.append(Candidate(form, _for_each(function, in_axes)).tried_on(operands))
 
     jaxpr = jax.make_jaxpr(jax.vmap(call.formula, in_axes))(*operands)
     batched = replace(
@@ -204,15 +211,15 @@ def _with_more_tokens(
     return with_more_tokens
 
 
-def _run_eagerly(*operands: Any, call: Call) -> Any:
+def _run_eagerly(*operands: Any, **params: Any) -> Any:
     with jax.disable_jit(False):
-        return jax.jit(partial(_pass_p.bind, call=call))(*operands)
+        return jax.jit(partial(_pass_p.bind, **params))(*operands)
 
 
 _pass_p = Primitive("npujax_pass")
 _pass_p.multiple_results = True
 _pass_p.def_impl(_run_eagerly)
-_pass_p.def_abstract_eval(lambda *operands, call: call.out_avals)
+_pass_p.def_abstract_eval(lambda *operands, call, kernels: call.out_avals)
 ad.primitive_jvps[_pass_p] = _jvp
 ad.primitive_transposes[_pass_p] = _transpose
 batching.primitive_batchers[_pass_p] = _batch

@@ -16,7 +16,8 @@ class Choice(NamedTuple):
     )
     is_on: bool = True  # False turns every opaque form off, on every platform.
     every_size: bool = False  # Otherwise a small pass is left to its formula.
-    as_accelerator: bool = False  # Lets tests run the accelerators' forms on a CPU.
+    with_mosaic: bool = False  # Whether our own GPU kernels are on.
+    as_platform: str | None = None  # Takes the forms of this platform, whichever one it runs on.
 
 
 # Its value is part of `jit`'s cache key. None stands for the environment's choice.
@@ -24,20 +25,22 @@ choosing: Any = jax.make_user_context(None)
 
 
 def kernels(enabled: bool | str) -> AbstractContextManager[None]:
-    """Turns the native kernels off, or on at every size.
+    """Turns the kernels off, or the CPU's on at every size, or npujax's own GPU kernels on.
 
-    Otherwise they are used where they were built and are the faster, unless the environment
-    variable `NPUJAX_KERNELS` holds one of these choices, with 0 and 1 for the first two.
+    Otherwise the CPU's kernels and the GPU libraries' are used where they are installed and are the
+    faster, unless the environment variable `NPUJAX_KERNELS` holds one of these choices, with 0 and
+    1 for the first two.
 
     Args:
-        enabled: False, True, or an instruction set: "baseline", "avx2" or "avx512".
+        enabled: False, True, one of the CPU's instruction sets ("baseline", "avx2" or "avx512"), or
+            "mosaic" for the usual kernels and those of mHC for NVIDIA GPUs.
 
     Returns:
         A context manager. Its choice is part of `jit`'s cache key, so it also acts on a function
         that is already jitted.
 
     Raises:
-        RuntimeError: The kernels were not built.
+        RuntimeError: The CPU's kernels were asked for, and were not built.
         ValueError: The CPU lacks that instruction set.
 
     Examples:
@@ -47,6 +50,9 @@ def kernels(enabled: bool | str) -> AbstractContextManager[None]:
         [[1.]]
     """
     if isinstance(enabled, str):
+        if enabled == "mosaic":
+            instruction_set = _from_environment().instruction_set or _widest_if_built()
+            return choosing(Choice(instruction_set, with_mosaic=True))
         return choosing(Choice(_supported("enabled", enabled), every_size=True))
     if not checks.flag("enabled", enabled):
         return choosing(Choice(is_on=False))
@@ -65,19 +71,23 @@ def _from_environment() -> Choice:
         return Choice(is_on=False)
     if setting == "1":
         return Choice(native.instruction_sets()[-1], every_size=True)
-    if setting:
-        return Choice(_supported("NPUJAX_KERNELS", setting))
+    if setting in ("", "mosaic"):
+        return Choice(_widest_if_built(), with_mosaic=setting == "mosaic")
+    return Choice(_supported("NPUJAX_KERNELS", setting))
+
+
+def _widest_if_built() -> str | None:
     try:
-        return Choice(native.instruction_sets()[-1])
+        return native.instruction_sets()[-1]
     except native.KernelsMissingError:
-        return Choice()
+        return None
 
 
 def _supported(name: str, instruction_set: str) -> str:
     supported = native.instruction_sets()
     if instruction_set not in supported:
         raise ValueError(
-            f"{name} must be 0, 1 or an instruction set of this CPU ({', '.join(supported)}),"
-            f" got {instruction_set!r}"
+            f"{name} must be 0, 1, mosaic or an instruction set of this CPU"
+            f" ({', '.join(supported)}), got {instruction_set!r}"
         )
     return instruction_set

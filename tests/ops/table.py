@@ -9,4 +9,4 @@ FAMILIES = [
 ]
 OPERATORS = {case.f.__name__: case for family in FAMILIES for case in family.OPERATORS}
 ASCEND = {case.f.__name__: case for family in FAMILIES for case in family.ASCEND}
-NOT_OPERATORS = {"compat", "kernels", "optim", "products_saveable", "reference"}
+NOT_OPERATORS = {"compat", "explain", "kernels", "optim", "products_saveable", "reference"}

@@ -40,12 +40,16 @@ def _backward_kernel(run: Run, grad: jax.Array, x: jax.Array, *, unit: Unit) -> 
 
 
 def _declines(*arrays: jax.Array, unit: Unit) -> str | None:
-    return "it has no exact GELU" if unit.gate is formula.ERF_GELU else None
+    return "has no exact GELU" if unit.gate is formula.ERF_GELU else None
 
 
 forward = Pass(
-    formula.activation_forward, [cpu_kernel(_forward_kernel, FLOATS, declines=_declines)]
+    formula.activation_forward,
+    [cpu_kernel(_forward_kernel, FLOATS, declines=_declines)],
+    name="activation",
 )
 backward = Pass(
-    formula.activation_backward, [cpu_kernel(_backward_kernel, FLOATS, declines=_declines)]
+    formula.activation_backward,
+    [cpu_kernel(_backward_kernel, FLOATS, declines=_declines)],
+    name="activation, backward",
 )

@@ -58,9 +58,12 @@ def _sum_of_squares_kernel(run: Run, scale: jax.Array, grads: list[jax.Array]) -
 adam_step = Pass(
     formula.adam_step,
     [cpu_kernel(step_kernel, FLOATS, least_size=2**12)],
+    name="adam",
     tokenwise=True,
     parameters=("coefficients",),
 )
 sum_of_squares = Pass(
-    formula.sum_of_squares, [cpu_kernel(_sum_of_squares_kernel, FLOATS, least_size=2**12)]
+    formula.sum_of_squares,
+    [cpu_kernel(_sum_of_squares_kernel, FLOATS, least_size=2**12)],
+    name="gradient norm",
 )

@@ -6,17 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
-from npujax._core.products import resolve_precision
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.attention import core, dropout
 from npujax._ops.attention.formula import Inputs, logits_shape
-from npujax._ops.attention.spans import Pattern, band
+from npujax._ops.attention.known import Band, Known, Window, dense_window, known_of
+from npujax._ops.attention.spans import Pattern, band_array
 
-Window = int | tuple[int | None, int | None] | None
+WindowSize = int | tuple[int | None, int | None] | None
 
 
 @takes_wrapped_arrays
@@ -29,7 +28,7 @@ def attention(
     *,
     scale: Number | None = None,
     is_causal: bool = False,
-    local_window_size: Window = None,
+    local_window_size: WindowSize = None,
     align: str = "top_left",
     sink: Array | None = None,
     dropout_rate: float = 0.0,
@@ -90,9 +89,11 @@ def attention(
         checks.broadcasts("mask", mask, _with_batch(query, key), "[B, N, Sq, Sk]")
     inputs = checked_inputs(query, key, value, bias, sink, scale)
     stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
-    pattern = Pattern(_band(is_causal, local_window_size, align), mask, stream=stream)
+    band = _band(is_causal, local_window_size, align)
+    pattern = Pattern(band_array(band), mask, stream=stream)
+    known = known_of(dense_window(band, query.shape[-3], key.shape[-3]), inputs.scale)
     with_lse = checks.flag("return_residual", return_residual)
-    return _jitted_attention(inputs, pattern, resolve_precision(None), with_lse)
+    return _jitted_attention(inputs, pattern, known, with_lse)
 
 
 @takes_wrapped_arrays
@@ -106,7 +107,7 @@ def packed_attention(
     mask: Array | None = None,
     scale: Number | None = None,
     is_causal: bool = False,
-    local_window_size: Window = None,
+    local_window_size: WindowSize = None,
     align: str = "top_left",
     sink: Array | None = None,
     dropout_rate: float = 0.0,
@@ -152,9 +153,12 @@ def packed_attention(
         check_corner("mask", mask, of_queries, of_keys)
     inputs = checked_inputs(query, key, value, None, sink, scale)
     stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
-    pattern = Pattern(_band(is_causal, local_window_size, align), mask, of_queries, of_keys, stream)
+    band = _band(is_causal, local_window_size, align)
+    pattern = Pattern(band_array(band), mask, of_queries, of_keys, stream)
+    # With the same lengths, every sequence's diagonal lies on that of the whole array.
+    window = Window(band.left, band.right) if key_lengths is None else Window()
     with_lse = checks.flag("return_residual", return_residual)
-    return _jitted_attention(inputs, pattern, resolve_precision(None), with_lse)
+    return _jitted_attention(inputs, pattern, known_of(window, inputs.scale), with_lse)
 
 
 def check_heads(query: Any, key: Any, value: Any, *axes: str) -> None:
@@ -205,14 +209,14 @@ def _with_batch(query: Array, key: Array) -> tuple[int, ...]:
     return (1, *logits_shape(query, key))[-4:]
 
 
-def _band(is_causal: Any, window: Any, align: Any) -> np.ndarray:
+def _band(is_causal: Any, window: Any, align: Any) -> Band:
     sides = window if isinstance(window, list | tuple) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"local_window_size must be one number or (left, right), got {window!r}")
     left, right = (None if s is None else checks.whole("local_window_size", s) for s in sides)
     if checks.flag("is_causal", is_causal):
         right = 0 if right is None else min(right, 0)
-    return band(
+    return Band(
         left, right, checks.choice("align", align, "top_left", "bottom_right") != "top_left"
     )
 
@@ -232,13 +236,11 @@ def _stream(rate: Any, key: Any, dtype: np.dtype) -> dropout.Stream | None:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _jitted_attention(
-    inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike, with_lse: bool
-) -> Any:
+def _jitted_attention(inputs: Inputs, pattern: Pattern, known: Known, with_lse: bool) -> Any:
     query, key, value = inputs.query, inputs.key, inputs.value
     if query.ndim == 3:
         batched = inputs._replace(query=query[None], key=key[None], value=value[None])
-        results = jax.tree.map(lambda a: a[0], core.attend(batched, pattern, precision))
+        results = jax.tree.map(lambda a: a[0], core.attend(batched, pattern, known))
     else:
-        results = core.attend(inputs, pattern, precision)
+        results = core.attend(inputs, pattern, known)
     return (results.out, core.log_sum_exp(results)) if with_lse else results.out

@@ -11,11 +11,12 @@ from jax.sharding import PartitionSpec
 from npujax._core.sharding import automatically_sharded, gradient_of, spec_of, vary_alike, vary_as
 from npujax._ops.attention import formula, passes
 from npujax._ops.attention.formula import Inputs, Results
+from npujax._ops.attention.known import Known
 from npujax._ops.attention.spans import KeySpans, Pattern, key_spans, with_four_axes
 
 
-def attend(inputs: Inputs, pattern: Pattern, precision: lax.PrecisionLike) -> Results:
-    return _attend(precision, *vary_alike((_for_passes(inputs), pattern)))
+def attend(inputs: Inputs, pattern: Pattern, known: Known) -> Results:
+    return _attend(known, *vary_alike((_for_passes(inputs), pattern)))
 
 
 def gradients(
@@ -23,7 +24,7 @@ def gradients(
     pattern: Pattern,
     results: Results,
     dout: jax.Array,
-    precision: lax.PrecisionLike,
+    known: Known,
 ) -> Inputs:
     """The gradient of each input from the `results` that are given, with no forward pass."""
 
@@ -32,9 +33,22 @@ def gradients(
         return prepared
 
     prepared, pull = jax.vjp(prepare, inputs)
-    arguments = vary_alike((prepared, pattern, results, dout, jnp.zeros_like(results.total)))
-    (gradients,) = pull(_gradients(precision, *arguments, wants_bias=inputs.bias is not None))
+    arguments = vary_alike((prepared, pattern, results, dout, None))
+    (gradients,) = pull(_gradients(known, *arguments, wants_bias=inputs.bias is not None))
     return gradients
+
+
+def with_true_largest(inputs: Inputs, pattern: Pattern, results: Results, known: Known) -> Results:
+    """The same results, with the largest logit itself in `largest`. Unread, it costs nothing."""
+
+    def largest(inputs: Inputs, pattern: Pattern, given: jax.Array) -> jax.Array:
+        return passes.largest(inputs, _key_spans(inputs, pattern), given, known=known)
+
+    constants = lax.stop_gradient((_for_passes(inputs), pattern, results.largest))
+    per_query = PartitionSpec(*spec_of(inputs.query)[:3])
+    true_largest = automatically_sharded(largest, per_query, *vary_alike(constants))
+    total = results.total * jnp.exp(lax.stop_gradient(results.largest) - true_largest)
+    return Results(results.out, true_largest, total)
 
 
 def log_sum_exp(results: Results) -> jax.Array:
@@ -49,9 +63,9 @@ def _for_passes(inputs: Inputs) -> Inputs:
     return inputs._replace(bias=bias, sink=sink)
 
 
-def _forward(precision: lax.PrecisionLike, inputs: Inputs, pattern: Pattern) -> Results:
+def _forward(known: Known, inputs: Inputs, pattern: Pattern) -> Results:
     def results(inputs: Inputs, pattern: Pattern) -> Results:
-        return passes.forward(inputs, _key_spans(inputs, pattern), precision=precision)
+        return passes.forward(inputs, _key_spans(inputs, pattern), known=known)
 
     per_query = PartitionSpec(*spec_of(inputs.query)[:3])
     return automatically_sharded(results, Results._make([per_query] * 3), inputs, pattern)
@@ -62,24 +76,20 @@ def _key_spans(inputs: Inputs, pattern: Pattern) -> KeySpans:
     return jax.tree.map(lambda array: vary_as(array, inputs.query), spans)
 
 
-def _forward_and_save(
-    precision: lax.PrecisionLike, inputs: Any, pattern: Any
-) -> tuple[Results, Any]:
+def _forward_and_save(known: Known, inputs: Any, pattern: Any) -> tuple[Results, Any]:
     # A constant bias is common, and its gradient would take `Sq * Sk` values for each head.
     is_bias_trained = inputs.bias is not None and inputs.bias.perturbed
     inputs, pattern = custom_vjp_primal_tree_values((inputs, pattern))
-    results = _forward(precision, inputs, pattern)
+    results = _forward(known, inputs, pattern)
     return results, (inputs, pattern, results, inputs.bias if is_bias_trained else None)
 
 
-def _pullback(precision: lax.PrecisionLike, saved: Any, grads: Results) -> tuple[Inputs, None]:
+def _pullback(known: Known, saved: Any, grads: Results) -> tuple[Inputs, None]:
     inputs, pattern, results, trained_bias = saved
-    dout, _, dtotal = (
-        zero_from_primal(result) if isinstance(grad, SymbolicZero) else grad
-        for result, grad in zip(results, grads, strict=True)
-    )
-    dlse, wants_bias = dtotal * results.total, trained_bias is not None
-    return _gradients(precision, inputs, pattern, results, dout, dlse, wants_bias=wants_bias), None
+    dout = zero_from_primal(results.out) if isinstance(grads.out, SymbolicZero) else grads.out
+    dlse = None if isinstance(grads.total, SymbolicZero) else grads.total * results.total
+    wants_bias = trained_bias is not None
+    return _gradients(known, inputs, pattern, results, dout, dlse, wants_bias=wants_bias), None
 
 
 _attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
@@ -87,20 +97,20 @@ _attend.defvjp(_forward_and_save, _pullback, symbolic_zeros=True)
 
 
 def _gradients(
-    precision: lax.PrecisionLike,
+    known: Known,
     inputs: Inputs,
     pattern: Pattern,
     results: Results,
     dout: jax.Array,
-    dlse: jax.Array,
+    dlse: jax.Array | None,
     *,
     wants_bias: bool,
 ) -> Inputs:
     def summed(
-        inputs: Inputs, pattern: Pattern, results: Results, dout: jax.Array, dlse: jax.Array
+        inputs: Inputs, pattern: Pattern, results: Results, dout: jax.Array, dlse: jax.Array | None
     ) -> Inputs:
         arguments = inputs, _key_spans(inputs, pattern), results, dout, dlse
-        terms = passes.backward(*arguments, precision=precision, wants_dlogits=wants_bias)
+        terms = passes.backward(*arguments, known=known, wants_dlogits=wants_bias)
         dbias = dsink = None
         if inputs.bias is not None and wants_bias:
             dbias = gradient_of(inputs.bias, terms.dlogits)

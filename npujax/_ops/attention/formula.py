@@ -16,7 +16,9 @@ from jax import lax
 from npujax._core import checks
 from npujax._core.sharding import vary_as
 from npujax._ops.attention.dropout import is_kept
+from npujax._ops.attention.known import Known
 from npujax._ops.attention.spans import KeySpans
+from npujax._ops.attention.stages import Stage, stages
 
 
 class Inputs(NamedTuple):
@@ -32,7 +34,9 @@ class Results(NamedTuple):
     """The last two are `[B, Sq, N]`. Their derivatives take `largest` for a constant."""
 
     out: jax.Array
-    largest: jax.Array  # Of the seen logits and the sink, but at least the lowest finite number.
+    # The largest of the seen logits and the sink, but at least the lowest finite number. A library
+    # may give a larger number, and then a smaller `total`.
+    largest: jax.Array
     total: jax.Array  # Of `exp(logit - largest)`, before dropout. It is 0 if there is no logit.
 
 
@@ -57,23 +61,56 @@ FOR_CPUS, FOR_ACCELERATORS = BlockPlan(block=256, widens=True), BlockPlan(block=
 
 @dataclass(frozen=True)
 class _Block:
-    """Some consecutive queries, against every key. `key` and `value` are `[B, K, Sk, d]`."""
+    """Consecutive queries, against the `k` consecutive keys that any of them may see.
+
+    The whole `key` and `value` are `[B, K, Sk, d]`.
+    """
 
     inputs: Inputs
     spans: KeySpans
     precision: lax.PrecisionLike
     first: Any
     size: Any
+    first_key: Any
+    key_count: Any
 
     def rows(self, array: jax.Array, axis: int = 1) -> jax.Array:
         if array.shape[axis] in (1, self.size):
             return array
         return lax.dynamic_slice_in_dim(array, self.first, self.size, axis)
 
-    def written(self, array: jax.Array, rows: jax.Array, axis: int = 1) -> jax.Array:
+    def columns(self, array: jax.Array, axis: int) -> jax.Array:
+        if array.shape[axis] in (1, self.key_count):
+            return array
+        return lax.dynamic_slice_in_dim(array, self.first_key, self.key_count, axis)
+
+    def tile(self, array: jax.Array) -> jax.Array:
+        """This block's part of a mask or a bias."""
+        return self.columns(self.rows(array, 2), 3)
+
+    @cached_property
+    def key(self) -> jax.Array:
+        return self.columns(self.inputs.key, 2)
+
+    @cached_property
+    def value(self) -> jax.Array:
+        return self.columns(self.inputs.value, 2)
+
+    def added_to_keys(self, sums: jax.Array, terms: jax.Array) -> jax.Array:
+        if sums.shape == terms.shape:
+            return sums + terms
+        return lax.dynamic_update_slice_in_dim(
+            sums, self.columns(sums, 2) + terms, self.first_key, 2
+        )
+
+    def with_tile(self, array: jax.Array, tile: jax.Array) -> jax.Array:
+        corner = [jnp.asarray(start, jnp.int32) for start in (0, 0, self.first, self.first_key)]
+        return lax.dynamic_update_slice(array, tile, corner)
+
+    def written(self, array: jax.Array, rows: jax.Array) -> jax.Array:
         if array.shape == rows.shape:
             return rows.astype(array.dtype)
-        return lax.dynamic_update_slice_in_dim(array, rows.astype(array.dtype), self.first, axis)
+        return lax.dynamic_update_slice_in_dim(array, rows.astype(array.dtype), self.first, 1)
 
     def product(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(self.inputs.key.dtype), b.astype(self.inputs.key.dtype)
@@ -87,7 +124,7 @@ class _Block:
         return array.reshape(*array.shape[:axis], *heads, *array.shape[axis + 1 :])
 
     def with_keys(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
-        """`[B, q, N, d]` and `[B, K, Sk, d]` to `[B, N, q, Sk]`."""
+        """`[B, q, N, d]` and `[B, K, k, d]` to `[B, N, q, k]`."""
         products = self.product(
             "bhgqd,bhkd->bhgqk", self.grouped(per_query.swapaxes(1, 2), 1), per_key
         )
@@ -105,21 +142,23 @@ class _Block:
         return self.rows(values, 0)[None, None, :, None]
 
     def key_numbers(self) -> jax.Array:
-        return jnp.arange(self.inputs.key.shape[2], dtype=jnp.int32)[None, None, None, :]
+        numbers = jnp.arange(self.key_count, dtype=jnp.int32) + jnp.asarray(
+            self.first_key, jnp.int32
+        )
+        return numbers[None, None, None, :]
 
     @cached_property
     def is_seen(self) -> jax.Array:
-        """`[B or 1, N or 1, q, Sk]`. A bias of -inf hides a key, as the mask does."""
+        """`[B or 1, N or 1, q, k]`. A bias of -inf hides a key, as the mask does."""
         keys, spans = self.key_numbers(), self.spans
         seen = (self.of_each_query(spans.begin) <= keys) & (keys < self.of_each_query(spans.end))
-        if spans.mask is not None:
-            mask = self.rows(spans.mask, 2)
-            if spans.mask_shift is not None:
-                columns = keys - self.of_each_query(spans.mask_shift)
-                mask = jnp.take_along_axis(mask, columns, 3, mode="clip")
-            seen &= mask
+        if spans.mask is not None and spans.mask_shift is not None:
+            columns = keys - self.of_each_query(spans.mask_shift)
+            seen &= jnp.take_along_axis(self.rows(spans.mask, 2), columns, 3, mode="clip")
+        elif spans.mask is not None:
+            seen &= self.tile(spans.mask)
         if self.inputs.bias is not None:
-            seen &= self.rows(self.inputs.bias, 2) != -jnp.inf
+            seen &= self.tile(self.inputs.bias) != -jnp.inf
         return seen
 
     @cached_property
@@ -134,12 +173,19 @@ class _Block:
         return jnp.where(self.sees_a_key, self.rows(array), 0)
 
     def logits(self) -> jax.Array:
-        """`[B, N, q, Sk]`, and -inf where hidden."""
-        query, key, _, bias, _, scale = self.inputs
-        logits = scale * self.with_keys(self.rows_without_padding(query), key)
+        """`[B, N, q, k]`, and -inf where hidden."""
+        query, _, _, bias, _, scale = self.inputs
+        logits = scale * self.with_keys(self.rows_without_padding(query), self.key)
         if bias is not None:
-            logits += self.rows(bias, 2).astype(scale.dtype)
+            logits += self.tile(bias).astype(scale.dtype)
         return jnp.where(self.is_seen, logits, -jnp.inf)
+
+    def largest(self, logits: jax.Array) -> jax.Array:
+        """`[B, q, N]`."""
+        largest = logits.max(-1, initial=jnp.finfo(logits.dtype).min).transpose(0, 2, 1)
+        if self.inputs.sink is not None:
+            largest = jnp.maximum(largest, self.inputs.sink[None, None, :])
+        return lax.stop_gradient(largest)
 
     def dropped_out(self, weights: jax.Array) -> jax.Array:
         stream = self.spans.stream
@@ -158,28 +204,46 @@ def _over_blocks(
     state: Any,
     inputs: Inputs,
     spans: KeySpans,
-    precision: lax.PrecisionLike,
+    known: Known,
     plan: BlockPlan,
 ) -> Any:
     """Passes `state` through `step(block, state)` for each block of queries."""
-    # Keys past the last that is seen may be padding that holds NaN.
-    is_used = jnp.arange(inputs.key.shape[1], dtype=jnp.int32) < spans.end.max(initial=0)
-    key, value = (jnp.where(is_used[None, :, None, None], a, 0) for a in (inputs.key, inputs.value))
+    key, value = (without_unseen_keys(array, spans) for array in (inputs.key, inputs.value))
     if plan.widens:
         key, value = key.astype(inputs.scale.dtype), value.astype(inputs.scale.dtype)
     # Otherwise XLA transposes them again for each block.
     inputs = inputs._replace(key=key.swapaxes(1, 2), value=value.swapaxes(1, 2))
 
-    def advance(first: Any, size: Any, state: Any) -> Any:
-        return step(_Block(inputs, spans, precision, first, size), state)
+    queries, keys, left = inputs.query.shape[1], key.shape[1], known.window.left
 
-    queries = inputs.query.shape[1]
+    def advance(first: Any, size: Any, key_count: Any, state: Any) -> Any:
+        first_key: Any = 0
+        if left is not None and key_count != keys:
+            bounded_left = min(max(left, -keys), queries)  # So that it fits in int32.
+            first_key = jnp.clip(first - bounded_left, 0, keys - key_count)
+        block = _Block(inputs, spans, known.precision, first, size, first_key, key_count)
+        return step(block, state)
+
+    def advance_through(stage: Stage, state: Any) -> Any:
+        def body(index: jax.Array, state: Any) -> Any:
+            return advance(stage.first + index * stage.size, stage.size, stage.key_count, state)
+
+        if stage.blocks == 1:
+            return advance(stage.first, stage.size, stage.key_count, state)
+        return lax.fori_loop(0, stage.blocks, body, state)
+
     state = jax.tree.map(lambda array: vary_as(array, inputs.query), state)
-    if not checks.is_static(queries) or queries <= plan.block:
-        return advance(0, queries, state)
-    blocks, rest = divmod(queries, plan.block)
-    state = lax.fori_loop(0, blocks, lambda i, s: advance(i * plan.block, plan.block, s), state)
-    return advance(queries - rest, rest, state) if rest else state
+    if not checks.is_static(queries, keys):
+        return advance(0, queries, keys, state)
+    for stage in stages(known.window, queries, keys, plan.block):
+        state = advance_through(stage, state)
+    return state
+
+
+def without_unseen_keys(array: jax.Array, spans: KeySpans) -> jax.Array:
+    """Keys or values, with zeros past the last that is seen, where padding may hold NaN."""
+    is_used = jnp.arange(array.shape[1], dtype=jnp.int32) < spans.end.max(initial=0)
+    return jnp.where(is_used[None, :, None, None], array, 0)
 
 
 def _by_head(per_query: jax.Array) -> jax.Array:
@@ -193,27 +257,35 @@ def inverse(total: jax.Array) -> jax.Array:
 
 
 def attention_forward(
-    inputs: Inputs, spans: KeySpans, *, precision: lax.PrecisionLike, plan: BlockPlan = FOR_CPUS
+    inputs: Inputs, spans: KeySpans, *, known: Known, plan: BlockPlan = FOR_CPUS
 ) -> Results:
     query, _, value, _, sink, scale = inputs
 
     def step(block: _Block, results: Results) -> Results:
         logits = block.logits()
-        largest = logits.max(-1, initial=jnp.finfo(scale.dtype).min).transpose(0, 2, 1)
-        if sink is not None:
-            largest = jnp.maximum(largest, sink[None, None, :])
-        largest = lax.stop_gradient(largest)
+        largest = block.largest(logits)
         weights = jnp.exp(logits - _by_head(largest))
         total = weights.sum(-1).transpose(0, 2, 1)
         if sink is not None:
             total += jnp.exp(sink[None, None, :] - largest)
-        out = block.over_keys(block.dropped_out(weights), block.inputs.value)
+        out = block.over_keys(block.dropped_out(weights), block.value)
         out *= inverse(total)[..., None]
         return Results(*map(block.written, results, (out, largest, total)))
 
     per_query = jnp.zeros(query.shape[:3], scale.dtype)
     out = jnp.zeros((*query.shape[:3], value.shape[3]), query.dtype)
-    return _over_blocks(step, Results(out, per_query, per_query), inputs, spans, precision, plan)
+    return _over_blocks(step, Results(out, per_query, per_query), inputs, spans, known, plan)
+
+
+def attention_largest(
+    inputs: Inputs, spans: KeySpans, given: jax.Array, *, known: Known, plan: BlockPlan = FOR_CPUS
+) -> jax.Array:
+    """Each query's largest logit. `given` is the forward pass's `largest`."""
+
+    def step(block: _Block, largest: jax.Array) -> jax.Array:
+        return block.written(largest, block.largest(block.logits()))
+
+    return _over_blocks(step, jnp.zeros_like(given), inputs, spans, known, plan)
 
 
 def attention_backward(
@@ -221,34 +293,38 @@ def attention_backward(
     spans: KeySpans,
     results: Results,
     dout: jax.Array,
-    dlse: jax.Array,
+    dlse: jax.Array | None,
     *,
-    precision: lax.PrecisionLike,
+    known: Known,
     wants_dlogits: bool,
     plan: BlockPlan = FOR_CPUS,
 ) -> Gradients:
     """`results` may be those of more keys than `inputs` has, as in ring attention."""
     query, key, value, _, _, scale = inputs
     dtype = scale.dtype
+    per_query = jnp.zeros_like(results.total)
+    dlse = per_query if dlse is None else dlse
     largest = jnp.maximum(results.largest, jnp.finfo(dtype).min)
 
     def step(block: _Block, gradients: Gradients) -> Gradients:
         weights = jnp.exp(block.logits() - _by_head(block.rows(largest)))
         weights *= _by_head(inverse(block.rows(results.total)))
         queries, outs, douts = map(block.rows_without_padding, (query, results.out, dout))
-        dweights = block.dropped_out(block.with_keys(douts, block.inputs.value))
+        dweights = block.dropped_out(block.with_keys(douts, block.value))
         mean = jnp.sum(douts.astype(dtype) * outs.astype(dtype), -1) - block.rows(dlse)
         # The sink's gradient needs the mean of a query that sees no key, and no logit's does.
         mean_for_logits = jnp.where(block.sees_a_key[..., 0], mean, 0)
         dlogits = weights * (dweights - _by_head(mean_for_logits))
-        unscaled = block.over_keys(dlogits, block.inputs.key)
+        unscaled = block.over_keys(dlogits, block.key)
+        dkey = scale * block.over_queries(dlogits, queries)
+        dvalue = block.over_queries(block.dropped_out(weights), douts)
         return Gradients(
             dquery=block.written(gradients.dquery, scale * unscaled),
-            dkey=gradients.dkey + scale * block.over_queries(dlogits, queries),
-            dvalue=gradients.dvalue + block.over_queries(block.dropped_out(weights), douts),
+            dkey=block.added_to_keys(gradients.dkey, dkey),
+            dvalue=block.added_to_keys(gradients.dvalue, dvalue),
             dlogits=None
             if gradients.dlogits is None
-            else block.written(gradients.dlogits, dlogits, 2),
+            else block.with_tile(gradients.dlogits, dlogits),
             dscale=block.written(gradients.dscale, jnp.sum(queries.astype(dtype) * unscaled, -1)),
             mean_dweight=block.written(gradients.mean_dweight, mean),
         )
@@ -258,10 +334,10 @@ def attention_backward(
         dkey=jnp.zeros_like(key.swapaxes(1, 2), dtype),
         dvalue=jnp.zeros_like(value.swapaxes(1, 2), dtype),
         dlogits=jnp.zeros(logits_shape(query, key), dtype) if wants_dlogits else None,
-        dscale=jnp.zeros_like(dlse),
-        mean_dweight=jnp.zeros_like(dlse),
+        dscale=per_query,
+        mean_dweight=per_query,
     )
-    gradients = _over_blocks(step, zeros, inputs, spans, precision, plan)
+    gradients = _over_blocks(step, zeros, inputs, spans, known, plan)
     dkey, dvalue = (
         sums.swapaxes(1, 2).astype(key.dtype) for sums in (gradients.dkey, gradients.dvalue)
     )

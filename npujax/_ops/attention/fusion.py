@@ -10,12 +10,12 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from npujax._core import card, checks
-from npujax._core.products import resolve_precision
 from npujax._ops.attention import api, core, dropout
 from npujax._ops.attention.arguments import FusionArguments, TrueSizes
 from npujax._ops.attention.formula import Inputs, Results, logits_shape
+from npujax._ops.attention.known import Band, Known, Window, dense_window, known_of
 from npujax._ops.attention.layout import Layout, layout_of
-from npujax._ops.attention.spans import Pattern, band
+from npujax._ops.attention.spans import Pattern, band_array
 
 COMPRESSED_MASK = 2048, 2048
 
@@ -35,7 +35,7 @@ class Arrays(NamedTuple):
 class _Static(NamedTuple):
     layout: Layout
     scales_pse: bool
-    precision: Any
+    known: Known
 
 
 class _Call(NamedTuple):
@@ -133,10 +133,11 @@ def _checked(given: FusionArguments) -> _Call:
 
     lengths = _lengths(given, layout, shape)
     mask = _mask(given.atten_mask, mode, shape, lengths)
-    pattern = Pattern(_band(given, mode), mask, *lengths)
+    band = _band(given, mode)
+    pattern = Pattern(band_array(band), mask, *lengths)
     if sizes := given.true_sizes:
         pattern = pattern._replace(counts=np.array([sizes.queries, sizes.keys], np.int32))
-    static = _Static(layout, pse_type == 1, resolve_precision(None))
+    static = _Static(layout, pse_type == 1, known_of(_window(given, band, shape, lengths), scale))
     return _Call(static, arrays, scale, pattern, shape, given.true_sizes)
 
 
@@ -227,16 +228,31 @@ def _mask(mask: Any, mode: int, shape: tuple[int, ...], lengths: tuple[Any, Any]
     return mask
 
 
-def _band(given: FusionArguments, mode: int) -> np.ndarray:
+def _band(given: FusionArguments, mode: int) -> Band:
     names = given.name_of("pre_tokens"), given.name_of("next_tokens")
     before, after = map(checks.whole, names, (given.pre_tokens, given.next_tokens))
     if given.atten_mask is None or mode == 1:
-        return band(None, None, False)
+        return Band()
     if mode in (2, 3):
-        return band(None, 0, mode == 3)
+        return Band(None, 0, mode == 3)
     if before + after < 0:
         raise ValueError(f"{' + '.join(names)} must not be negative, got {before} + {after}")
-    return band(before, after, mode == 4)
+    return Band(before, after, mode == 4)
+
+
+def _window(
+    given: FusionArguments, band: Band, shape: tuple[int, ...], lengths: tuple[Any, Any]
+) -> Window:
+    """Callers give their longest sequence as a limit, and a new one must compile nothing."""
+    query_lengths, key_lengths = lengths
+    if given.true_sizes:
+        return Window()
+    if query_lengths is None:
+        return dense_window(band, *shape[2:])
+    are_alike = given.actual_seq_qlen is given.actual_seq_kvlen
+    if not (are_alike or any(map(checks.is_traced, lengths))):
+        are_alike = np.array_equal(query_lengths, key_lengths)
+    return Window(right=0) if are_alike and band.right == 0 else Window()
 
 
 def _count_logits(call: _Call) -> Any:
@@ -303,7 +319,8 @@ def _showing(pattern: Pattern) -> Pattern:
 @partial(jax.jit, static_argnums=0)
 def _forward(static: _Static, arrays: Arrays, scale: jax.Array, pattern: Pattern) -> tuple:
     inputs = _inputs(static, scale, arrays)
-    out, largest, total = core.attend(inputs, _showing(pattern), static.precision)
+    results = core.attend(inputs, _showing(pattern), static.known)
+    out, largest, total = core.with_true_largest(inputs, _showing(pattern), results, static.known)
     total = jnp.where(total == 0, jnp.finfo(total.dtype).max, total)
     statistics = (static.layout.from_statistics(a, pattern.query_lengths) for a in (largest, total))
     return static.layout.from_standard(out), *statistics, jnp.zeros(0, out.dtype)
@@ -325,5 +342,5 @@ def _backward(
     statistics = (layout.to_statistics(a, lengths).astype(scale.dtype) for a in (largest, total))
     results = Results(layout.to_standard(out, layout.heads), *statistics)
     dout = layout.to_standard(dy, layout.heads)
-    (darrays,) = pull(core.gradients(inputs, _showing(pattern), results, dout, static.precision))
+    (darrays,) = pull(core.gradients(inputs, _showing(pattern), results, dout, static.known))
     return darrays

@@ -1,5 +1,6 @@
-"""The passes, each with its call of forward.cc or backward.cc."""
+"""The passes, each with its call of forward.cc or backward.cc, and with the GPU's libraries."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,13 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
+from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
 from npujax._core.native import Run
-from npujax._ops.attention import formula
+from npujax._ops.attention import formula, libraries
+from npujax._ops.attention.cudnn import CUDNN
+from npujax._ops.attention.flash import TOKAMAX
 from npujax._ops.attention.formula import FOR_ACCELERATORS, Gradients, Inputs, Results
+from npujax._ops.attention.known import Known
 from npujax._ops.attention.spans import KeySpans
 
 
@@ -38,7 +42,7 @@ def _sizes(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
     return sizes
 
 
-def _forward_kernel(run: Run, inputs: Inputs, spans: KeySpans, *, precision: Any) -> Results:
+def _forward_kernel(run: Run, inputs: Inputs, spans: KeySpans, *, known: Known) -> Results:
     per_query = ShapeDtypeStruct(inputs.query.shape[:3], inputs.scale.dtype)
     out = ShapeDtypeStruct((*per_query.shape, inputs.value.shape[3]), inputs.query.dtype)
     results = {"out": out, "largest": per_query, "total": per_query}
@@ -52,11 +56,12 @@ def _backward_kernel(
     spans: KeySpans,
     results: Results,
     dout: jax.Array,
-    dlse: jax.Array,
+    dlse: jax.Array | None,
     *,
-    precision: Any,
+    known: Known,
     wants_dlogits: bool,
 ) -> Gradients:
+    dlse = jnp.zeros_like(results.total) if dlse is None else dlse
     logits = ShapeDtypeStruct(formula.logits_shape(inputs.query, inputs.key), dlse.dtype)
     gradients = {
         "dquery": inputs.query,
@@ -72,21 +77,43 @@ def _backward_kernel(
     )
 
 
-# Dropout bits that a caller supplies are uint8, and are left to the formula.
-_DTYPES = (*FLOATS, jnp.int32, bool)
+def _forms(
+    kernel: Callable[..., Any], by_library: Callable[..., Any], its_formula: Callable[..., Any]
+) -> list[Form]:
+    library_forms = [
+        gpu_library(name, partial(by_library, library), partial(libraries.declines, library))
+        for name, library in (("cuDNN", CUDNN), ("tokamax", TOKAMAX))
+    ]
+    return [
+        # Dropout bits that a caller supplies are uint8, and are left to the formula.
+        cpu_kernel(kernel, (*FLOATS, jnp.int32, bool)),
+        *library_forms,
+        for_accelerators(partial(its_formula, plan=FOR_ACCELERATORS)),
+    ]
+
+
+def _given_largest(inputs: Inputs, spans: KeySpans, given: jax.Array, *, known: Known) -> jax.Array:
+    return given
+
 
 forward = Pass(
     formula.attention_forward,
-    [
-        cpu_kernel(_forward_kernel, _DTYPES),
-        for_accelerators(partial(formula.attention_forward, plan=FOR_ACCELERATORS)),
-    ],
+    _forms(_forward_kernel, libraries.forward, formula.attention_forward),
+    name="attention",
     is_product=True,
+    has_unique_results=False,
 )
 backward = Pass(
     formula.attention_backward,
+    _forms(_backward_kernel, libraries.backward, formula.attention_backward),
+    name="attention, backward",
+)
+# On a CPU every form of the forward pass gives the largest logit itself.
+largest = Pass(
+    formula.attention_largest,
     [
-        cpu_kernel(_backward_kernel, _DTYPES),
-        for_accelerators(partial(formula.attention_backward, plan=FOR_ACCELERATORS)),
+        Form("the forward pass's", "cpu", _given_largest),
+        for_accelerators(partial(formula.attention_largest, plan=FOR_ACCELERATORS)),
     ],
+    name="attention, softmax_max",
 )

@@ -8,6 +8,7 @@ import numpy as np
 
 from npujax._core.segments import segments
 from npujax._ops.attention.dropout import Stream
+from npujax._ops.attention.known import Band
 
 # No sequence is this long, and a position plus this still fits in int32.
 UNBOUNDED = 2**30
@@ -16,7 +17,7 @@ UNBOUNDED = 2**30
 class Pattern(NamedTuple):
     """What a caller says about who sees whom. Another value of it compiles nothing."""
 
-    band: Any  # From `band`.
+    band: Any  # From `band_array`.
     mask: Any = None
     query_lengths: Any = None  # Both are None unless the sequences are packed.
     key_lengths: Any = None
@@ -24,9 +25,10 @@ class Pattern(NamedTuple):
     counts: Any = None  # Of queries and of keys, where unpacked sequences end in padding.
 
 
-def band(left: int | None, right: int | None, bottom_right: bool) -> np.ndarray:
-    sides = [UNBOUNDED if side is None else side for side in (left, right)]
-    return np.array([*(min(max(s, -UNBOUNDED), UNBOUNDED) for s in sides), bottom_right], np.int32)
+def band_array(band: Band) -> np.ndarray:
+    sides = [UNBOUNDED if side is None else side for side in (band.left, band.right)]
+    bounded = [min(max(side, -UNBOUNDED), UNBOUNDED) for side in sides]
+    return np.array([*bounded, band.bottom_right], np.int32)
 
 
 class KeySpans(NamedTuple):

@@ -131,6 +131,8 @@ def _forward(precision: lax.PrecisionLike, inputs: _Inputs) -> jax.Array:
 def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> tuple:
     lhs, rhs, sizes, bias = inputs
     dlhs = passes.rows(grad, rhs, sizes, None, transposed=True, precision=precision)
+    # Each product copies an operand on a GPU. One after the other, the copies share their memory.
+    dlhs, lhs = lax.optimization_barrier((dlhs, lhs))
     drhs = passes.outer(lhs, grad, sizes, precision=precision)
     dbias = None if bias is None else formula.group_sums(grad.astype(bias.dtype), sizes)
     return ((dlhs, drhs, None, dbias),)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
+from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators, gpu_library
 from npujax._core.native import Run
-from npujax._ops.grouped import formula
+from npujax._ops.grouped import formula, ragged
 
 
 def _rows_kernel(
@@ -51,14 +51,18 @@ rows = Pass(
     formula.grouped_rows,
     [
         cpu_kernel(_rows_kernel, _DTYPES),
+        gpu_library("tokamax", ragged.rows, ragged.declines),
         for_accelerators(partial(formula.grouped_rows, widens=False)),
     ],
+    name="grouped_matmul",
     is_product=True,
 )
 outer = Pass(
     formula.grouped_outer,
     [
         cpu_kernel(_outer_kernel, _DTYPES),
+        gpu_library("tokamax", ragged.outer, ragged.declines),
         for_accelerators(partial(formula.grouped_outer, widens=False)),
     ],
+    name="grouped_matmul, gradient of rhs",
 )

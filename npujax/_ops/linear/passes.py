@@ -47,19 +47,20 @@ def _declines(*all_operands: Operands, products: tuple[Product, ...], widens: bo
     if choice.every_size:
         return None
     if not all(map(_is_large, all_operands, products)):
-        return "XLA is faster at a product with so few rows or columns"
+        return "is slower than XLA with so few rows or columns"
     if choice.instruction_set == "baseline":
-        return "XLA is faster than the baseline instruction set"
+        return "is slower than XLA with the baseline instruction set"
     if all_operands[0].left.dtype == jnp.bfloat16 and native.multiplies_bfloat16():
         uses_them_too = choice.instruction_set == "avx512" and native.is_amd_with_bfloat16()
         if not uses_them_too:
-            return "XLA uses this CPU's bfloat16 instructions"
+            return "is slower than XLA, which uses this CPU's bfloat16 instructions"
     return None
 
 
 _products = Pass(
     linear_products,
     [cpu_kernel(_kernel, FLOATS, declines=_declines, least_size=2**17)],
+    name="linear",
     is_product=True,
 )
 

@@ -42,12 +42,14 @@ _DTYPES = (*FLOATS, jnp.int32)
 forward = Pass(
     formula.cross_entropy_forward,
     [cpu_kernel(_forward_kernel, _DTYPES)],
+    name="cross_entropy",
     tokenwise=True,
     parameters=("weight",),
 )
 backward = Pass(
     formula.cross_entropy_backward,
     [cpu_kernel(_backward_kernel, _DTYPES)],
+    name="cross_entropy, backward",
     tokenwise=True,
     parameters=("weight",),
 )

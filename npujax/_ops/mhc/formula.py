@@ -136,16 +136,22 @@ def with_ten_mantissa_bits(value: jax.Array) -> jax.Array:
 def pre_from_mix(
     x: jax.Array, gates: Gates, h_mix: jax.Array, *, groups: int, products: Products = PLAIN
 ) -> PreResults:
-    n = x.shape[-2]
     squares = jnp.square(x.astype(gates.weight.dtype)).sum((-2, -1))
     inv_rms = lax.rsqrt(squares / _token_size(x) + gates.norm_eps)
+    h_pre, h_post, h_res = coefficients(gates, h_mix, inv_rms, groups)
+    h_in = products.mix(h_pre[..., None], x)[..., 0, :].astype(x.dtype)
+    return PreResults(h_in, h_post, h_res, inv_rms, h_mix, h_pre)
+
+
+def coefficients(gates: Gates, h_mix: jax.Array, inv_rms: jax.Array, groups: int) -> tuple:
+    """`(h_pre, h_post, h_res)`."""
+    n = gates.weight.shape[1]
     scale, bias = broadcast_param_like(gates.scale, h_mix), broadcast_param_like(gates.bias, h_mix)
     z = scale * (h_mix * inv_rms[..., None]) + bias
     h_pre = jax.nn.sigmoid(z[..., :n]) + gates.hc_eps
     h_post = 2 * jax.nn.sigmoid(z[..., n : 2 * n]) if groups > 1 else None
-    h_res = z[..., 2 * n :].reshape(*x.shape[:-1], n) if groups > 2 else None
-    h_in = products.mix(h_pre[..., None], x)[..., 0, :].astype(x.dtype)
-    return PreResults(h_in, h_post, h_res, inv_rms, h_mix, h_pre)
+    h_res = z[..., 2 * n :].reshape(*inv_rms.shape, n, n) if groups > 2 else None
+    return h_pre, h_post, h_res
 
 
 def pre_backward(
@@ -168,10 +174,13 @@ def pre_backward(
     dx += terms.x_factor[..., None, None] * x.astype(dtype)
     if dx_added is not None:
         dx += dx_added.astype(dtype)
+    return dx.astype(x.dtype), gate_gradients(x, gates, terms, products)
+
+
+def gate_gradients(x: jax.Array, gates: Gates, terms: "TokenTerms", products: Products) -> Gates:
     token_axes = tuple(range(x.ndim - 2))
     dcolumns = products.contract(x, terms.dh_mix, (token_axes, token_axes), spec_of(x)[-2:])
-    dweight = jnp.moveaxis(dcolumns, -1, 0)
-    return dx.astype(x.dtype), terms.gate_gradients(gates, dweight, _sum_like)
+    return terms.gate_gradients(gates, jnp.moveaxis(dcolumns, -1, 0), _sum_like)
 
 
 def _sum_like(terms: jax.Array, param: jax.Array) -> jax.Array:

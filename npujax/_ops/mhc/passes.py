@@ -1,7 +1,6 @@
 """The passes, each with its calls of pre.cc or post.cc."""
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -10,9 +9,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators
+from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators, mosaic_kernel
 from npujax._core.native import Run
-from npujax._ops.mhc import formula
+from npujax._ops.mhc import formula, mosaic
 from npujax._ops.mhc.accelerator import FUSED
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
 
@@ -119,20 +118,43 @@ def _token_parts(x: jax.Array) -> int:
     return max(1, min(for_narrow_streams, sizes["tokens"] // 256, 16))
 
 
-def _forms(kernel: Callable[..., Any], its_formula: Callable[..., Any]) -> list[Form]:
-    return [cpu_kernel(kernel, FLOATS), for_accelerators(partial(its_formula, products=FUSED))]
-
-
 post_forward = Pass(
-    formula.post_forward, _forms(_post_forward_kernel, formula.post_forward), tokenwise=True
+    formula.post_forward,
+    [
+        cpu_kernel(_post_forward_kernel, FLOATS),
+        mosaic_kernel(mosaic.post_forward, mosaic.post_declines),
+        for_accelerators(partial(formula.post_forward, products=FUSED)),
+    ],
+    name="mhc_post",
+    tokenwise=True,
 )
 post_backward = Pass(
-    formula.post_backward, _forms(_post_backward_kernel, formula.post_backward), tokenwise=True
+    formula.post_backward,
+    [
+        cpu_kernel(_post_backward_kernel, FLOATS),
+        mosaic_kernel(mosaic.post_backward, mosaic.post_declines),
+        for_accelerators(partial(formula.post_backward, products=FUSED)),
+    ],
+    name="mhc_post, backward",
+    tokenwise=True,
 )
 pre_forward = Pass(
     formula.pre_forward,
-    _forms(_pre_forward_kernel, formula.pre_forward),
+    [
+        cpu_kernel(_pre_forward_kernel, FLOATS),
+        mosaic_kernel(mosaic.pre_forward, mosaic.pre_declines),
+        for_accelerators(partial(formula.pre_forward, products=FUSED)),
+    ],
+    name="mhc_pre",
     tokenwise=True,
     parameters=("gates",),
 )
-pre_backward = Pass(formula.pre_backward, _forms(_pre_backward_kernel, formula.pre_backward))
+pre_backward = Pass(
+    formula.pre_backward,
+    [
+        cpu_kernel(_pre_backward_kernel, FLOATS),
+        mosaic_kernel(mosaic.pre_backward, mosaic.pre_declines),
+        for_accelerators(partial(formula.pre_backward, products=FUSED)),
+    ],
+    name="mhc_pre, backward",
+)

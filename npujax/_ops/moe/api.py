@@ -98,8 +98,7 @@ def _with_copies(per_token: jax.Array) -> jax.Array:
 def permute(tokens: jax.Array, ids: jax.Array, num_experts: int) -> Any:
     def results(tokens: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         order, positions = passes.sort(ids)
-        copies = _with_copies(ids).shape[1]
-        permuted = _combine(tokens, (order // copies)[:, None], None, tokens.shape[0])
+        permuted = _copy(tokens, order, positions.reshape(_with_copies(ids).shape))
         counts = jnp.zeros(num_experts, jnp.int32)
         group_sizes = counts.at[ids].add(1, mode="drop", wrap_negative_indices=False)
         return permuted, positions.reshape(ids.shape), group_sizes
@@ -114,6 +113,24 @@ def _unpermute(permuted: jax.Array, positions: jax.Array, probs: jax.Array | Non
     spec = PartitionSpec(*append_axis_spec(spec_of(positions)[:1], spec_of(permuted)[1]))
     combine = partial(_combine, row_count=permuted.shape[0])
     return automatically_sharded(combine, spec, *vary_alike((permuted, positions, probs)))
+
+
+def _copy_tokens(tokens: jax.Array, order: jax.Array, positions: jax.Array) -> jax.Array:
+    token_of_row = order // positions.shape[1]
+    return passes.forward(tokens, token_of_row[:, None], None)
+
+
+def _copy_and_save(tokens: jax.Array, order: jax.Array, positions: jax.Array) -> tuple[Any, Any]:
+    return _copy_tokens(tokens, order, positions), positions
+
+
+def _sum_copies(positions: jax.Array, grad: jax.Array) -> tuple[jax.Array, None, None]:
+    """Each token gathers its own copies' gradients, so nothing is scattered."""
+    return passes.forward(grad, positions, None), None, None
+
+
+_copy = jax.custom_vjp(_copy_tokens)
+_copy.defvjp(_copy_and_save, _sum_copies)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))

@@ -45,12 +45,28 @@ def combine_backward(
     row_count: Any,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The gradients of `rows` and `probs`. Only the second reads `rows`."""
+    return scattered(grad, positions, probs, row_count), probs_gradient(
+        grad, rows, positions, probs
+    )
+
+
+def scattered(
+    grad: jax.Array, positions: jax.Array, probs: jax.Array | None, row_count: Any
+) -> jax.Array:
     wide = grad.astype(checks.compute_dtype(grad, probs))[:, None, :]
-    terms, dprobs = jnp.broadcast_to(wide, (*positions.shape, grad.shape[1])), None
-    if probs is not None and rows is not None:
+    terms = jnp.broadcast_to(wide, (*positions.shape, grad.shape[1]))
+    if probs is not None:
         terms *= probs.astype(wide.dtype)[..., None]
-        products = jnp.sum(_rows_at(rows, positions).astype(wide.dtype) * wide, -1)
-        dprobs = _only_of_rows(products, positions, row_count).astype(probs.dtype)
-    drows = jnp.zeros((row_count, grad.shape[1]), wide.dtype)
-    drows = drows.at[positions].add(terms, mode="drop", wrap_negative_indices=False)
-    return drows.astype(grad.dtype), dprobs
+    sums = jnp.zeros((row_count, grad.shape[1]), wide.dtype)
+    sums = sums.at[positions].add(terms, mode="drop", wrap_negative_indices=False)
+    return sums.astype(grad.dtype)
+
+
+def probs_gradient(
+    grad: jax.Array, rows: jax.Array | None, positions: jax.Array, probs: jax.Array | None
+) -> jax.Array | None:
+    if probs is None or rows is None:
+        return None
+    wide = grad.astype(checks.compute_dtype(grad, probs))[:, None, :]
+    products = jnp.sum(_rows_at(rows, positions).astype(wide.dtype) * wide, -1)
+    return _only_of_rows(products, positions, rows.shape[0]).astype(probs.dtype)

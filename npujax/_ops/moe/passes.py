@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel
+from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
 from npujax._core.native import Run
-from npujax._ops.moe import formula
+from npujax._ops.moe import accelerator, formula
 
 
 def _sort_kernel(run: Run, expert_ids: jax.Array) -> tuple[jax.Array, ...]:
@@ -45,6 +45,17 @@ def _backward_kernel(
     )
 
 
-sort = Pass(formula.sort_copies, [cpu_kernel(_sort_kernel, [jnp.int32])])
-forward = Pass(formula.combine_forward, [cpu_kernel(_forward_kernel, [*FLOATS, jnp.int32])])
-backward = Pass(formula.combine_backward, [cpu_kernel(_backward_kernel, [*FLOATS, jnp.int32])])
+sort = Pass(formula.sort_copies, [cpu_kernel(_sort_kernel, [jnp.int32])], name="moe, sorting")
+forward = Pass(
+    formula.combine_forward,
+    [cpu_kernel(_forward_kernel, [*FLOATS, jnp.int32])],
+    name="moe, gathering",
+)
+backward = Pass(
+    formula.combine_backward,
+    [
+        cpu_kernel(_backward_kernel, [*FLOATS, jnp.int32]),
+        for_accelerators(accelerator.combine_backward, accelerator.declines),
+    ],
+    name="moe_unpermute, backward",
+)

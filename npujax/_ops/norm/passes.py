@@ -33,7 +33,10 @@ def _backward_kernel(
 forward = Pass(
     formula.rms_norm_forward,
     [cpu_kernel(_forward_kernel, FLOATS)],
+    name="rms_norm",
     tokenwise=True,
     parameters=("gamma", "epsilon"),
 )
-backward = Pass(formula.rms_norm_backward, [cpu_kernel(_backward_kernel, FLOATS)])
+backward = Pass(
+    formula.rms_norm_backward, [cpu_kernel(_backward_kernel, FLOATS)], name="rms_norm, backward"
+)

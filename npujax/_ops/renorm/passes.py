@@ -32,4 +32,5 @@ renorm = Pass(
         cpu_kernel(renorm_kernel, [*FLOATS, jnp.int32, jnp.int64], least_size=2**8),
         for_accelerators(partial(formula.renorm, on_cpu=False)),
     ],
+    name="embedding_renorm",
 )

@@ -29,4 +29,4 @@ def _kernel(
     return y
 
 
-rotary = Pass(formula.rotary, [cpu_kernel(_kernel, FLOATS)])
+rotary = Pass(formula.rotary, [cpu_kernel(_kernel, FLOATS)], name="rotary_mul")

@@ -39,7 +39,9 @@ def _softmax(x: jax.Array, eps: jax.Array) -> jax.Array:
     return jax.nn.softmax(x.astype(eps.dtype))
 
 
-def _iterate(start: jax.Array, eps: jax.Array, num_iters: int) -> tuple[_Factors, _Factors]:
+def _iterate(
+    start: jax.Array, eps: jax.Array, num_iters: int, unroll: bool = False
+) -> tuple[_Factors, _Factors]:
     """The last factors, and the stack of those of every iteration before."""
 
     def step(before: _Factors, _: None) -> tuple[_Factors, _Factors]:
@@ -50,17 +52,19 @@ def _iterate(start: jax.Array, eps: jax.Array, num_iters: int) -> tuple[_Factors
 
     # The softmax stands for the first iteration's row step.
     first = _Factors(jnp.ones_like(_row_sums(start)), 1 / (_column_sums(start) + eps))
-    return lax.scan(step, first, length=num_iters - 1)
+    return lax.scan(step, first, length=num_iters - 1, unroll=unroll)
 
 
-def sinkhorn_forward(x: jax.Array, eps: jax.Array, *, num_iters: int) -> jax.Array:
+def sinkhorn_forward(
+    x: jax.Array, eps: jax.Array, *, num_iters: int, unroll: bool = False
+) -> jax.Array:
     start = _softmax(x, eps) + eps
-    last, _ = _iterate(start, eps, num_iters)
+    last, _ = _iterate(start, eps, num_iters, unroll)
     return last.rows * start * last.columns
 
 
 def sinkhorn_backward(
-    grad: jax.Array, x: jax.Array, eps: jax.Array, *, num_iters: int
+    grad: jax.Array, x: jax.Array, eps: jax.Array, *, num_iters: int, unroll: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """`dx`, and each token's term of `deps`. It keeps vectors where autodiff keeps matrices.
 
@@ -72,7 +76,7 @@ def sinkhorn_backward(
     """
     softmax = _softmax(x, eps)
     start = softmax + eps
-    last, history = _iterate(start, eps, num_iters)
+    last, history = _iterate(start, eps, num_iters, unroll)
 
     def step(carry: Any, before: _Factors) -> tuple[Any, None]:
         dstart, deps, rows, w_rows, w_columns = carry
@@ -87,7 +91,7 @@ def sinkhorn_backward(
     w_rows = last.rows * _row_sums(start * dstart)
     w_columns = last.columns * _column_sums(start * dstart)
     carry = dstart, jnp.zeros_like(_column_sums(w_rows)), last.rows, w_rows, w_columns
-    (dstart, deps, _, _, w_columns), _ = lax.scan(step, carry, history, reverse=True)
+    (dstart, deps, _, _, w_columns), _ = lax.scan(step, carry, history, reverse=True, unroll=unroll)
 
     # The first column step, whose `other` and `s_before` are 1, and then the softmax.
     dstart -= w_columns

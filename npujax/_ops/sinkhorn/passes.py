@@ -1,10 +1,14 @@
 """The passes, each with its call of kernel.cc."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import jax
 from jax import ShapeDtypeStruct
 
 from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel
+from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators
 from npujax._core.native import Run
 from npujax._ops.sinkhorn import formula
 
@@ -32,15 +36,30 @@ def _backward_kernel(
     )
 
 
+_MOST_UNROLLED = 32
+
+
+def _unrolled(its_formula: Callable[..., Any]) -> Form:
+    """An accelerator starts a kernel or more for each step of a loop, and these steps are tiny."""
+
+    def declines(*arrays: jax.Array, num_iters: int) -> str | None:
+        is_long = num_iters > _MOST_UNROLLED
+        return f"is slow to compile past {_MOST_UNROLLED} iterations" if is_long else None
+
+    return for_accelerators(partial(its_formula, unroll=True), declines)
+
+
 forward = Pass(
     formula.sinkhorn_forward,
-    [cpu_kernel(_forward_kernel, FLOATS, least_size=2**7)],
+    [cpu_kernel(_forward_kernel, FLOATS, least_size=2**7), _unrolled(formula.sinkhorn_forward)],
+    name="mhc_sinkhorn",
     tokenwise=True,
     parameters=("eps",),
 )
 backward = Pass(
     formula.sinkhorn_backward,
-    [cpu_kernel(_backward_kernel, FLOATS)],
+    [cpu_kernel(_backward_kernel, FLOATS), _unrolled(formula.sinkhorn_backward)],
+    name="mhc_sinkhorn, backward",
     tokenwise=True,
     parameters=("eps",),
 )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
+from npujax._core.dispatch import Pass
 from npujax._core.sharding import broadcast_param_like
 from npujax._core.wrapped import takes_wrapped_arrays
 
@@ -56,12 +57,20 @@ def checked(x: Array, mask: Array | None, scale: Number, causal_name: str | None
     return x, mask, checks.narrow(checks.number("scale", scale), checks.compute_dtype(x))
 
 
-@partial(jax.jit, static_argnums=3)
-@jax.named_scope("npujax.scaled_masked_softmax")
-def jitted_softmax(x: jax.Array, mask: jax.Array | None, scale: jax.Array, is_causal: bool) -> Any:
+def masked_softmax(
+    x: jax.Array, mask: jax.Array | None, scale: jax.Array, *, is_causal: bool
+) -> Any:
     logits = scale * x.astype(scale.dtype)
     triangle = jnp.tri(x.shape[-1], dtype=bool) if is_causal else None
     for shown in (mask, triangle):
         if shown is not None:
             logits = jnp.where(broadcast_param_like(shown, x), logits, HIDDEN_LOGIT)
     return jax.nn.softmax(logits, axis=-1).astype(x.dtype)
+
+
+_forward = Pass(masked_softmax, name="scaled_masked_softmax")
+
+
+@partial(jax.jit, static_argnums=3)
+def jitted_softmax(x: jax.Array, mask: jax.Array | None, scale: jax.Array, is_causal: bool) -> Any:
+    return _forward(x, mask, scale, is_causal=is_causal)

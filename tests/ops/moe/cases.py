@@ -28,7 +28,6 @@ OPERATORS = [
         per_token={"expert_ids": two_each},
         is_tokenwise=False,
         forward_kernels=("moe_sort", "moe_combine_forward"),
-        backward_kernels=("moe_combine_backward",),
     ),
     Case(
         npujax.moe_unpermute,

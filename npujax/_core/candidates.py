@@ -1,0 +1,38 @@
+"""A form of a pass, as it stands for one call between tracing and lowering."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import partial_eval
+
+from npujax._core.forms import Form
+
+
+class Candidate(NamedTuple):
+    """A form with its `function`, or with the `reason` for which it declined the traced call."""
+
+    form: Form
+    # It takes the indices of the operands that the caller keeps, and then the operands.
+    function: Callable[..., Any] | None = None
+    reason: str | None = None
+    traced: ClosedJaxpr | None = None  # A GPU kernel's function, for this call's operands.
+
+    def tried_on(self, operands: Sequence[Any]) -> "Candidate":
+        """A GPU's kernel is traced at once, and declines the call if that fails."""
+        if not (self.function and self.form.is_gpu_kernel):
+            return self
+        # Inside `shard_map`, an operand's type says whether it varies between devices. Some
+        # kernels refuse such a type, and none needs it.
+        plain = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+        try:
+            traced = jax.make_jaxpr(partial(self.function, ()))(*plain)
+        except Exception as error:  # Libraries refuse in many ways, and the formula always serves.
+            first_line = str(error).partition("\n")[0]
+            return Candidate(self.form, reason=f"raised {type(error).__name__}: {first_line}")
+        # The way to cuDNN's backward pass leads through its forward pass, which must not run again.
+        are_used = [True] * len(traced.out_avals)
+        jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, are_used, instantiate=True)
+        return self._replace(traced=ClosedJaxpr(jaxpr, traced.consts))

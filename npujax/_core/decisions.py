@@ -1,0 +1,71 @@
+"""`explain`: which form each pass of a program takes, and why the faster ones declined."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Decision(NamedTuple):
+    operator: str
+    form: str
+    reasons: tuple[str, ...]  # A sentence for each faster form that declined.
+
+    def __str__(self) -> str:
+        because = f", because {'; '.join(self.reasons)}" if self.reasons else ""
+        return f"{self.operator}: {self.form}{because}"
+
+
+class Record:
+    """A lowering adds to it. Each new one is a new key in `jit`'s cache, so nothing is skipped."""
+
+    def __init__(self) -> None:
+        self.decisions: list[Decision] = []
+
+    def add(self, decision: Decision) -> None:
+        if decision not in self.decisions:
+            self.decisions.append(decision)
+
+
+recording: Any = jax.make_user_context(None)
+
+
+def lower_and_record(
+    f: Callable[..., Any], *args: Any, **kwargs: Any
+) -> tuple[Any, list[Decision]]:
+    record = Record()
+    jitted: Any = f if isinstance(f, jax.stages.Wrapped) else jax.jit(f)
+    with recording(record):
+        return jitted.lower(*args, **kwargs), record.decisions
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decision]:
+    """Prints how each operator that `f` calls would be computed, and why not in a faster way.
+
+    It traces and lowers `f` for the arguments' devices, and neither compiles nor runs it. A
+    backward pass has a line of its own. Calls that come to the same line share one.
+
+    Args:
+        f: A function that `jax.jit` can take. If some arguments are static, pass it already jitted.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A named tuple for each line, with the `operator`, the `form` that would run, and the
+        `reasons` of the faster forms that declined.
+
+    Raises:
+        TypeError: `jax.jit` cannot take `f` with these arguments. Any error of `f` passes through.
+
+    Examples:
+        >>> import jax.numpy as jnp, npujax
+        >>> with npujax.kernels(False):
+        ...     (decision,) = explain(npujax.rms_norm, jnp.ones((2, 4)), jnp.ones(4))
+        rms_norm: formula, because the CPU's kernel is switched off
+        >>> decision.form
+        'formula'
+    """
+    _, decisions = lower_and_record(f, *args, **kwargs)
+    for decision in decisions:
+        print(decision)
+    return decisions

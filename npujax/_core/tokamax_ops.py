@@ -1,0 +1,45 @@
+"""Every use of tokamax. Some are of its private names, so the `gpu` extra bounds its version.
+
+Only a GPU's forms import this module, since tokamax is optional and takes seconds to import.
+"""
+
+from typing import Any
+
+import jax
+import tokamax
+from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gpu_vjp
+
+Mask = base.Mask
+# Tests on a CPU put XLA's forms in the place of these three.
+ATTENTION = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
+ATTENTION_VJP = pallas_mosaic_gpu_vjp.PallasMosaicGpuFlashAttentionVjp()
+RAGGED_DOT = "mosaic"
+
+
+def attention(*arrays: jax.Array, mask: Any, scale: float) -> tuple[jax.Array, Any]:
+    """From the query, key and value, the result and its `(largest, total)`, each `[B, N, Sq]`."""
+    return ATTENTION(*arrays, mask=mask, logits_scale=scale, return_residuals=True)
+
+
+def attention_gradients(
+    statistics: Any, out: jax.Array, dout: jax.Array, *arrays: jax.Array, mask: Any, scale: float
+) -> tuple[jax.Array, ...]:
+    options = dict(ATTENTION.bind(*arrays, mask=mask, logits_scale=scale).kwargs)
+    del options["return_residuals"]
+    gradients = ATTENTION_VJP(statistics, out, dout, *arrays, **options)
+    return gradients["q"], gradients["k"], gradients["v"]
+
+
+def rows_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, dtype: Any) -> jax.Array:
+    """Each group of `[M, K]` rows times its `[K, N]` matrix. It may not write rows of no group."""
+    return tokamax.ragged_dot(
+        lhs, rhs, sizes, jax.lax.Precision.DEFAULT, dtype, implementation=RAGGED_DOT
+    )
+
+
+def outer_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`lhs[group].T @ rhs[group]` for each group of rows."""
+    over_rows = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+    return tokamax.ragged_dot_general(
+        lhs, rhs, sizes, over_rows, jax.lax.Precision.DEFAULT, lhs.dtype, implementation=RAGGED_DOT
+    )

@@ -1,0 +1,59 @@
+"""The products by groups in tokamax's kernels, which promise nothing of rows in no group."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._core import gpu
+from npujax._core.segments import segments
+
+# A card copies a matrix in rows of whole 16-byte words.
+_ALIGNMENT = 8
+
+
+def declines(lhs: jax.Array, rhs: jax.Array, *others: Any, **options: Any) -> str | None:
+    """For either pass."""
+    return gpu.why_no_tokamax(lhs.dtype) or beyond_its_kernels(lhs, rhs)
+
+
+def beyond_its_kernels(lhs: jax.Array, rhs: jax.Array) -> str | None:
+    """The limits of the card's kernels, which the same product does not have in XLA's form."""
+    if any(width % _ALIGNMENT != 0 for width in (lhs.shape[1], *rhs.shape[1:])):
+        return f"takes only widths that are multiples of {_ALIGNMENT}"
+    return None
+
+
+def rows(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    bias: jax.Array | None,
+    *,
+    transposed: bool,
+    precision: Any,
+) -> jax.Array:
+    from npujax._core import tokamax_ops
+
+    groups = segments(sizes, len(lhs))
+    dtype = lhs.dtype if bias is None else bias.dtype  # The bias is added before the rounding.
+    out = tokamax_ops.rows_product(lhs, rhs.mT if transposed else rhs, groups.lengths, dtype)
+    if bias is not None:
+        group_of_row = groups.of(jnp.arange(len(lhs), dtype=jnp.int32))
+        out += bias.at[group_of_row].get(mode="clip")
+    return _zero_past_groups(out, groups.lengths).astype(lhs.dtype)
+
+
+def outer(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, precision: Any) -> jax.Array:
+    from npujax._core import tokamax_ops
+
+    lengths = segments(sizes, len(lhs)).lengths
+    # The kernel reads `lhs` transposed, and masks by multiplying, which a NaN would survive.
+    padding = (0, -len(lhs) % _ALIGNMENT), (0, 0)
+    lhs, rhs = (jnp.pad(_zero_past_groups(matrix, lengths), padding) for matrix in (lhs, rhs))
+    return tokamax_ops.outer_product(lhs, rhs, lengths)
+
+
+def _zero_past_groups(matrix: jax.Array, lengths: jax.Array) -> jax.Array:
+    is_in_a_group = jnp.arange(len(matrix), dtype=jnp.int32) < lengths.sum(dtype=jnp.int32)
+    return jnp.where(is_in_a_group[:, None], matrix, 0)
