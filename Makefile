@@ -78,10 +78,16 @@ test-newest: .venv-newest/bin/pip
 	$(ON_FOUR_DEVICES) .venv-newest/bin/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
 	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
-gpu-check: .venv-gpu/bin/pip
-	.venv-gpu/bin/python $(PIP_INSTALL) --editable '.[gpu-check]'
+# It needs no card, and none of the CPU's kernels, so npujax is not built but run from the clone.
+gpu-check: .venv-gpu/installed
 	JAX_PLATFORMS=cpu .venv-gpu/bin/python -m benchmarks.gpu_check
+	JAX_PLATFORMS=cpu NPUJAX_REQUIRE_KERNELS=0 .venv-gpu/bin/python $(PYTEST) tests/gpu $(ARGS)
 
+.venv-gpu/installed: requirements-gpu-check.txt | .venv-gpu/bin/pip
+	.venv-gpu/bin/python $(PIP_INSTALL) --no-deps --requirement requirements-gpu-check.txt
+	touch $@
+
+.PRECIOUS: .venv-%/bin/pip
 .venv-%/bin/pip:
 	@$(NEWER_PYTHON) -c 'import sys; assert sys.version_info >= (3, 12)' || { echo "This needs Python 3.12 or later: name it with NEWER_PYTHON="; exit 1; }
 	$(NEWER_PYTHON) -m venv .venv-$*
@@ -90,10 +96,13 @@ gpu-check: .venv-gpu/bin/pip
 notebooks: .venv/dev.installed
 	$(BIN)/jupyter-execute --inplace --timeout 600 notebooks/*.ipynb
 
-# Pins the newest releases. Commit the result only once `make test-all` passes with it.
+# Pins the newest releases. Commit the result only once `make test-all gpu-check` passes with it.
 constraints: .venv/dev.installed
 	$(BIN)/uv pip compile pyproject.toml --extra dev --extra build --universal --python-version 3.11 \
 		--upgrade --no-annotate --custom-compile-command 'make constraints' --quiet -o constraints.txt
+	$(BIN)/uv pip compile pyproject.toml --extra gpu-check --python-version 3.12 \
+		--no-emit-package nvidia-cublas --no-emit-package nvidia-cuda-nvrtc \
+		--upgrade --no-annotate --custom-compile-command 'make constraints' --quiet -o requirements-gpu-check.txt
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("npujax needs Python 3.11 or later: try make PYTHON=python3.11")'

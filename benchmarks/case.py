@@ -98,5 +98,9 @@ def nbytes(*trees: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trees))
 
 
+def on_gpu() -> bool:
+    return jax.default_backend() != "cpu"
+
+
 def count(scale: float, cpu: int, gpu: int) -> int:
-    return max(1, round(scale * (cpu if jax.default_backend() == "cpu" else gpu)))
+    return max(1, round(scale * (gpu if on_gpu() else cpu)))

@@ -197,7 +197,9 @@ _TABLE: list[tuple[str, Callable[..., Case], tuple[str, ...]]] = [
     ("cross_entropy+backward", transformer.cross_entropy, ("bfloat16",)),
     ("attention+backward", transformer.attention, _BOTH),
     ("attention+backward/awkward", partial(transformer.attention, awkward=True), ("float32",)),
+    ("packed_attention+backward", transformer.packed_attention, ("bfloat16",)),
     ("grouped_matmul", transformer.grouped_matmul, _BOTH),
-    ("grouped_matmul+backward", partial(transformer.grouped_matmul, backward=True), ("float32",)),
+    ("grouped_matmul+backward", partial(transformer.grouped_matmul, backward=True), _BOTH),
+    ("moe_routing+backward", transformer.routing, ("bfloat16",)),
 ]
 CASES = {f"{name}/{kind}": partial(build, kind) for name, build, kinds in _TABLE for kind in kinds}

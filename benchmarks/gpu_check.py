@@ -1,20 +1,22 @@
-"""Compiles every operator for an H100, with no card, and checks its kernels and temporaries.
+"""Compiles every operator for an H100, with no card, and checks its route, kernels and temporaries.
 
-The operators are bound by memory, so the passes over their large arrays predict their time.
+Most operators are bound by memory, so the passes over their large arrays predict their time. cuDNN
+needs a card to compile, and `tests/gpu/test_h100.py` checks its lowered calls.
 """
 
 import math
 import re
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.experimental import topologies
 
 import npujax
+from benchmarks import h100
+from benchmarks.h100 import both_ways
 
 TOKENS, N, D = 8192, 4, 7168
 STREAMS, HIDDEN = ((TOKENS, N, D), "bfloat16"), ((TOKENS, D), "bfloat16")
@@ -25,10 +27,16 @@ HEAD = [STREAMS, ((N, N * D), "float32"), ((1,), "float32"), ((N,), "float32")]
 GAMMA, LABELS = ((D,), "bfloat16"), ((TOKENS,), "int32")
 HEADS, TABLE = ((TOKENS, D // 128, 128), "bfloat16"), ((TOKENS, 1, 128), "float32")
 SCORES = (D // 128, 1024, 1024), "bfloat16"
-EXPERTS, SIZES = ((16, D, 1024), "bfloat16"), ((16,), "int32")
 COPIES = (2 * TOKENS, D), "bfloat16"
 PROBS, PICKS = ((TOKENS, 2), "float32"), ((TOKENS, 2), "int32")
+PACKED = [*(((16384, heads, 128), "bfloat16") for heads in (32, 8, 8)), ((12,), "int32")]
+DENSE = [((2, 4096, heads, 128), "float32") for heads in (32, 8, 8)]
+GROUPS = [((65536, 2048), "bfloat16"), ((64, 2048, 1536), "bfloat16"), ((64,), "int32")]
+PLAIN, TOKAMAX, MOSAIC = ("formula for accelerators",), ("tokamax",), ("the Mosaic kernel",)
 POWERS: dict[str, Any] = {"lr": 0.1, "beta1_power": 0.5, "beta2_power": 0.5}
+
+
+COLUMNS = "{:32}{:>10}{:>14}{:>8}  {}"
 
 
 class Check(NamedTuple):
@@ -38,21 +46,11 @@ class Check(NamedTuple):
     mebibytes: int  # The most temporaries. A float32 copy of the streams is 896.
     donated: int = 0
     loops: int = 0
+    forms: tuple[str, ...] = ("formula",)  # Those that `npujax.explain` must name, and no other.
 
 
 def backward(f: Callable[..., Any]) -> Callable[..., Any]:
     return lambda grad, *arrays: jax.vjp(f, *arrays)[1](grad)
-
-
-def both_ways(f: Callable[..., Any], gradients: int | None = None) -> Callable[..., Any]:
-    """The results, and the gradients of that many of the arguments, from the first, or of all."""
-
-    def results_and_gradients(*arrays: jax.Array) -> Any:
-        moving = arrays[:gradients]
-        results, pull = jax.vjp(lambda *moving: f(*moving, *arrays[len(moving) :]), *moving)
-        return results, pull(results)
-
-    return results_and_gradients
 
 
 def causal(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,34 +75,44 @@ CHECKS = {
         kernels=4,
         mebibytes=64,
         donated=1,
+        forms=PLAIN,
     ),
     "linear": Check(npujax.linear, [HIDDEN, ((D, D), "bfloat16"), ((D,), "bfloat16")], 2, 260),
-    "mhc_post": Check(npujax.mhc_post, POST, 1, 0),
-    "mhc_post, backward": Check(backward(npujax.mhc_post), [STREAMS, *POST], 3, 4),
-    "mhc_pre": Check(npujax.mhc_pre, PRE, 3, 64),
+    "mhc_post": Check(npujax.mhc_post, POST, 1, 0, forms=PLAIN),
+    "mhc_post, backward": Check(backward(npujax.mhc_post), [STREAMS, *POST], 3, 4, forms=PLAIN),
+    "mhc_pre": Check(npujax.mhc_pre, PRE, 3, 64, forms=PLAIN),
     # The product that goes into `dx` is written out in float32.
-    "mhc_pre, both ways": Check(both_ways(npujax.mhc_pre), PRE, 7, 1130),
-    "mhc_head": Check(npujax.mhc_head, HEAD, 3, 64),
-    "mhc_sinkhorn, backward": Check(backward(npujax.mhc_sinkhorn), [MATRICES] * 2, 0, 16, loops=2),
+    "mhc_pre, both ways": Check(both_ways(npujax.mhc_pre), PRE, 7, 1130, forms=PLAIN),
+    "mhc_head": Check(npujax.mhc_head, HEAD, 3, 64, forms=PLAIN),
+    "mhc_post, both ways, Mosaic": Check(both_ways(npujax.mhc_post), POST, 2, 0, forms=MOSAIC),
+    "mhc_pre, Mosaic": Check(npujax.mhc_pre, PRE, 2, 16, forms=MOSAIC),
+    "mhc_pre, both ways, Mosaic": Check(both_ways(npujax.mhc_pre), PRE, 5, 16, forms=MOSAIC),
+    "mhc_head, both ways, Mosaic": Check(both_ways(npujax.mhc_head), HEAD, 5, 16, forms=MOSAIC),
+    "mhc_sinkhorn, both ways": Check(
+        both_ways(npujax.mhc_sinkhorn), [MATRICES], 0, 16, forms=PLAIN
+    ),
     "rms_norm, both ways": Check(both_ways(npujax.rms_norm), [HIDDEN, GAMMA], 3, 4),
     "add_rms_norm, both ways": Check(both_ways(npujax.add_rms_norm), [HIDDEN, HIDDEN, GAMMA], 4, 4),
     "swiglu, both ways": Check(both_ways(npujax.swiglu), [HIDDEN], 2, 32),
     "geglu, both ways": Check(both_ways(npujax.geglu), [HIDDEN], 2, 32),
     "fast_gelu, both ways": Check(both_ways(npujax.fast_gelu), [HIDDEN], 1, 0),
     "rotary_mul, both ways": Check(both_ways(npujax.rotary_mul, 1), [HEADS, TABLE, TABLE], 2, 4),
-    # One float32 array of all the logits would be 14336 MiB.
-    "attention, both ways": Check(
-        both_ways(causal(npujax.attention)), [HEADS] * 3, 11, 3300, loops=2
+    # One array of all the logits would be 4096 MiB.
+    "attention, both ways, float32": Check(
+        both_ways(causal(npujax.attention)), DENSE, 0, 1500, loops=8, forms=PLAIN
     ),
     "packed_attention, both ways": Check(
-        both_ways(causal(npujax.packed_attention), 3), [*[HEADS] * 3, SIZES], 11, 3300, loops=2
+        both_ways(causal(npujax.packed_attention), 3), PACKED, 5, 400, forms=TOKAMAX
     ),
     "softmax, both ways": Check(both_ways(causal(npujax.scaled_masked_softmax)), [SCORES], 3, 4),
     "grouped_matmul, both ways": Check(
-        both_ways(npujax.grouped_matmul, 2), [HIDDEN, EXPERTS, SIZES], 9, 1400
+        both_ways(npujax.grouped_matmul, 2), GROUPS, 8, 460, forms=TOKAMAX
     ),
     "moe_permute, both ways": Check(both_ways(permuted, 1), [HIDDEN, PICKS], 4, 4),
-    "moe_unpermute, both ways": Check(both_ways(unpermuted, 2), [COPIES, PROBS, PICKS], 5, 460),
+    # Its loop takes no step unless a row is read twice.
+    "moe_unpermute, both ways": Check(
+        both_ways(unpermuted, 2), [COPIES, PROBS, PICKS], 5, 32, loops=1, forms=("formula", *PLAIN)
+    ),
     "cross_entropy, both ways": Check(both_ways(npujax.cross_entropy, 1), [HIDDEN, LABELS], 4, 4),
 }
 
@@ -124,27 +132,29 @@ def large_kernels(hlo: str) -> int:
     return kernels
 
 
+def passes(name: str, check: Check) -> bool:
+    arrays = [h100.on_card(*array) for array in check.arrays]
+    with npujax.kernels("mosaic") if check.forms == MOSAIC else nullcontext():
+        lowered, decisions = h100.lower(
+            jax.jit(check.f, donate_argnums=range(check.donated)), *arrays
+        )
+    compiled = h100.build(lowered)
+    hlo, temporaries = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
+    forms = tuple(dict.fromkeys(decision.form for decision in decisions))
+    pairs = [
+        (large_kernels(hlo), check.kernels),
+        (temporaries >> 20, check.mebibytes),
+        (hlo.count(" while("), check.loops),
+    ]
+    figures = (f"{found} / {allowed}" for found, allowed in pairs)
+    print(COLUMNS.format(name, *figures, ", ".join(forms)), flush=True)
+    return forms == check.forms and all(found <= allowed for found, allowed in pairs)
+
+
 def main() -> None:
-    config = Path(__file__).with_name("h100.txtpb").read_text()
-    card = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1")
-    on_card = jax.sharding.SingleDeviceSharding(card.devices[0])
-    print(f"{'found / allowed':30}{'kernels':>10}{'MiB':>14}{'loops':>10}")
-    failed = []
-    for name, check in CHECKS.items():
-        arrays = [jax.ShapeDtypeStruct(*array, sharding=on_card) for array in check.arrays]
-        lowered: Any = jax.jit(check.f, donate_argnums=range(check.donated)).lower(*arrays)
-        compiled = lowered.compile({"xla_gpu_autotune_level": 0})
-        hlo, temporaries = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
-        pairs = [
-            (large_kernels(hlo), check.kernels),
-            (temporaries >> 20, check.mebibytes),
-            (hlo.count(" while("), check.loops),
-        ]
-        print("{:30}{:>10}{:>14}{:>10}".format(name, *(f"{a} / {b}" for a, b in pairs)), flush=True)
-        if any(found > allowed for found, allowed in pairs):
-            failed.append(name)
-    if failed:
-        sys.exit(f"over the limit: {'; '.join(failed)}")
+    print(COLUMNS.format("found / allowed", "kernels", "MiB", "loops", "route"))
+    if failed := [name for name, check in CHECKS.items() if not passes(name, check)]:
+        sys.exit(f"over the limit, or by another route: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

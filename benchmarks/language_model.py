@@ -18,7 +18,7 @@ from llama_settings import Settings, Stored, completed, config_of, layout_of
 
 import npujax
 from benchmarks import plain_transformer
-from benchmarks.case import Run, count
+from benchmarks.case import Run, count, on_gpu
 from benchmarks.cases import optax_step
 from benchmarks.measure import (
     ALLOCATOR,
@@ -31,7 +31,7 @@ from benchmarks.measure import (
 )
 
 CONTENDERS = "npujax", "jax", "pytorch", "pytorch_compiled"
-_TOKENS, _LR, _DECAY = 512, 1e-4, 0.01
+_LR, _DECAY = 1e-4, 0.01
 
 
 def _settings(scale: float) -> Settings:
@@ -85,8 +85,10 @@ def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndar
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, param in model.named_parameters():
         param.data.copy_(torch.from_numpy(_weight(name, param.shape)))
+    device = "cuda" if on_gpu() else "cpu"
+    model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), _LR, weight_decay=_DECAY, fused=True)
-    tokens = torch.from_numpy(windows).long()
+    tokens = torch.from_numpy(windows).long().to(device)
 
     def loss() -> torch.Tensor:
         scores = model(tokens[:, :-1]).logits.float()
@@ -107,7 +109,8 @@ def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndar
 def build(contender: str, dtype: str, scale: float) -> Run:
     """Each call takes a step, and returns the loss before it."""
     settings = _settings(scale)
-    windows = np.random.default_rng(0).integers(settings["vocab_size"], size=(1, _TOKENS + 1))
+    batch, length = (2, 2048) if on_gpu() else (1, 512)
+    windows = np.random.default_rng(0).integers(settings["vocab_size"], size=(batch, length + 1))
     in_framework = _in_pytorch if contender.startswith("pytorch") else _in_jax
     return in_framework(contender, settings, dtype, windows.astype(np.int32))
 
@@ -123,7 +126,11 @@ def _peak_bytes(contender: str, dtype: str, scale: float) -> int:
     run = build(contender, dtype, scale)
     for _ in range(3):
         run()
-    return peak_bytes()
+    if not on_gpu():
+        return peak_bytes()
+    if contender.startswith("pytorch"):
+        return torch.cuda.max_memory_allocated()
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
 def study(scale: float, rounds: int) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import torch
 
 import npujax
-from benchmarks.case import Jitted, Run
+from benchmarks.case import Jitted, Run, on_gpu
 from benchmarks.cases import CASES
 from npujax._core import switch
 
@@ -46,6 +46,9 @@ def measure(name: str, scale: float, rounds: int) -> dict[str, Any]:
     with npujax.kernels(False):
         formula = case.ours()
     runs: dict[str, Run] = {"npujax": ours, "formula": formula, "jax": plain}
+    if on_gpu() and name.startswith("mhc"):
+        with npujax.kernels("mosaic"):
+            runs["mosaic"] = case.ours()
     runs["pytorch"] = case.pytorch()
     check_agreement(runs, 1e-3 if name.endswith("float32") else 2e-2)
     # In place, which is the fastest way to read and write that many bytes.

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 
@@ -38,7 +39,27 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, reduction: str = "none")
 
 
 def attention(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
-    return jax.nn.dot_product_attention(query, key, value, **options)
+    by_cudnn = jax.default_backend() == "gpu" and query.dtype != jnp.float32
+    implementation: Any = "cudnn" if by_cudnn else "xla"
+    return jax.nn.dot_product_attention(query, key, value, implementation=implementation, **options)
+
+
+def packed_attention(*arrays: jax.Array, query_lengths: np.ndarray, **options: Any) -> jax.Array:
+    """One call for each sequence, which needs static lengths."""
+    starts = np.cumsum(query_lengths)[:-1]
+    sequences = zip(*(jnp.split(array, starts) for array in arrays), strict=True)
+    return jnp.concatenate([attention(*sequence, **options) for sequence in sequences])
+
+
+def moe_permute(tokens: jax.Array, expert_ids: jax.Array, num_experts: int) -> Any:
+    order = jnp.argsort(expert_ids.ravel())
+    positions = jnp.argsort(order).reshape(expert_ids.shape)
+    sizes = jnp.bincount(expert_ids.ravel(), length=num_experts)
+    return tokens[order // expert_ids.shape[1]], positions, sizes
+
+
+def moe_unpermute(permuted: jax.Array, positions: jax.Array, probs: jax.Array) -> jax.Array:
+    return (permuted[positions] * probs[..., None]).sum(1).astype(permuted.dtype)
 
 
 def grouped_matmul(lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array) -> jax.Array:

@@ -75,26 +75,26 @@ def _choices() -> list[Choice]:
 
 def _rows(sample: Sample, size: Size) -> Iterator[Row]:
     f = _both_passes(sample.f) if sample.has_gradients else sample.f
-    programs: dict[str, Any] = {}
-    for choice in _choices():
-        with switch.choosing(choice):
-            lowered, decisions = lower_and_record(f, *sample.arrays)
-        forms = dict.fromkeys(decision.form for decision in decisions)
-        if set(forms) != {"formula"}:
-            programs.setdefault(", ".join(filter(None, [*forms, choice.instruction_set])), lowered)
-    if not programs:
-        return
     with switch.choosing(_FORMULA):
         expected, formulas_seconds = _run(jax.jit(f).lower(*sample.arrays), sample)
-    for name, lowered in programs.items():
+    already_run = {"formula"}
+    for choice in _choices():
         try:
+            with switch.choosing(choice):
+                lowered, decisions = lower_and_record(f, *sample.arrays)
+            forms = ", ".join(dict.fromkeys(decision.form for decision in decisions))
+            if choice.instruction_set and forms != "formula":
+                forms += f", {choice.instruction_set}"
+            if forms in already_run:
+                continue
+            already_run.add(forms)
             results, seconds = _run(lowered, sample)
-        except jax.errors.JaxRuntimeError as error:  # The table goes on, for the bug report.
+        except Exception as error:  # The table goes on, since it is for a bug report.
             first_line = str(error).partition("\n")[0]
-            yield Row(sample.name, size, f"{name}: {first_line}", np.nan, np.nan)
-            continue
-        errors = jax.tree.leaves(jax.tree.map(_error, results, expected))
-        yield Row(sample.name, size, name, float(np.max(errors)), formulas_seconds / seconds)
+            yield Row(sample.name, size, f"{type(error).__name__}: {first_line}", np.nan, np.nan)
+        else:
+            errors = jax.tree.leaves(jax.tree.map(_error, results, expected))
+            yield Row(sample.name, size, forms, float(np.max(errors)), formulas_seconds / seconds)
 
 
 def _both_passes(f: Callable[..., Any]) -> Callable[..., Any]:

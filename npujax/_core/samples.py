@@ -18,7 +18,7 @@ class Size(NamedTuple):
     dtype: Any
 
     def normal(self, *shape: int, dtype: Any = None, scale: float = 1) -> jax.Array:
-        """A repeated block of random numbers of prime length, which is quick to make at any size."""
+        """A repeated block of random numbers, of prime length. It is quick to make at any size."""
         block = scale * _random.standard_normal(min(math.prod(shape), 100_003))
         return jnp.asarray(np.resize(block.astype(dtype or self.dtype), shape))
 

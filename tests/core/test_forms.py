@@ -1,7 +1,5 @@
 """A pass's forms: their order, their reasons to decline, and what C++ refuses of a call."""
 
-import logging
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +9,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import npujax
-from npujax._core import native
+from npujax._core import gpu, native, switch
 from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators
+from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
 
 
 def formula(x):
@@ -21,7 +19,7 @@ def formula(x):
 
 
 def only_vectors(x):
-    return None if x.ndim == 1 else "it takes only vectors"
+    return None if x.ndim == 1 else "takes only vectors"
 
 
 # Each form leaves another mark in the lowered program.
@@ -34,7 +32,13 @@ PASS = Pass(
         Form("the second", "cuda", jnp.exp, is_opaque=True, declines=only_vectors),
         for_accelerators(jnp.cos),
     ],
+    name="wave",
 )
+
+
+@pytest.fixture(autouse=True)
+def with_a_card(monkeypatch):
+    monkeypatch.setattr(gpu, "compute_capability", lambda: gpu.HOPPER)
 
 
 def marks_in(text):
@@ -46,33 +50,52 @@ def chosen(x, platform="cuda", transform=lambda f: f):
     return marks_in(traced.lower(lowering_platforms=(platform,)).as_text())
 
 
+TOO_SMALL = "the first is slower than the formula at this size"
+
+
 def spec(*shape, dtype=jnp.bfloat16, **options):
     return jax.ShapeDtypeStruct(shape, dtype, **options)
 
 
 @pytest.mark.parametrize(
-    ("x", "platform", "mark", "reason"),
+    ("x", "platform", "mark", "line"),
     [
-        (spec(8), "cuda", "tanh", None),
+        (spec(8), "cuda", "tanh", "the first"),
         (
             spec(8, dtype=jnp.float32),
             "cuda",
             "exponential",
-            "first, because it does not take float32",
+            "the second, because the first does not take float32",
         ),
-        (spec(7), "cuda", "exponential", "first, because the formula is faster at this size"),
-        (spec(2, 2), "cuda", "cosine", "second, because it takes only vectors"),
-        (spec(8), "tpu", "cosine", None),
-        (spec(8), "cpu", "sine", None),
+        (spec(7), "cuda", "exponential", f"the second, because {TOO_SMALL}"),
+        (
+            spec(2, 2),
+            "cuda",
+            "cosine",
+            f"formula for accelerators, because {TOO_SMALL}; the second takes only vectors",
+        ),
+        (spec(8), "tpu", "cosine", "formula for accelerators"),
+        (spec(8), "cpu", "sine", "formula"),
     ],
 )
 @pytest.mark.usefixtures("default_choice")
-def test_the_first_form_that_does_not_decline_runs(x, platform, mark, reason, caplog):
-    with caplog.at_level(logging.DEBUG, "npujax"):
-        assert chosen(x, platform) == [mark]
-    assert (
-        f"formula does not use the {reason}" in caplog.messages if reason else not caplog.messages
-    )
+def test_the_first_form_that_does_not_decline_runs(x, platform, mark, line):
+    assert chosen(x, platform) == [mark]
+    with switch.choosing(switch.Choice(as_platform=platform)):
+        assert [str(decision) for decision in npujax.explain(lambda x: PASS(x), x)] == [
+            f"wave: {line}"
+        ]
+
+
+def test_a_library_that_raises_has_declined():
+    def refuse(x):
+        raise NotImplementedError("no such card\nand more")
+
+    refusing = Pass(formula, [gpu_library("it", refuse, lambda x: None)], name="wave")
+    with switch.choosing(switch.Choice(as_platform="cuda")):
+        (decision,) = npujax.explain(lambda x: refusing(x), spec(8))
+        assert jax.jit(refusing)(np.float32(0)) == 0
+    assert decision == ("wave", "formula", ("it raised NotImplementedError: no such card",))
 
 
 @pytest.mark.usefixtures("default_choice")

@@ -39,7 +39,13 @@ def test_a_bad_choice_is_refused(value, error):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "line"),
-    [("", "{widest} ("), ("1", "{widest} ("), ("baseline", "baseline ("), ("0", "off, because")],
+    [
+        ("", "{widest} ("),
+        ("1", "{widest} ("),
+        ("baseline", "baseline ("),
+        ("mosaic", "{widest} ("),
+        ("0", "off, because"),
+    ],
 )
 def test_the_report_follows_the_environment(setting, line):
     done = run_python("-m", "npujax", NPUJAX_KERNELS=setting)

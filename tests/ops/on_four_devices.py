@@ -188,6 +188,16 @@ def test_a_layer_of_experts_with_tokens_split(mode):
 
 
 @pytest.mark.usefixtures("widest_kernel")
+def test_explain_says_that_sharding_has_turned_the_kernels_off():
+    mesh = make_mesh("auto")
+    x = jax.device_put(jnp.ones((4, 4)), NamedSharding(mesh, P(ALL)))
+    (decision,) = npujax.explain(npujax.swiglu, x)
+    assert decision.form == "formula" and "only inside a shard_map" in decision.reasons[0]
+    mapped = jax.shard_map(npujax.swiglu, mesh=mesh, in_specs=P(ALL), out_specs=P(ALL))
+    assert [decision.form for decision in npujax.explain(mapped, x)] == ["the CPU's kernel"]
+
+
+@pytest.mark.usefixtures("widest_kernel")
 def test_any_one_device_has_the_kernels():
     op = OPERATORS["mhc_post"]
     arrays = jax.device_put(op.arrays(), jax.devices()[3])

@@ -16,6 +16,7 @@ from jax import export, lax
 from jax.test_util import check_grads
 
 import npujax
+from npujax._core import gpu
 from tests.case import floats_of
 from tests.helpers import assert_near, assert_rounded_once, assert_same, bits, f64, quick_and_slow
 from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS
@@ -216,6 +217,8 @@ SPELLINGS = [
 @pytest.mark.slow
 def test_numbers_in_any_spelling_compile_once(name, x64, caplog):
     op = OPERATORS[name]
+    if "attention" in name and gpu.compute_capability():
+        pytest.skip("a GPU's libraries take a static scale")
     with jax.enable_x64(x64), jax.log_compiles():
         tokens = 21 + WITH_NUMBERS.index(name)  # A new shape, since the Adams share a program.
         arrays = op.arrays(tokens=tokens)

@@ -98,8 +98,8 @@ def shard_map(program, random):
     return program._replace(f=f, text=f"shard_map({program.text}, {specs})")
 
 
-def generated(name, number):
-    case, random = OPERATORS[name], np.random.default_rng([zlib.crc32(name.encode()), number])
+def generated(name, case, number):
+    random = np.random.default_rng([zlib.crc32(name.encode()), number])
     has_tokens = ["t" in axes for axes in case.shapes.values()]
     arrays = [np.asarray(array) for array in case.arrays()]
     program = Program(case.floats, arrays, has_tokens if any(has_tokens) else [True], name)
@@ -118,7 +118,10 @@ NESTINGS = [(name, number) for name in OPERATORS for number in range(NESTINGS_FO
 )
 @pytest.mark.usefixtures("widest_kernel")
 def test_a_generated_nesting(name, number):
-    program = generated(name, number)
+    assert_as_the_formula(generated(name, OPERATORS[name], number))
+
+
+def assert_as_the_formula(program):
     f = jax.jit(program.f)
     got = f(*program.arrays)
     with npujax.kernels(False):

@@ -156,7 +156,8 @@ def packed_attention(
     band = _band(is_causal, local_window_size, align)
     pattern = Pattern(band_array(band), mask, of_queries, of_keys, stream)
     # With the same lengths, every sequence's diagonal lies on that of the whole array.
-    window = Window(band.left, band.right) if key_lengths is None else Window()
+    are_alike = key_lengths is None and query.shape[0] == key.shape[0]
+    window = Window(band.left, band.right) if are_alike else Window()
     with_lse = checks.flag("return_residual", return_residual)
     return _jitted_attention(inputs, pattern, known_of(window, inputs.scale), with_lse)
 

@@ -22,11 +22,11 @@ attend = partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 def _declines(inputs: Inputs, spans: KeySpans, window: Window) -> str | None:
+    if not window.is_exact:
+        return "does not take packed sequences"
     if reason := beyond_its_kernels(inputs, spans):
         return reason
     queries, keys = inputs.query.shape[1], inputs.key.shape[1]
-    if not window.is_exact:
-        return "does not take packed sequences"
     is_causal = window.right == 0
     if not is_causal and (window.left, window.right) != (None, None):
         return "has only windows that end on the top-left diagonal"

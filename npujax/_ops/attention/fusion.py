@@ -249,7 +249,7 @@ def _window(
         return Window()
     if query_lengths is None:
         return dense_window(band, *shape[2:])
-    are_alike = given.actual_seq_qlen is given.actual_seq_kvlen
+    are_alike = given.actual_seq_qlen is given.actual_seq_kvlen and shape[2] == shape[3]
     if not (are_alike or any(map(checks.is_traced, lengths))):
         are_alike = np.array_equal(query_lengths, key_lengths)
     return Window(right=0) if are_alike and band.right == 0 else Window()

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from npujax._core import gpu
 from npujax._core.segments import segments
 
-# A card copies a matrix in rows of whole 16-byte words.
-_ALIGNMENT = 8
+# The kernels copy whole tiles, which are up to this long on either side.
+_ALIGNMENT = 64
 
 
 def declines(lhs: jax.Array, rhs: jax.Array, *others: Any, **options: Any) -> str | None:
@@ -37,7 +37,10 @@ def rows(
 
     groups = segments(sizes, len(lhs))
     dtype = lhs.dtype if bias is None else bias.dtype  # The bias is added before the rounding.
-    out = tokamax_ops.rows_product(lhs, rhs.mT if transposed else rhs, groups.lengths, dtype)
+    matrices = rhs.mT if transposed else rhs
+    out = tokamax_ops.rows_product(_in_whole_tiles(lhs), matrices, groups.lengths, dtype)[
+        : len(lhs)
+    ]
     if bias is not None:
         group_of_row = groups.of(jnp.arange(len(lhs), dtype=jnp.int32))
         out += bias.at[group_of_row].get(mode="clip")
@@ -48,12 +51,15 @@ def outer(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, precision: Any) -
     from npujax._core import tokamax_ops
 
     lengths = segments(sizes, len(lhs)).lengths
-    # The kernel reads `lhs` transposed, and masks by multiplying, which a NaN would survive.
-    padding = (0, -len(lhs) % _ALIGNMENT), (0, 0)
-    lhs, rhs = (jnp.pad(_zero_past_groups(matrix, lengths), padding) for matrix in (lhs, rhs))
+    # The kernel masks rows by multiplying them, which a NaN would survive.
+    lhs, rhs = (_in_whole_tiles(_zero_past_groups(matrix, lengths)) for matrix in (lhs, rhs))
     return tokamax_ops.outer_product(lhs, rhs, lengths)
 
 
 def _zero_past_groups(matrix: jax.Array, lengths: jax.Array) -> jax.Array:
     is_in_a_group = jnp.arange(len(matrix), dtype=jnp.int32) < lengths.sum(dtype=jnp.int32)
     return jnp.where(is_in_a_group[:, None], matrix, 0)
+
+
+def _in_whole_tiles(matrix: jax.Array) -> jax.Array:
+    return jnp.pad(matrix, ((0, -len(matrix) % _ALIGNMENT), (0, 0)))

@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import npujax
 from npujax import reference
+from npujax._ops.attention.known import Window
+from npujax._ops.attention.stages import stages
 from tests.helpers import (
     assert_near,
     assert_rounded_once,
@@ -365,3 +369,44 @@ def test_a_mask_and_a_bias_of_one_column_serve_every_key():
     seen = mask & in_window(21, 130, right=100)
     f = partial(npujax.attention, mask=mask, local_window_size=(None, 100))
     check(f, inputs((2,), 21, 130), seen, (4, 21, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("queries", "keys", "window", "shift"),
+    [(1300, 1300, (None, 0), 0), (800, 1100, (70, 3), 300), (1030, 600, (-200, None), 0)],
+)
+def test_blocks_that_skip_hidden_keys(queries, keys, window, shift):
+    mask, align = normal(7, (queries, keys)) > -1, "bottom_right" if shift else "top_left"
+    sides = [np.inf if side is None else side for side in window]
+    f = partial(npujax.attention, mask=mask, local_window_size=window, align=align)
+    seen = mask & in_window(queries, keys, *sides, shift)
+    with npujax.kernels(False):
+        check(f, inputs((1,), queries, keys, 2, 1), seen, (1, keys))
+
+
+@pytest.mark.parametrize(
+    ("window", "share"), [(Window(), 1), (Window(right=0), 5 / 8), (Window(256, 0), 1 / 8)]
+)
+def test_the_share_of_the_logits_that_the_formula_computes(window, share):
+    planned = stages(window, 4096, 4096, 256)
+    assert sum(stage.blocks * stage.size * stage.key_count for stage in planned) == share * 4096**2
+
+
+@given(
+    queries=st.integers(0, 40),
+    keys=st.integers(1, 40),
+    left=st.none() | st.integers(-45, 45),
+    right=st.none() | st.integers(-45, 45),
+)
+@settings(max_examples=300)
+def test_any_stages_hold_every_query_and_every_key_that_it_sees(queries, keys, left, right):
+    seen = in_window(queries, keys, *(np.inf if side is None else side for side in (left, right)))
+    covered = 0
+    for stage in stages(Window(left, right), queries, keys, 4):
+        for first in stage.first + stage.size * np.arange(stage.blocks):
+            assert first == covered
+            first_key = 0 if left is None else np.clip(first - left, 0, keys - stage.key_count)
+            seen[first : first + stage.size, first_key : first_key + stage.key_count] = False
+            covered += stage.size
+    assert covered == queries and not seen.any()

@@ -55,7 +55,7 @@ def test_num_out_tokens_cuts_only_the_rows(count, rows):
     assert permuted.ravel().tolist() == [10, 30, 20, 30, 10, 20][:rows] and len(indices) == 6
 
 
-@pytest.mark.usefixtures("implementation")
+@pytest.mark.usefixtures("any_form")
 def test_any_values_and_their_gradients(dtype):
     check(11, 3, 19, dtype)
 
@@ -67,7 +67,7 @@ def test_sizes_around_each_vector_and_byte_of_the_ids(width):
     check(3001, 2, width, experts=70_000 if width == 1 else 300)
 
 
-@pytest.mark.usefixtures("implementation")
+@pytest.mark.usefixtures("any_form")
 def test_copies_are_exact_and_their_sums_do_not_stall():
     tokens = jnp.array([[-0.0, np.inf, 1]], jnp.bfloat16)
     ids = jnp.zeros((1, 512), int)
@@ -76,7 +76,7 @@ def test_copies_are_exact_and_their_sums_do_not_stall():
     assert pull(jnp.ones_like(permuted))[0].tolist() == [[512] * 3]
 
 
-@pytest.mark.usefixtures("implementation")
+@pytest.mark.usefixtures("any_form")
 def test_traced_integers_out_of_range_are_dropped():
     permute = jax.jit(npujax.moe_permute, static_argnums=2)
     permuted, _, sizes = permute(TOKENS, jnp.array([-1, 1, 2**31 - 1]), 2)
@@ -97,3 +97,14 @@ def test_what_is_refused():
     for f in (compat.npu_moe_token_permute, compat.npu_moe_token_unpermute):
         with pytest.raises(NotImplementedError, match="padded_mode"):
             f(TOKENS, [0, 1, 2], padded_mode=True)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.usefixtures("one_of_each_form")
+def test_the_gradient_of_rows_that_are_read_once_twice_or_never(repeats):
+    positions = np.array([[4, 0], [2, 9], [1, 4 if repeats else 5]])
+    rows, probs, grad = normal(0, (7, 37)), normal(1, (3, 2)), normal(2, (3, 37))
+    _, drows = with_gradients(lambda rows: npujax.moe_unpermute(rows, positions, probs), grad, rows)
+    expected = np.zeros((10, 37))
+    np.add.at(expected, positions, f64(probs)[..., None] * f64(grad)[:, None])
+    assert_near(drows, expected[:7], 2)

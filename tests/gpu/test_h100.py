@@ -1,0 +1,161 @@
+"""Programs as they are built for an H100, with no card. `make gpu-check` has the compiler."""
+
+import importlib.util
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from llama_settings import completed, config_of, layout_of
+
+import npujax
+from benchmarks import h100
+from benchmarks.h100 import both_ways, on_card
+from npujax import compat
+from tests.gpu.conftest import NEEDS_TOKAMAX
+from tests.helpers import run_python
+
+HAS_COMPILER = importlib.util.find_spec("jax_cuda13_plugin") is not None
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not HAS_COMPILER, reason="`make gpu-check` has XLA's compiler for GPUs"),
+    pytest.mark.usefixtures("standard_promotion"),
+]
+
+CAUSAL = partial(npujax.attention, is_causal=True)
+HEADS = [(2, 4096, heads, 128) for heads in (32, 8, 8)]
+
+
+def cudnn_calls(text):
+    return sorted(re.findall(r"custom_call @\"?__cudnn\$fmha\w*?Softmax(Backward|)\"?\(", text))
+
+
+def ascend(query, key, value, **options):
+    return compat.npu_fusion_attention(query, key, value, 32, "BSND", scale=0.1, **options)[0]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        npujax.attention,
+        CAUSAL,
+        partial(CAUSAL, local_window_size=1023, sink=np.zeros(32, np.float32)),
+        partial(npujax.attention, mask=np.tri(4096, dtype=bool)),
+        partial(ascend, atten_mask=~np.tri(2048, dtype=bool), sparse_mode=3),
+        jax.checkpoint(CAUSAL, policy=npujax.products_saveable),
+        jax.vmap(CAUSAL),
+    ],
+    ids=["plain", "causal", "sliding, with a sink", "masked", "Ascend's", "checkpoint", "vmap"],
+)
+def test_attention_is_one_call_of_cudnn_in_each_pass(f):
+    lowered, decisions = h100.lower(both_ways(f), *map(on_card, HEADS))
+    assert {decision.form for decision in decisions} == {"cuDNN"}
+    assert cudnn_calls(lowered.as_text()) == ["", "Backward"]
+    assert "while" not in lowered.as_text()
+
+
+def test_a_static_scale_and_window_reach_cudnn():
+    f = partial(CAUSAL, scale=0.375, local_window_size=99)
+    text = h100.lower(both_ways(f), *map(on_card, HEADS))[0].as_text().replace("\\22", '"')
+    for setting in ('"fmha_scale": 0.375', '"sliding_window_length": 100', '"mask_type": "CAUSAL"'):
+        assert text.count(setting) == 2
+
+
+def llama_step(across_devices):
+    sizes = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    settings = completed({"model_type": "llama", "num_hidden_layers": 2, **sizes, **heads})
+    optimizer, config = npujax.optim.adamw(1e-4, compensated=True), config_of(settings)
+
+    def step(params, state, windows):
+        def loss(params):
+            value = llama.loss(config, params, windows)
+            return jax.lax.pmean(value, "data") if across_devices else value
+
+        return optimizer.step(jax.grad(loss)(params), state, params)
+
+    def param(stored):
+        rows, *columns = stored.shape
+        return jax.ShapeDtypeStruct((len(stored.names) * rows, *columns), jnp.bfloat16)
+
+    params = jax.tree.map(param, layout_of(settings))
+    return step, (params, jax.eval_shape(optimizer.init, params))
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_a_llamas_whole_step_has_cudnn_and_no_loop(devices):
+    step, carry = llama_step(across_devices=devices > 1)
+    mesh = Mesh(h100.cards()[:devices], ("data",))
+    if devices > 1:
+        step = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
+    carry = jax.tree.map(lambda array: array.update(sharding=NamedSharding(mesh, P())), carry)
+    windows = jax.ShapeDtypeStruct(
+        (2 * devices, 2049), np.int32, sharding=NamedSharding(mesh, P("data"))
+    )
+    lowered, decisions = h100.lower(step, *carry, windows)
+    assert {d.form for d in decisions if d.operator.startswith("attention")} == {"cuDNN"}
+    assert set(cudnn_calls(lowered.as_text())) == {"", "Backward"}
+    assert "while" not in lowered.as_text()
+
+
+def packed(*arrays):
+    return npujax.packed_attention(*arrays, is_causal=True)
+
+
+def with_key_mask(query, key, value, mask):
+    return npujax.attention(query, key, value, mask=mask, local_window_size=(5, 5))
+
+
+def grouped(lhs, rhs, bias, sizes):
+    return npujax.grouped_matmul(lhs, rhs, sizes, bias)
+
+
+@NEEDS_TOKAMAX
+@pytest.mark.parametrize(
+    ("f", "shapes", "last"),
+    [
+        (packed, [(1021, 6, 80), (1021, 2, 80), (1021, 2, 40)], ((3,), "int32")),
+        (with_key_mask, [(3, 13, 2, 5)] * 3, ((3, 1, 1, 13), "bool")),
+        (grouped, [(101, 192), (7, 192, 64), (7, 64)], ((7,), "int32")),
+    ],
+    ids=["packed", "a mask of keys", "grouped"],
+)
+def test_tokamax_compiles_at_awkward_sizes_inside_shard_map(f, shapes, last):
+    mesh = Mesh(h100.cards(), ("data",))
+
+    def split(shape, dtype="float16"):
+        whole = 8 * shape[0], *shape[1:]
+        return jax.ShapeDtypeStruct(whole, dtype, sharding=NamedSharding(mesh, P("data")))
+
+    mapped = jax.shard_map(f, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    lowered, decisions = h100.lower(both_ways(mapped, 3), *map(split, shapes), split(*last))
+    assert {decision.form for decision in decisions} == {"tokamax"}
+    assert h100.build(lowered).as_text().count('custom_call_target="mosaic_gpu') == 3
+
+
+COMPILE_MHC = """
+import npujax
+from benchmarks import h100
+
+for n, width, kind in [(4, 7168, "bfloat16"), (4, 4096, "float32"), (8, 2560, "float16")]:
+    x, rows = h100.on_card((8192, n, width), kind), n * (n + 2)
+
+    def layer(x, *parameters):
+        h_in, h_post, h_res = npujax.mhc_pre(x, *parameters)
+        return npujax.mhc_post(x, h_res, h_in, h_post)
+
+    parameters = [h100.on_card(shape, "float32") for shape in [(rows, n * width), (3,), (rows,)]]
+    h100.build(h100.lower(h100.both_ways(layer), x, *parameters)[0])
+"""
+
+
+def test_no_kernel_of_mhc_spills():
+    settings = {"MOSAIC_GPU_DUMP_PTXAS": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    done = run_python("-c", COMPILE_MHC, NPUJAX_KERNELS="mosaic", **settings)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"(\d+) bytes spill stores", done.stdout + done.stderr) == ["0"] * 3 * 5
