@@ -66,6 +66,7 @@ nav:
   - The project:
       - docs/examples.md
       - docs/speed.md
+      - docs/gpu.md
       - docs/development.md
       - docs/adding-an-operator.md
       - CHANGELOG.md

@@ -7,7 +7,7 @@ needs a card to compile, and `tests/gpu/test_h100.py` checks its lowered calls.
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ COLUMNS = "{:32}{:>10}{:>14}{:>8}  {}"
 
 class Check(NamedTuple):
     f: Callable[..., Any]
-    arrays: list[tuple[tuple[int, ...], str]]
+    arrays: Sequence[tuple[tuple[int, ...], str]]
     kernels: int  # The most that may touch an array as large as `HIDDEN`.
     mebibytes: int  # The most temporaries. A float32 copy of the streams is 896.
     donated: int = 0

@@ -130,7 +130,8 @@ def _peak_bytes(contender: str, dtype: str, scale: float) -> int:
         return peak_bytes()
     if contender.startswith("pytorch"):
         return torch.cuda.max_memory_allocated()
-    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    statistics: Any = jax.devices()[0].memory_stats()
+    return statistics["peak_bytes_in_use"]
 
 
 def study(scale: float, rounds: int) -> list[dict[str, Any]]:

@@ -10,15 +10,18 @@ CASE_HEADER = (
     f"{'case':36}{'npujax':>9}{'formula':>9}{'JAX':>9}{'PyTorch':>9}{'copy':>9}"
     f"{'JAX':>9}{'PyTorch':>9}{'npujax':>8}{'formula':>8}{'JAX':>8}{'npujax':>8}{'JAX':>6}"
 )
+_CONTENDERS = "npujax", "formula", "jax", "pytorch", "copy"
 GROWTH_HEADER = f"{'case':36}{'scale':>7}{'ms':>10}{'temporaries':>13}{'compile, s':>12}"
 
 
 def case_line(result: dict[str, Any]) -> str:
-    times = "".join(f"{seconds * 1e3:9.3f}" for seconds in result["seconds"].values())
+    seconds = result["seconds"]
+    times = "".join(f"{seconds[name] * 1e3:9.3f}" for name in _CONTENDERS)
+    mosaic = f"  with Mosaic: {seconds['mosaic'] * 1e3:.3f} ms" if "mosaic" in seconds else ""
     speedups = "".join(f"{result['speedup'][peer]:9.2f}" for peer in ("jax", "pytorch"))
     shares = "".join(f"{_share(result, prefix):8.1%}" for prefix in ("", "formula_", "jax_"))
     ours, plain = result["compile_seconds"].values()
-    return f"{result['name']:36}{times}{speedups}{shares}{ours:8.2f}{plain:6.2f}"
+    return f"{result['name']:36}{times}{speedups}{shares}{ours:8.2f}{plain:6.2f}{mosaic}"
 
 
 def growth_line(result: dict[str, Any]) -> str:

@@ -102,7 +102,7 @@ def _lower(ctx: Any, *operands: ir.Value, call: Call, kernels: Any) -> Any:
 
 def _choose(call: Call, program: Program) -> tuple[Candidate | None, Decision]:
     """The first candidate that serves this program, or None for the formula."""
-    reasons = []
+    reasons: list[str] = []
     for candidate in call.candidates:
         form = candidate.form
         if not form.runs_on(program.platform):

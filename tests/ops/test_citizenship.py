@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from functools import partial
 
 import jax
@@ -137,8 +138,7 @@ def test_products_saveable_saves_attention_and_recomputes_a_norm():
 
     gradient = jax.grad(jax.checkpoint(layer, policy=npujax.products_saveable))
     jaxpr = str(jax.make_jaxpr(gradient)(normal(0, (5, 2, 4)), normal(1, 4)))
-    assert jaxpr.count("call=attention_forward") == 1
-    assert jaxpr.count("call=rms_norm_forward") == 2
+    assert re.findall(r"call=(\w+)\s", jaxpr) == ["rms_norm", "attention", "rms_norm"]
 
 
 LOAD_AND_RUN = """

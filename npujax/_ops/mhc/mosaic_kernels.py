@@ -204,7 +204,8 @@ def _layout(chunk: int) -> Any:
 
 
 def _read(ref: Any) -> jax.Array:
-    return plgpu.load(ref, layout=_layout(ref.size), optimized=False).astype(jnp.float32)
+    load: Any = plgpu.load  # The oldest JAX, which mypy reads, has another signature.
+    return load(ref, layout=_layout(ref.size), optimized=False).astype(jnp.float32)
 
 
 def _write(ref: Any, values: jax.Array) -> None:

@@ -31,8 +31,9 @@ def combine_backward(
     # The one copy that reads each row, or a number past the last copy if none does.
     copies = jnp.arange(tokens * k, dtype=jnp.int32)
     no_copy = jnp.full(row_count, tokens * k, jnp.int32)
-    at_rows = {"mode": "drop", "wrap_negative_indices": False}
-    copy_of_row = no_copy.at[positions.ravel()].min(copies, **at_rows)
+    copy_of_row = no_copy.at[positions.ravel()].min(
+        copies, mode="drop", wrap_negative_indices=False
+    )
     weights = None if probs is None else probs.ravel().at[copy_of_row].get(mode="clip")[:, None]
     drows = formula.combine_forward(grad, (copy_of_row // k)[:, None], weights)
 

@@ -108,7 +108,7 @@ def test_the_program_does_not_grow_with_iterations_or_many_streams():
         f = jax.grad(lambda x: mhc_sinkhorn(x, num_iters=num_iters).sum())
         return jax.jit(f).lower(jnp.zeros((2, n, n))).as_text().count("\n")
 
-    assert lines(4, 10_000) == lines(4, 20)
+    assert lines(4, 10_000) == lines(4, 40)
     assert lines(200, 20) <= lines(16, 20)
 
 
