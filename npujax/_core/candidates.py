@@ -20,19 +20,33 @@ class Candidate(NamedTuple):
     reason: str | None = None
     traced: ClosedJaxpr | None = None  # A GPU kernel's function, for this call's operands.
 
-    def tried_on(self, operands: Sequence[Any]) -> "Candidate":
-        """A GPU's kernel is traced at once, and declines the call if that fails."""
-        if not (self.function and self.form.is_gpu_kernel):
-            return self
-        # Inside `shard_map`, an operand's type says whether it varies between devices. Some
-        # kernels refuse such a type, and none needs it.
-        plain = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
-        try:
-            traced = jax.make_jaxpr(partial(self.function, ()))(*plain)
-        except Exception as error:  # Libraries refuse in many ways, and the formula always serves.
-            first_line = str(error).partition("\n")[0]
-            return Candidate(self.form, reason=f"raised {type(error).__name__}: {first_line}")
-        # The way to cuDNN's backward pass leads through its forward pass, which must not run again.
-        are_used = [True] * len(traced.out_avals)
-        jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, are_used, instantiate=True)
-        return self._replace(traced=ClosedJaxpr(jaxpr, traced.consts))
+
+def tried_in_order(
+    candidates: Sequence[Candidate], operands: Sequence[Any]
+) -> tuple[Candidate, ...]:
+    """Traces the GPU's kernels up to the first that does not raise. Those that do have declined.
+
+    The rest are spared, since tracing one takes a second, and importing its library more.
+    """
+    tried: list[Candidate] = []
+    for candidate in candidates:
+        has_kernel = any(earlier.traced for earlier in tried)
+        needs_trying = candidate.form.is_gpu_kernel and candidate.function and not has_kernel
+        tried.append(_tried(candidate, operands) if needs_trying else candidate)
+    return tuple(tried)
+
+
+def _tried(candidate: Candidate, operands: Sequence[Any]) -> Candidate:
+    assert candidate.function
+    # Inside `shard_map`, an operand's type says whether it varies between devices. Some kernels
+    # refuse such a type, and none needs it.
+    plain = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+    try:
+        traced = jax.make_jaxpr(partial(candidate.function, ()))(*plain)
+    except Exception as error:  # Libraries refuse in many ways, and the formula always serves.
+        first_line = str(error).partition("\n")[0]
+        return Candidate(candidate.form, reason=f"raised {type(error).__name__}: {first_line}")
+    # The way to cuDNN's backward pass leads through its forward pass, which must not run again.
+    are_used = [True] * len(traced.out_avals)
+    jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, are_used, instantiate=True)
+    return candidate._replace(traced=ClosedJaxpr(jaxpr, traced.consts))

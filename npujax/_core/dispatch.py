@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from npujax._core import decisions, native, primitive, switch
-from npujax._core.candidates import Candidate
+from npujax._core.candidates import Candidate, tried_in_order
 from npujax._core.forms import Form
 from npujax._core.primitive import Call
 
@@ -49,9 +49,10 @@ class Pass:
         operands = jax.tree.leaves(arguments)
         trace = jax.make_jaxpr(partial(self.formula, **options), return_shape=True)
         jaxpr, results = trace(*arguments)
-        candidates = [
+        offered = [
             _candidate(form, choice, arguments, options, jaxpr.out_avals) for form in self.forms
         ]
+        candidates = tried_in_order(offered, operands)
         with jax.named_scope(f"npujax.{self.formula.__name__}"):
             if record or any(candidate.function for candidate in candidates):
                 call = Call(
@@ -60,7 +61,7 @@ class Pass:
                     record=record,
                     formula=jax.jit(jaxpr_as_fun(jaxpr)),
                     out_avals=tuple(jaxpr.out_avals),
-                    candidates=tuple(candidates),
+                    candidates=candidates,
                     size=sum(operand.size for operand in operands),
                     is_parameter=self._parameter_flags(arguments) if self.tokenwise else None,
                     is_product=self.is_product,
@@ -103,4 +104,4 @@ def _candidate(
             arguments = (run, *arguments)
         return jax.tree.leaves(form.function(*arguments, **options))
 
-    return Candidate(form, call_form).tried_on(operands)
+    return Candidate(form, call_form)

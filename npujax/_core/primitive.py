@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from npujax._core import checks, derivatives, switch
-from npujax._core.candidates import Candidate
+from npujax._core.candidates import Candidate, tried_in_order
 from npujax._core.decisions import Decision, Record
 from npujax._core.derivatives import Flat
 from npujax._core.forms import Program
@@ -86,9 +86,9 @@ def _lower(ctx: Any, *operands: ir.Value, call: Call, kernels: Any) -> Any:
         return candidate
 
     def function_of(candidate: Candidate | None) -> Flat:
-        return (
-            partial(candidate.function, kept) if candidate and candidate.function else call.formula
-        )
+        if candidate is None or candidate.function is None:
+            return call.formula
+        return partial(candidate.function, kept)
 
     if len(module.platforms) > 1:
         by_platform = {name: function_of(chosen_for(name)) for name in module.platforms}
@@ -159,16 +159,16 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call, kernels:
             candidates.append(Candidate(form, reason="does not take a symbolic or empty batch"))
         elif form.is_opaque and adds_tokens:
             with_more_tokens = _with_more_tokens(function, call, operands, in_axes, count)
-            candidates.append(Candidate(form, with_more_tokens).tried_on(operands))
+            candidates.append(Candidate(form, with_more_tokens))
         else:
-            candidates.append(Candidate(form, _for_each(function, in_axes)).tried_on(operands))
+            candidates.append(Candidate(form, _for_each(function, in_axes)))
 
     jaxpr = jax.make_jaxpr(jax.vmap(call.formula, in_axes))(*operands)
     batched = replace(
         call,
         formula=jaxpr_as_fun(jaxpr),
         out_avals=tuple(jaxpr.out_avals),
-        candidates=tuple(candidates),
+        candidates=tried_in_order(candidates, operands),
         size=call.size * count if adds_tokens else call.size,
         is_parameter=call.is_parameter if adds_tokens else None,
     )

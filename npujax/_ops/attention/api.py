@@ -11,8 +11,8 @@ from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.attention import core, dropout
-from npujax._ops.attention.formula import Inputs, logits_shape
 from npujax._ops.attention.known import Band, Known, Window, dense_window, known_of
+from npujax._ops.attention.operands import Inputs, logits_shape
 from npujax._ops.attention.spans import Pattern, band_array
 
 WindowSize = int | tuple[int | None, int | None] | None

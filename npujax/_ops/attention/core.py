@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 
 from npujax._core.sharding import automatically_sharded, gradient_of, spec_of, vary_alike, vary_as
 from npujax._ops.attention import formula, passes
-from npujax._ops.attention.formula import Inputs, Results
 from npujax._ops.attention.known import Known
+from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans, Pattern, key_spans, with_four_axes
 
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import gpu
-from npujax._ops.attention.formula import Inputs, Results
 from npujax._ops.attention.known import Window
 from npujax._ops.attention.libraries import Library, Problem
+from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans
 
 attend = partial(jax.nn.dot_product_attention, implementation="cudnn")

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 
 from npujax._core import gpu
-from npujax._ops.attention.formula import Inputs, Results
 from npujax._ops.attention.known import Window
 from npujax._ops.attention.libraries import Library, Problem
+from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans
 
 _WIDEST = 256

@@ -12,9 +12,9 @@ from jax import ShapeDtypeStruct
 from npujax._core import card, checks
 from npujax._ops.attention import api, core, dropout
 from npujax._ops.attention.arguments import FusionArguments, TrueSizes
-from npujax._ops.attention.formula import Inputs, Results, logits_shape
 from npujax._ops.attention.known import Band, Known, Window, dense_window, known_of
 from npujax._ops.attention.layout import Layout, layout_of
+from npujax._ops.attention.operands import Inputs, Results, logits_shape
 from npujax._ops.attention.spans import Pattern, band_array
 
 COMPRESSED_MASK = 2048, 2048

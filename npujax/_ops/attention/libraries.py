@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ops.attention import formula
-from npujax._ops.attention.formula import Gradients, Inputs, Results
+from npujax._ops.attention.blocks import without_unseen_keys
 from npujax._ops.attention.known import Known, Window
+from npujax._ops.attention.operands import Gradients, Inputs, Results
 from npujax._ops.attention.spans import KeySpans
 
 
@@ -102,7 +103,7 @@ def _problem(inputs: Inputs, spans: KeySpans, known: Known) -> Problem:
     window, queries, keys = known.window, query.shape[1], key.shape[1]
     last_key_is_seen = window.right is None or queries + window.right >= keys
     if not (window.is_exact and last_key_is_seen):
-        key, value = (formula.without_unseen_keys(array, spans) for array in (key, value))
+        key, value = (without_unseen_keys(array, spans) for array in (key, value))
     if known.scale is None:
         query = _scaled(query, inputs.scale)
     sees_a_key = _sees_a_key(spans, window, queries, keys)

@@ -12,10 +12,11 @@ from npujax._core.dispatch import Pass
 from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
 from npujax._core.native import Run
 from npujax._ops.attention import formula, libraries
+from npujax._ops.attention.blocks import FOR_ACCELERATORS
 from npujax._ops.attention.cudnn import CUDNN
 from npujax._ops.attention.flash import TOKAMAX
-from npujax._ops.attention.formula import FOR_ACCELERATORS, Gradients, Inputs, Results
 from npujax._ops.attention.known import Known
+from npujax._ops.attention.operands import Gradients, Inputs, Results, logits_shape
 from npujax._ops.attention.spans import KeySpans
 
 
@@ -62,7 +63,7 @@ def _backward_kernel(
     wants_dlogits: bool,
 ) -> Gradients:
     dlse = jnp.zeros_like(results.total) if dlse is None else dlse
-    logits = ShapeDtypeStruct(formula.logits_shape(inputs.query, inputs.key), dlse.dtype)
+    logits = ShapeDtypeStruct(logits_shape(inputs.query, inputs.key), dlse.dtype)
     gradients = {
         "dquery": inputs.query,
         "dkey": inputs.key,
