@@ -18,7 +18,7 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune test test-all test-slow test-optimized test-devices test-stand-in test-sanitized test-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune test test-all test-slow test-optimized test-devices test-stand-in build-sanitized test-sanitized test-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -41,11 +41,13 @@ test-devices: .venv/dev.installed
 test-stand-in: .venv/dev.installed
 	$(UNOPTIMIZED) JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
-# The sanitizer's runtime must load before Python, and before the C++ library whose `throw` it wraps.
-test-sanitized: .venv/dev.installed
+build-sanitized: .venv/dev.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -G Ninja -B $(SANITIZED) --log-level=WARNING \
 		-DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)' -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
 	$(BIN)/cmake --build $(SANITIZED) -- --quiet
+
+# The sanitizer's runtime must load before Python, and before the C++ library whose `throw` it wraps.
+test-sanitized: build-sanitized
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(UNOPTIMIZED) ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
 		$(BIN)/python $(PYTEST) --capture=sys -m kernel -k '$(AT_THE_EDGES)' $(ARGS)

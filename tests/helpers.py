@@ -18,6 +18,17 @@ from hypothesis import strategies as st
 ROOT = Path(__file__).parent.parent
 
 
+class _TorchWhenUsed:
+    """Most tests' processes are spared its import, and `make gpu-check` does not install it."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):  # pytest and doctest look for such names in whatever they collect.
+            raise AttributeError(name)
+        return getattr(pytest.importorskip("torch"), name)
+
+
+torch = _TorchWhenUsed()
+
 # Hypothesis draws these, and so the values, where a new shape would need a compilation.
 SEEDS = st.integers(0, 2**32 - 1)
 
@@ -94,8 +105,6 @@ def with_gradients(f, grad, *arrays):
 
 def in_pytorch(f, grad, *arrays):
     """`with_gradients` for a function of PyTorch's, in float64."""
-    import torch  # Most test files, and their processes, are spared its import.
-
     tensors = [torch.tensor(f64(a), requires_grad=True) for a in arrays]
     y, grads = f(*tensors), [torch.tensor(f64(g)) for g in jax.tree.leaves(grad)]
     gradients = torch.autograd.grad(y, tensors, grads, allow_unused=True, materialize_grads=True)

@@ -15,7 +15,7 @@ from benchmarks.studies import STUDIES
 from npujax._core.native import instruction_sets
 from tests.helpers import run_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+pytestmark = pytest.mark.slow
 
 PEERS = "formula", "jax", "pytorch", "copy"
 

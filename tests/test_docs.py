@@ -14,8 +14,6 @@ from npujax import compat
 from tests.helpers import ROOT, run_python
 from tests.test_api import MODULES
 
-pytestmark = pytest.mark.optimized
-
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 PUBLIC = {
     f"{module.__name__}.{name}": f
@@ -90,6 +88,7 @@ def test_links(page):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_notebook(path):
     def plots(notebook):
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))

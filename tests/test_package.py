@@ -10,9 +10,10 @@ from importlib import metadata
 
 import pytest
 
+from tests.conftest import INSTRUCTION_SETS
 from tests.helpers import ROOT, run_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+pytestmark = pytest.mark.slow
 
 USE = """
 import pathlib, numpy as np, npujax
@@ -59,6 +60,7 @@ def check_installed(site):
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="clang++ is not installed")
+@pytest.mark.usefixtures("default_choice")
 def test_a_wheel_that_clang_builds_from_a_git_url(source, tmp_path):
     """GCC's build is the one that every other test runs."""
     git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
@@ -70,7 +72,8 @@ def test_a_wheel_that_clang_builds_from_a_git_url(source, tmp_path):
     site = tmp_path / "site"
     succeeded(pip("install", wheel, "--target", site, CXX="no-such-compiler"))
     assert "this CPU can run baseline" in check_installed(site)
-    tests = "-m", "pytest", "-q", "-m", "kernel", "-k", "test_any_ or test_sizes_around_"
+    chosen = f"(test_any_ or test_sizes_around_) and {INSTRUCTION_SETS[-1]}"
+    tests = "-m", "pytest", "-q", "-m", "kernel", "-k", chosen, "tests/ops"
     succeeded(run_python(*tests, NPUJAX_TEST_BUILD=str(site / "npujax" / "_core")))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import ROOT, run_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import multiprocessing, sys
@@ -89,6 +89,29 @@ print(torch.npu.device_count(), x.grad.device)
     assert output in done.stdout + done.stderr
 
 
+AS_UPSTREAM_WRITES_THEM = """
+import torch
+from torch_npu.testing.testcase import TestCase, run_tests
+
+class Sums(TestCase):
+    def test_right(self):
+        self.assertRtolEqual(torch.ones(2).npu().sum().cpu(), torch.tensor(2.0))
+
+    def test_wrong(self):
+        self.assertRtolEqual(torch.ones(2).npu().sum().cpu(), torch.tensor(3.0))
+
+if __name__ == "__main__":
+    run_tests()
+"""
+
+
+def test_a_file_of_tests_runs_as_a_script(tmp_path):
+    (tmp_path / "test_sums.py").write_text(AS_UPSTREAM_WRITES_THEM)
+    done = run_python("-m", "npujax.torch", tmp_path / "test_sums.py")
+    assert done.returncode == 1 and "Ran 2 tests" in done.stderr
+    assert re.findall(r"^(?:FAIL|ERROR): (\w+)", done.stderr, re.M) == ["test_wrong"]
+
+
 def test_pytorchs_private_api_is_used_in_one_file():
     def private_names(file):
         for node in ast.walk(ast.parse(file.read_text())):
@@ -139,6 +162,7 @@ def test_a_bad_command_line(args, message):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.optimized
 def test_bert_follows_plain_pytorch():
     options = "--config", "tiny", "--steps", 15, "--lr", 1e-3, "--compare"
     done = run_python(

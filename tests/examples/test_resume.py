@@ -24,7 +24,6 @@ from tests.helpers import ROOT, run_python
 # The command line's runs share a fixture, so they belong on one worker.
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.optimized,
     pytest.mark.usefixtures("standard_promotion"),
     pytest.mark.xdist_group("resume"),
 ]
@@ -91,7 +90,9 @@ def test_killed_runs_resume_to_the_same_bits(whole):
 def test_a_failed_save_is_one_line_and_keeps_the_earlier_checkpoint(whole):
     folder, half = whole.with_name("full"), str(STEPS // 2)
     before = contents(shutil.copytree(whole / half, folder / half))
-    process = start(folder, launcher=["bash", "-c", 'ulimit -f 100 && exec "$@"', "-"])
+    # Python would otherwise cut a large file of bytecode short, and leave it for the next import.
+    limited = 'ulimit -f 100 && PYTHONDONTWRITEBYTECODE=1 exec "$@"'
+    process = start(folder, launcher=["bash", "-c", limited, "-"])
     lines = process.communicate()[0].decode().splitlines()
     assert process.returncode == 1
     assert [line for line in lines if line and "%|" not in line] == [

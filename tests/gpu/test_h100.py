@@ -66,6 +66,12 @@ def test_a_static_scale_and_window_reach_cudnn():
         assert text.count(setting) == 2
 
 
+def test_an_export_has_the_formula_though_a_card_is_present():
+    with jax.default_device(h100.cards()[0]):
+        exported = jax.export.export(jax.jit(CAUSAL), platforms=["cuda"])(*map(on_card, HEADS))
+    assert "custom_call" not in exported.mlir_module() and "while" in exported.mlir_module()
+
+
 def llama_step(across_devices):
     sizes = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 4}

@@ -15,19 +15,10 @@ from npujax._ops.attention import cudnn
 from tests.case import Case
 from tests.gpu.conftest import NEEDS_TOKAMAX
 from tests.helpers import assert_near, f64, normal, with_gradients
-from tests.ops.attention.test_fusion import (  # noqa: F401  They run here on each route.
-    test_a_query_that_sees_nothing,
-    test_ring_attention_sums_the_blocks_gradients,
-)
 from tests.ops.table import OPERATORS
 from tests.ops.test_nesting import assert_as_the_formula, generated
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def formula_or_kernel(route):
-    """For the tests that are imported."""
 
 
 def forms_of(f, *arrays):

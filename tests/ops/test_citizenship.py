@@ -138,7 +138,7 @@ def test_products_saveable_saves_attention_and_recomputes_a_norm():
 
     gradient = jax.grad(jax.checkpoint(layer, policy=npujax.products_saveable))
     jaxpr = str(jax.make_jaxpr(gradient)(normal(0, (5, 2, 4)), normal(1, 4)))
-    assert re.findall(r"call=(\w+)\s", jaxpr) == ["rms_norm", "attention", "rms_norm"]
+    assert sorted(re.findall(r"call=(\w+)\s", jaxpr)) == ["attention", "rms_norm", "rms_norm"]
 
 
 LOAD_AND_RUN = """

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +23,7 @@ from tests.helpers import (
     normal,
     quick_and_slow,
     run_python,
+    torch,
     with_gradients,
 )
 
@@ -86,7 +85,9 @@ def check(f, arrays, seen, bias_shape=None, kept=1.0):
 def test_the_reference_is_pytorchs_and_jaxs():
     arrays, bias = inputs((2,), 7, 7, value_width=5), normal(3, (1, 4, 7, 7))
     query, key, value = (torch.tensor(f64(a)).transpose(1, 2) for a in arrays)
-    sdpa = partial(F.scaled_dot_product_attention, query, key, value, enable_gqa=True)
+    sdpa = partial(
+        torch.nn.functional.scaled_dot_product_attention, query, key, value, enable_gqa=True
+    )
     assert_near(
         reference.attention(*arrays, bias), sdpa(torch.tensor(f64(bias))).transpose(1, 2).numpy(), 4
     )

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 import npujax
 from npujax import compat, reference
-from tests.helpers import assert_near, f64, in_pytorch, normal, with_gradients
+from tests.helpers import assert_near, f64, in_pytorch, normal, torch, with_gradients
 
 ROWS, WEIGHTS = jnp.array([[1.0], [2], [3]]), jnp.array([10.0, 20, 30]).reshape(3, 1, 1)
 BY_ROWS = {"split_item": 2, "group_type": 0, "group_list": np.array([2, 2, 3])}
