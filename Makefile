@@ -44,7 +44,7 @@ test-stand-in: .venv/dev.installed
 build-sanitized: .venv/dev.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -G Ninja -B $(SANITIZED) --log-level=WARNING \
 		-DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)' -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
-	$(BIN)/cmake --build $(SANITIZED) -- --quiet
+	MAKEFLAGS= $(BIN)/cmake --build $(SANITIZED) -- --quiet
 
 # The sanitizer's runtime must load before Python, and before the C++ library whose `throw` it wraps.
 test-sanitized: build-sanitized
