@@ -16,6 +16,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from npujax._core import derivatives
+from npujax._core.primitive import with_batch_in_front
 
 # From a tree of arrays for the tokens and a tree of parameters to a tree of results.
 Operator = Callable[[Any, Any], Any]
@@ -52,9 +53,7 @@ class _Call:
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: _Call) -> Any:
-    pairs = list(zip(operands, axes, strict=True))
-    count = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
-    operands = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
+    operands, count = with_batch_in_front(operands, axes)
     tokens, parameters = call.argument_tree.unflatten(operands)
     are_mapped = call.argument_tree.unflatten([axis is not None for axis in axes])
     tokens_are_mapped, parameters_are_mapped = are_mapped

@@ -136,14 +136,20 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, kernels: A
     return derivatives.transpose(call.formula, cotangents, operands)
 
 
+def with_batch_in_front(operands: Sequence[Any], axes: Sequence[Any]) -> tuple[list[Any], Any]:
+    """A batching rule's operands, each mapped axis moved to the front, and the batch's size."""
+    pairs = list(zip(operands, axes, strict=True))
+    count = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
+    moved = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
+    return moved, count
+
+
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call, kernels: Any) -> Any:
     """The new axis goes in front before the pass is bound again.
 
     An outer `vmap` then applies this rule to the result, and must find tokens on the leading axes.
     """
-    pairs = list(zip(operands, axes, strict=True))
-    count = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
-    operands = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
+    operands, count = with_batch_in_front(operands, axes)
     in_axes = tuple(None if axis is None else 0 for axis in axes)
     adds_tokens = call.is_parameter is not None and all(
         axis is None

@@ -21,13 +21,19 @@ _NPU, _ATEN = _private.Library("npu", "DEF"), _private.Library("aten", "IMPL")
 
 def register() -> None:
     dispatch.register()
-    for name, operator in OPERATORS.items():
+    for operator in OPERATORS.values():
         if operator.is_pytorchs:
-            _ATEN.impl(name, partial(_update_for_pytorch, operator), "PrivateUse1")
+            _implement_for_pytorch(operator)
             continue
         for text in schemas(operator):
             _define(text, _compute if operator.results else _update)
     _private.explain_missing_operators(torch.ops.npu, missing.message)
+
+
+def _implement_for_pytorch(operator: card.Operator) -> None:
+    names = list(inspect.signature(operator.function).parameters)
+    kernel = partial(_update_for_pytorch, operator.name, names, written_names(operator.function))
+    _ATEN.impl(operator.name, kernel, "PrivateUse1")
 
 
 def _define(text: str, kernel: Callable[..., Any]) -> None:
@@ -80,12 +86,9 @@ def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
     return tuple(written) if len(schema.returns) > 1 else written[0]
 
 
-def _update_for_pytorch(operator: card.Operator, /, *args: Any) -> Tensor:
-    names = inspect.signature(operator.function).parameters
+def _update_for_pytorch(name: str, names: list[str], marked: list[str], /, *args: Any) -> Tensor:
     arguments = dict(zip(names, args, strict=True))
-    call, written, others = _split_written(
-        operator.name, arguments, written_names(operator.function)
-    )
+    call, written, others = _split_written(name, arguments, marked)
     # PyTorch has already seen to autograd and the version counter.
     compute.update(call.text(), written, others)
     return written[0]
