@@ -56,6 +56,8 @@ nav:
       - docs/porting.md
       - docs/porting-transformer.md
       - docs/torch.md
+      - docs/torch-checks.md
+      - docs/torch-distributed.md
   - Reference:
       - npujax: docs/reference/npujax.md
       - npujax.optim: docs/reference/optim.md

@@ -45,7 +45,7 @@ def page() -> str:
 
 
 def limits_of(operator: Operator) -> str:
-    sentences = [on_one_line(rule) for rule in (operator.limits, operator.gradient_limits) if rule]
+    sentences = [on_one_line(operator.limits)] if operator.limits else []
     if operator.out_names:
         sentences.append("It needs `out=`.")
     if operator.differentiable == 0:

@@ -56,6 +56,8 @@ def check_installed(site):
     assert (stand_in / "_bridge" / "upstream.txt").exists()
     (found,) = metadata.distributions(path=[str(stand_in / "_path")])
     assert found.entry_points.groups == {"torch.backends"}
+    (found,) = metadata.distributions(path=[str(stand_in / "_path" / "releases" / "2.13")])
+    assert found.name == "torch_npu" and list((stand_in / "_cann").glob("*.info"))
     return succeeded(run_installed(site, "-m", "npujax")).splitlines()[-1]
 
 

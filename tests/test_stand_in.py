@@ -52,16 +52,34 @@ def test_the_program_is_still_main_at_exit(target, tmp_path):
     assert (done.stdout, done.stderr) == ("None True\n", "")
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_subprocess_keeps_the_stand_in_and_its_strictness(strict, tmp_path):
-    child = "import warnings, torch; warnings.simplefilter('ignore'); torch.ones(1).npu().double()"
+CHILD = """
+import importlib.metadata, os, warnings
+print(importlib.metadata.version("torch_npu")[:2], os.path.isdir(os.environ["ASCEND_HOME_PATH"]))
+import torch
+warnings.simplefilter("ignore")
+print(torch.npu.get_device_name(), torch.npu.mem_get_info()[1], torch.version.cann)
+x = torch.ones(1, 2, 2, 2).npu().double()
+print("a difference does not stop it")
+x.to(memory_format=torch.channels_last)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "card", "status"),
+    [
+        (["--memory=2G"], "Ascend910B3 2147483648", 0),
+        (["--strict", "--chip", "910_93", "--memory", "1k"], "Ascend910_9382 1024", 1),
+    ],
+)
+def test_a_subprocess_keeps_the_stand_in_and_its_options(options, card, status, tmp_path):
     program = (
-        f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {child!r}]))"
+        f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {CHILD!r}]))"
     )
     (tmp_path / "parent.py").write_text(program)
-    done = run_python("-m", "npujax.torch", *["--strict"] * strict, tmp_path / "parent.py")
-    assert done.returncode == strict, done.stderr
-    assert ("npujax.torch.CardWarning: a card has no float64" in done.stderr) == strict
+    done = run_python("-m", "npujax.torch", *options, tmp_path / "parent.py")
+    lines = ["2. True", f"{card} 9.0.0", "a difference does not stop it"]
+    assert (done.returncode, done.stdout.splitlines()) == (status, lines), done.stderr
+    assert ("npujax.torch.CardWarning: a card has no channels_last" in done.stderr) == bool(status)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +146,11 @@ def test_pytorchs_private_api_is_used_in_one_file():
 
 def test_it_is_opt_in():
     program = """
-import importlib.util, sys, npujax.torch
-print("torch" in sys.modules, importlib.util.find_spec("torch_npu"))
+import importlib.metadata, importlib.util, os, sys, npujax.torch
+print("torch" in sys.modules, *map(importlib.util.find_spec, ["torch_npu", "torchair"]))
+import torch
+print(list(importlib.metadata.distributions(name="torch_npu")), hasattr(torch.version, "cann"))
+print("ASCEND_HOME_PATH" in os.environ)
 npujax.torch.install()
 npujax.torch.install()
 from torch_npu.npu.amp import autocast
@@ -137,7 +158,7 @@ from torch.npu.amp import autocast as same
 print(autocast is same, importlib.util.find_spec("torch_npu").name)
 """
     done = run_python("-c", program)
-    assert done.stdout == "False None\nTrue torch_npu\n", done.stderr
+    assert done.stdout == "False None None\n[] False\nFalse\nTrue torch_npu\n", done.stderr
 
 
 @pytest.mark.parametrize(
@@ -155,7 +176,12 @@ def test_it_refuses_to_start(file, code, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("args", "message"), [([], "name a script"), (["nowhere.py"], "no such file: nowhere.py")]
+    ("args", "message"),
+    [
+        ([], "name a script"),
+        (["nowhere.py"], "no such file: nowhere.py"),
+        (["--chip", "310P", "-m", "this"], "chip must be one of"),
+    ],
 )
 def test_a_bad_command_line(args, message):
     done = run_python("-m", "npujax.torch", *args)

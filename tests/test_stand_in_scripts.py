@@ -1,24 +1,14 @@
 """Whole scripts run through the stand-in unedited, and follow the same script on the CPU."""
 
 import json
-import socket
-import sys
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from tests.launching import SCRIPTS, STAND_IN, launch, torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
-SCRIPTS = ROOT / "tests" / "stand_in" / "scripts"
-STAND_IN = "-m", "npujax.torch", "--strict"
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-
-
-def torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
-    return "-m", "torch.distributed.run", "--nproc-per-node=2", *address
+STRICT = *STAND_IN, "--strict"
 
 
 @pytest.fixture
@@ -26,8 +16,7 @@ def run(tmp_path):
     """Gives the JSON on the last line of the output, if there is any."""
 
     def run(*args):
-        environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, "HF_HUB_OFFLINE": "1"}
-        done = run_python(*args, cwd=tmp_path, JAX_PLATFORMS="cpu", **environment)
+        done = launch(*args, cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
         return json.loads(done.stdout.splitlines()[-1]) if done.stdout else None
 
@@ -35,7 +24,7 @@ def run(tmp_path):
 
 
 def test_a_cuda_script(run):
-    got = run(*STAND_IN, SCRIPTS / "cuda_training.py")
+    got = run(*STRICT, SCRIPTS / "cuda_training.py")
     expected = run(SCRIPTS / "cuda_training.py", "--cpu")
     assert (got["device"], got["dtype"], expected["device"]) == ("npu", "torch.float16", "cpu")
     assert got["losses"] == pytest.approx(expected["losses"], abs=1e-5)
@@ -43,15 +32,22 @@ def test_a_cuda_script(run):
 
 
 def test_each_way_to_say_cuda(run):
-    run(*STAND_IN, SCRIPTS / "cuda_names.py")
+    run(*STRICT, SCRIPTS / "cuda_names.py")
 
 
 def test_collectives(run):
-    run(*STAND_IN, *torchrun(), SCRIPTS / "collectives.py")
+    run(*STRICT, *torchrun(), SCRIPTS / "collectives.py")
+
+
+def test_fused_collectives(run, tmp_path):
+    run(*STAND_IN, "--report-json", "report.json", *torchrun(), SCRIPTS / "fused_collectives.py")
+    report = json.loads((tmp_path / "report.json").read_text())
+    # The five are counted, and not the products that they are made of.
+    assert len({row["name"] for row in report["operators"]}) == 5
 
 
 def test_ddp_and_fsdp(run):
-    got = run(*torchrun(), *STAND_IN, SCRIPTS / "distributed_training.py", "npu")
+    got = run(*torchrun(), *STRICT, SCRIPTS / "distributed_training.py", "npu")
     expected = run(*torchrun(), SCRIPTS / "distributed_training.py", "cpu")
     expected |= dict.fromkeys(["fully_shard", "FullyShardedDataParallel"], expected["ddp"])
     assert got == {name: pytest.approx(losses, abs=1e-5) for name, losses in expected.items()}
@@ -62,7 +58,7 @@ def test_trainer_with_the_fused_optimizer_and_a_resumed_run(processes, options, 
     launcher = torchrun if processes > 1 else tuple
     on_npu = {"optim": "adamw_torch_npu_fused", **options}
     on_cpu = {"use_cpu": True, "ddp_backend": "gloo" if processes > 1 else None}
-    got = run(*STAND_IN, *launcher(), SCRIPTS / "trainer.py", json.dumps(on_npu))
+    got = run(*STRICT, *launcher(), SCRIPTS / "trainer.py", json.dumps(on_npu))
     expected = run(*launcher(), SCRIPTS / "trainer.py", json.dumps(on_cpu))
     losses = pytest.approx(expected["losses"], abs=1e-4)
     described = {"device": "npu", "processes": processes, "optimizer": "NpuFusedAdamW"}

@@ -39,10 +39,9 @@ class Operator:
         computes: Runs in place of `function`, if `padding` adds an argument that the latter lacks.
         check: Given NumPy arrays, raises what the operator would. It runs before a call is padded,
             and is for an operator that padding could make room in.
-        gradient_limits: Further `limits`, for a call whose result needs a gradient.
-        warnings: The messages of what a card refuses but the stand-in has always run, and so must
-            go on running.
+        warnings: The messages of what a card refuses, and the stand-in runs.
         backward_warnings: The same for a backward pass through the operator.
+        differences: The messages of what a card runs, with another result.
     """
 
     function: Callable[..., Any]
@@ -61,9 +60,9 @@ class Operator:
     padding: Callable[..., Padding | None] | None = None
     computes: Callable[..., Any] | None = None
     check: Callable[..., None] | None = None
-    gradient_limits: Callable[..., None] | None = None
     warnings: Callable[..., Iterator[str]] | None = None
     backward_warnings: Callable[..., Iterator[str]] | None = None
+    differences: Callable[..., Iterator[str]] | None = None
 
     @property
     def name(self) -> str:

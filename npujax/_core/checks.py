@@ -192,10 +192,15 @@ def choice(name: str, value: Any, *allowed: str) -> str:
     return value
 
 
+def none_if_empty(value: Any) -> Any:
+    """Ascend's operators take an empty list for an absent one."""
+    return None if isinstance(value, list | tuple) and not value else value
+
+
 def out_of_scope(**arguments: Any) -> None:
     """Arguments of Ascend's that must be left as None."""
     for name, value in arguments.items():
-        if value is not None:
+        if none_if_empty(value) is not None:
             raise NotImplementedError(f"{name} is not implemented in npujax, and must be None")
 
 

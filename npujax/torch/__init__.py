@@ -10,27 +10,45 @@ import os
 import sys
 from pathlib import Path
 
-from npujax.torch import _warnings
+from npujax.torch import _report, _settings
+from npujax.torch._report import events
 from npujax.torch._warnings import CardWarning
 
 __all__ = ["CardWarning", "install"]
 
 # Holds the `torch_npu` package, and the entry point by which `import torch` loads it in a child.
 _PATH = Path(__file__).with_name("_path")
+# `ASCEND_HOME_PATH`. It holds nothing but the version of CANN that the stand-in plays.
+_CANN = Path(__file__).with_name("_cann")
 # The device is built on private interfaces of PyTorch, which change between its releases.
 _RELEASES = "2.10", "2.11", "2.12", "2.13", "2.14"
 
 
-def install(*, strict: bool = False) -> None:
+def install(
+    *,
+    strict: bool = False,
+    chip: str | None = None,
+    memory: str | int | None = None,
+    report: bool = False,
+    report_json: str | os.PathLike[str] | None = None,
+) -> None:
     """Adds the `npu` device to PyTorch and makes `import torch_npu` work.
 
-    That lasts for this process and the Python processes that it starts. A second call does nothing,
-    unless it turns `strict` on.
+    That lasts for this process and the Python processes that it starts, and so do the options. A
+    second call changes only the options that it is given, and turns none off.
 
     Args:
-        strict: Each `CardWarning` is from then on an error.
+        strict: What fails on a card is from then on an error, and not a `CardWarning`. What only
+            differs on a card stays a warning.
+        chip: The chip to play: "910B3", which it is at first, "910_93" or "950".
+        memory: Each device's memory, as a size such as "64G" or a number of bytes. Tensors that go
+            over it raise `torch.OutOfMemoryError`. Without it there is no limit.
+        report: Prints a summary on standard error when the process ends: the Ascend operators that
+            were called, the warnings, what was missing and the peak memory.
+        report_json: Writes the same to this file, for all the ranks on this machine.
 
     Raises:
+        ValueError: `chip` or `memory` is not understood, or `report_json` cannot be written.
         RuntimeError: The real `torch_npu` is installed, PyTorch is missing or of another release,
             or another custom device has taken its one place.
 
@@ -40,18 +58,35 @@ def install(*, strict: bool = False) -> None:
         >>> torch.ones(1).npu().device
         device(type='npu', index=0)
     """
-    _check_environment()
-    if strict:
-        _warnings.make_strict()
-    if str(_PATH) not in sys.path:
-        sys.path.append(str(_PATH))
-    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    if str(_PATH) not in inherited:
-        os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, str(_PATH)])
+    settings = _settings.current
+    chip = settings.chip if chip is None else _settings.checked_chip(chip)
+    budget = settings.memory if memory is None else _settings.bytes_in(memory)
+    json_file = None if report_json is None else _report.checked_file(report_json)
+    release = _checked_release()
+
+    settings.chip, settings.memory = chip, budget
+    settings.strict = settings.strict or bool(strict)
+    _report.start(bool(report), json_file)
+    settings.pass_to_children()
+    events.settled()
+
+    _add_to_path(_PATH)
+    _add_to_path(_PATH / "releases" / release)  # It holds `torch_npu`'s package metadata.
+    if not os.path.isdir(os.environ.get("ASCEND_HOME_PATH", "")):
+        os.environ["ASCEND_HOME_PATH"] = str(_CANN)
     importlib.import_module("torch_npu")
 
 
-def _check_environment() -> None:
+def _add_to_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if str(folder) not in inherited:
+        os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, str(folder)])
+
+
+def _checked_release() -> str:
+    """PyTorch's, such as "2.13", if the stand-in can start beside it."""
     found = importlib.util.find_spec("torch_npu")
     if found and found.origin and _PATH not in Path(found.origin).parents:
         raise RuntimeError(
@@ -63,13 +98,15 @@ def _check_environment() -> None:
         raise RuntimeError(f"{needs}: pip install 'torch=={_RELEASES[-1]}.*'")
     import torch
 
-    if ".".join(torch.__version__.split(".")[:2]) not in _RELEASES:
+    release = ".".join(torch.__version__.split(".")[:2])
+    if release not in _RELEASES:
         raise RuntimeError(f"{needs}, got {torch.__version__}")
     from npujax.torch import _private
 
     owner = _private.custom_device_name()
     if owner != "privateuseone" and "torch_npu" not in sys.modules:
         raise RuntimeError(f"PyTorch has room for one custom device, and {owner!r} has taken it")
+    return release
 
 
 def pytest_addoption() -> None:

@@ -8,14 +8,19 @@ from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from npujax.torch import install
+from npujax.torch import _settings, install
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        "python -m npujax.torch", "%(prog)s [--strict] (script.py | -m module) [args]", __doc__
+        "python -m npujax.torch", "%(prog)s [options] (script.py | -m module) [args]", __doc__
     )
     parser.add_argument("--strict", action="store_true", help="fail where a card would fail")
+    chips = ", ".join(_settings.CHIPS)
+    parser.add_argument("--chip", help=f"the chip to play: {chips}; by default the first")
+    parser.add_argument("--memory", metavar="SIZE", help="each device's memory, such as 64G")
+    parser.add_argument("--report", action="store_true", help="print a summary at the end")
+    parser.add_argument("--report-json", metavar="FILE", help="write the summary for tools")
     parser.add_argument("-m", action="store_true", help="run a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="what to run, and its arguments")
     args = parser.parse_args()
@@ -25,7 +30,15 @@ def main() -> None:
     if not args.m and not Path(target).exists():
         parser.error(f"no such file: {target}")
     try:
-        install(strict=args.strict)
+        install(
+            strict=args.strict,
+            chip=args.chip,
+            memory=args.memory,
+            report=args.report,
+            report_json=args.report_json,
+        )
+    except ValueError as error:
+        parser.error(str(error))
     except RuntimeError as error:
         sys.exit(f"error: {error}")
     sys.argv = args.command

@@ -5,6 +5,7 @@ support a new release of PyTorch, check this file.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,8 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload as OpOverload
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _device, _pytree, backend_registration
+
+from npujax.torch import _signals
 
 _C: Any = torch._C
 _parameter: Any = torch.nn.parameter
@@ -40,6 +43,8 @@ def register_device(npu: Any, guard: Any) -> None:
 # Operators. The public API registers a kernel, but cannot list operators or read their schemas.
 
 parse_schema = _C.parse_schema
+choose_attention = torch.ops.aten._fused_sdp_choice
+fused_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
@@ -58,6 +63,12 @@ def operators_with(*keys: str, namespace: str = "aten") -> Iterator[OpOverload]:
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def arguments_by_name(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A Python kernel is not given the arguments that have their defaults."""
+    defaults = {a.name: a.default_value for a in schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def name_of(op: OpOverload) -> str:
@@ -87,7 +98,7 @@ def inside_a_kernel() -> Iterator[None]:
             _C._set_tracing_state(trace)
 
 
-def explain_missing_operators(namespace: Any, explain: Callable[[str], str]) -> None:
+def explain_missing_operators(namespace: Any, error_for: Callable[[str], Exception]) -> None:
     """`namespace` is one of `torch.ops`, whose own error gives nothing but the name."""
 
     class Explaining(torch._ops._OpNamespace):
@@ -95,7 +106,7 @@ def explain_missing_operators(namespace: Any, explain: Callable[[str], str]) -> 
             try:
                 return super().__getattr__(op_name)
             except AttributeError:
-                raise AttributeError(explain(op_name)) from None
+                raise error_for(op_name) from None
 
     namespace.__class__ = Explaining
 
@@ -105,6 +116,7 @@ def explain_missing_operators(namespace: Any, explain: Callable[[str], str]) -> 
 StorageBase: Any = _C.StorageBase
 storage_at = _C._construct_storage_from_data_pointer
 has_storage = _C._has_storage
+storage_use_count = _C._storage_Use_Count
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -118,6 +130,13 @@ def relabel(blank: Tensor, index: int) -> Tensor:
     address = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
     (ctypes.c_int32 * 2).from_address(address)[:] = [_DLPACK_CUSTOM_DEVICE, index]
     return _C._from_dlpack(capsule)
+
+
+def legacy_storage_type(name: str) -> type:
+    """Such as `torch.npu.FloatStorage`. PyTorch reads its device from its module's name."""
+    dtype = getattr(torch, name)._dtype
+    members = {"__module__": "torch.npu", "dtype": dtype, "_dtype": dtype}
+    return type(name, (torch.storage._LegacyStorage,), members)
 
 
 def identity_of(storage: UntypedStorage) -> int:
@@ -194,27 +213,32 @@ def bypass_inductor(is_bypassed: Callable[[Any], bool]) -> None:
     wrapper.__call__ = compile_graph
 
 
-def hide_from_dynamo(f: Any) -> None:
+def hide_from_dynamo(function: Any) -> None:
     """At a graph break Dynamo would compile a Python kernel, and JAX beneath it, as user code.
 
     `torch.compiler.disable` would do, but takes seconds to import and time at every call.
     """
     frames = _C._dynamo.eval_frame
     with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    function = f.func if isinstance(f, partial) else f
     frames.set_code_exec_strategy(function.__code__, with_callees)
 
 
+hide_from_dynamo(_signals.uninterrupted)
+
+
 class Library(torch.library.Library):
-    """One whose kernels are hidden from Dynamo."""
+    """One whose kernels are hidden from Dynamo, and from signals."""
 
     def impl(self, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
-        hide_from_dynamo(fn)
-        super().impl(op_name, fn, *args, **kwargs)
+        super().impl(op_name, _shielded(fn), *args, **kwargs)
 
     def fallback(self, fn: Any, *args: Any, **kwargs: Any) -> None:
-        hide_from_dynamo(fn)
-        super().fallback(fn, *args, **kwargs)
+        super().fallback(_shielded(fn), *args, **kwargs)
+
+
+def _shielded(kernel: Any) -> Any:
+    is_a_marker = kernel is torch.library.fallthrough_kernel
+    return kernel if is_a_marker else partial(_signals.uninterrupted, kernel)
 
 
 def example_size(size: Any) -> int:
@@ -229,23 +253,100 @@ def backend_of(boxed_group: Any, device: torch.device) -> Any:
     return torch.distributed.ProcessGroup.unbox(boxed_group)._get_backend(device)
 
 
-def boxed_group_for_the_cpu(store: Any, backend: Any) -> Any:
-    group: Any = torch.distributed.ProcessGroup(store, backend.rank(), backend.size())
-    gloo = group.BackendType.GLOO
-    group._set_default_backend(gloo)
-    group._register_backend(torch.device("cpu"), gloo, backend)
-    return group.boxed()
+def work_from(future: Any) -> Any:
+    return _C._distributed_c10d._create_work_from_future(future)
 
 
-def finished_work(result: Any) -> Any:
-    future: Any = torch.futures.Future()
-    future.set_result(result)
-    return _C._distributed_c10d._create_work_from_future(future).boxed()
+def watch_backends(watch: Callable[[Any, Any], None]) -> None:
+    """It is shown each group and its back end. What makes a back end is not told the group."""
+    group_type: Any = torch.distributed.ProcessGroup
+    register = group_type._register_backend
+
+    def register_and_show(group: Any, device: Any, backend_type: Any, backend: Any = None) -> None:
+        register(group, device, backend_type, backend)
+        watch(group, backend)
+
+    group_type._register_backend = register_and_show
+
+
+def watch_premul_factors(watch: Callable[[Any], None]) -> None:
+    """It is shown the factor of each `PREMUL_SUM`, which the boxed `ReduceOp` does not give."""
+    dist: Any = torch.distributed
+
+    def showing(method: Callable[..., Any]) -> Callable[..., Any]:
+        def show_and_call(*args: Any, **kwargs: Any) -> Any:
+            for argument in (*args, *kwargs.values()):
+                op = getattr(argument, "reduceOp", argument)
+                if type(op) is dist.ReduceOp and op == dist.ReduceOp.PREMUL_SUM:
+                    watch(op.__getstate__()[1])
+            return method(*args, **kwargs)
+
+        return show_and_call
+
+    for name in vars(dist.ProcessGroup).copy():
+        if "reduce" in name and not name.startswith("__"):
+            setattr(dist.ProcessGroup, name, showing(getattr(dist.ProcessGroup, name)))
+
+
+# The fused collectives use the forms that return a new tensor, which `torch.compile` can trace.
+
+_functional = torch.ops._c10d_functional
+
+
+def all_reduce(tensor: Tensor, group: Any) -> Tensor:
+    return _functional.wait_tensor(_functional.all_reduce(tensor, "sum", group.group_name))
+
+
+def reduce_scatter(tensor: Tensor, group: Any) -> Tensor:
+    pending = _functional.reduce_scatter_tensor(tensor, "sum", group.size(), group.group_name)
+    return _functional.wait_tensor(pending)
+
+
+def all_gather(tensor: Tensor, group: Any) -> Tensor:
+    pending = _functional.all_gather_into_tensor(tensor, group.size(), group.group_name)
+    return _functional.wait_tensor(pending)
+
+
+def all_to_all(tensor: Tensor, received: list[int], sent: list[int], group: Any) -> Tensor:
+    pending = _functional.all_to_all_single(tensor, received, sent, group.group_name)
+    return _functional.wait_tensor(pending)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """One that is being traced has a shape alone."""
+    return not torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+# `DataParallel` calls these, which only a build for CUDA has.
+
+
+def supply_copies_between_devices(**functions: Callable[..., Any]) -> None:
+    for name, function in functions.items():
+        setattr(_C, f"_{name}", function)
+
+
+# The profiler keeps Python's stacks only with an option of this.
+
+ProfilerConfig = _C._profiler._ExperimentalConfig
 
 
 # `transfer_to_npu` replaces functions that PyTorch knows by their identity.
 
 DeviceContext = _device.DeviceContext
+
+
+def replace_available_device_type(replacement: Callable[[], str | None]) -> None:
+    """PyTorch's takes the first type that is available, and CUDA now says that it is."""
+    name = "_get_available_device_type"
+    for module_name, module in sys.modules.copy().items():  # Several have imported it by name.
+        if module_name.startswith("torch.") and name in getattr(module, "__dict__", ()):
+            setattr(module, name, replacement)
+
+
+def show_tensor_methods_to_dynamo() -> None:
+    """If it has been imported already, it has a list of them from then."""
+    if variables := sys.modules.get("torch._dynamo.variables.tensor"):
+        variables.all_tensor_attrs.update(vars(Tensor))
 
 
 def factory_names() -> list[str]:

@@ -17,6 +17,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from npujax.torch._device import memory
+
 FIRST, SECOND = torch.device("npu:0"), torch.device("npu:1")
 TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices,"
 
@@ -32,6 +34,10 @@ MAKERS = [
     lambda device: torch.empty(0, device=device).new_tensor([1, 1]),
     lambda device: torch.empty(0, device=device).new([1, 1]),
     lambda device: torch.empty(0, device=device).new(2).fill_(1),
+    lambda device: torch.empty(0, device=device).new().resize_(2).fill_(1),
+    lambda device: torch.empty(0, device=device).new(size=(2,)).fill_(1),
+    lambda device: torch.empty(0, device=device).new(torch.ones(2, device=device)),
+    lambda device: torch.npu.FloatTensor(device=device).resize_(2).fill_(1),
     lambda device: torch.ones(2, device=device).int().type(torch.npu.FloatTensor),
     lambda device: torch.ones(2).type_as(torch.empty(0, device=device)),
     lambda device: torch.ones(3, device=device)[[0, 2]],
@@ -490,3 +496,30 @@ def test_a_signal_anywhere_in_a_backward_pass_is_raised():
         with pytest.raises(KeyboardInterrupt):
             loss.backward(retain_graph=True)
     assert signal.signal(signal.SIGALRM, previous) is signal.default_int_handler
+
+
+def test_a_signal_anywhere_in_a_training_step_is_raised_and_leaves_autograd_on():
+    layer, x = nn.Linear(4, 4).npu(), torch.ones(2, 4).npu()
+    optimizer = torch_npu.optim.NpuFusedAdamW(layer.parameters())
+
+    def train(steps):
+        for _ in range(steps):
+            torch_npu.npu_swiglu(layer(x).view(2, 4)[:, :4]).sum().backward()
+            optimizer.step()
+
+    train(2)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for delay in range(1, 400):
+        with pytest.raises(KeyboardInterrupt), torch.enable_grad():
+            signal.setitimer(signal.ITIMER_REAL, delay * 1e-5)
+            train(1000)
+    assert signal.signal(signal.SIGALRM, previous) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_replaced_factory_does_not_reach_the_devices_own_tensors(monkeypatch):
+    """DeepSpeed's `zero.Init` replaces it with one that changes the dtype."""
+    x, empty = torch.ones(2).npu(), torch.empty
+    memory._blank.cache_clear()
+    monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: empty(*args, **kwargs).half())
+    assert (x + x).tolist() == [2, 2] and x.new(2).dtype == torch.float32

@@ -32,7 +32,8 @@ def test_upstreams_keywords_and_settings():
     assert torch.npu.get_device_name(device_name=1) == torch.npu.get_device_name(device=1)
     assert torch.npu.Event(interprocess=True).query()
     assert [m.allow_hf32 for m in (torch.npu.matmul, torch.npu.conv)] == [False, True]
-    assert torch.npu.aclnn.allow_hf32 and torch.npu.utils.get_soc_version() == 220
+    assert torch.npu.aclnn.allow_hf32
+    assert torch.npu.can_device_access_peer(0, 1) and not torch.npu.can_device_access_peer(1, 1)
 
 
 def test_default_generators_are_the_devices():
@@ -65,7 +66,7 @@ def test_a_scaler_that_is_not_dynamic_skips_an_overflow_and_keeps_its_scale():
 
 def test_a_format_changes_no_value():
     x = torch.rand(1, 2, 3, 4, device="npu", requires_grad=True)
-    y = torch_npu.npu_format_cast(x, 29)
+    y = torch_npu.npu_format_cast(x, 29, customize_dtype=None, input_dtype=None)
     assert [torch_npu.get_npu_format(t) for t in (x, y, x[0].clone())] == [0, 29, 2]
     assert torch.equal(x, y) and torch.autograd.grad(y.sum(), x)[0].eq(1).all()
     with pytest.raises(RuntimeError, match="only an npu tensor"):
@@ -91,6 +92,26 @@ def test_the_profilers_trace_names_the_operators(tmp_path):
     names = [event.get("name") for event in json.loads(trace.read_text())["traceEvents"]]
     assert [names.count(n) for n in ("npu::npu_swiglu", "NpuSwigluBackward", "forward")] == [2] * 3
     assert "aten::tanh" in names
+
+
+def test_stacks_by_the_devices_time_and_marks_without_a_message(tmp_path):
+    with torch_npu.profiler.profile(with_stack=True) as profile:
+        assert torch.npu.mstx.range_start(None) == 0 and torch.npu.mstx.range_push("") == -1
+        torch.npu.mstx.range_end(0), torch.npu.mstx.mark(None)
+        torch.ones(10_000).npu().tanh()
+    profile.export_stacks(str(tmp_path / "stacks"), "self_npu_time_total")
+    assert "tanh" in (tmp_path / "stacks").read_text()
+    torch_npu.profiler.profiler.analyse(tmp_path)
+    with pytest.raises(FileNotFoundError, match="no profile at"):
+        torch_npu.profiler.profiler.analyse(tmp_path / "nowhere")
+
+
+def test_data_parallel_splits_a_batch_between_the_devices():
+    layer, seen = torch.nn.Linear(2, 1).npu(), set()
+    layer.register_forward_hook(lambda module, x, y: seen.add((y.device.index, len(y))))
+    with pytest.warns(UserWarning, match="not compiled with NCCL"):
+        torch.nn.DataParallel(layer)(torch.arange(6.0).view(3, 2)).sum().backward()
+    assert seen == {(0, 2), (1, 1)} and layer.weight.grad.tolist() == [[6, 9]]
 
 
 def test_device_map_auto_lands_on_npu(tmp_path):

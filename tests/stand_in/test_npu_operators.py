@@ -301,14 +301,14 @@ def test_an_index_out_of_range_writes_nothing():
 
 
 def test_a_missing_operator_is_named_beside_those_we_have():
-    from torch_npu import npu_group_norm_silu
+    from torch_npu import empty_with_swapped_memory, npu_group_norm_silu
 
     with pytest.raises(NotImplementedError, match=r"no npu_group_norm_silu\b.*npu_linear"):
         npu_group_norm_silu(npu(2))
     with pytest.raises(AttributeError, match=r"no npu_group_norm_silu\b.*npu_linear"):
         torch.ops.npu.npu_group_norm_silu(npu(2))
-    with pytest.raises(AttributeError, match=r"no scatter_update\b.*npu_linear"):
-        torch_npu.scatter_update(npu(2))
+    with pytest.raises(NotImplementedError, match=r"no empty_with_swapped_memory\b.*npu_linear"):
+        empty_with_swapped_memory([2])
 
 
 @pytest.mark.parametrize("namespace", [torch_npu, torch.ops.npu])
@@ -319,4 +319,4 @@ def test_a_typo_reads_as_a_typo(namespace):
     with pytest.raises(
         (AttributeError, NotImplementedError), match="though Ascend's torch_npu has"
     ):
-        namespace.npu_mish(npu(2))
+        namespace.npu_nms_v4(npu(2))

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch_npu
 from torch.testing import assert_close
 from torch_npu import optim
 
@@ -159,3 +160,19 @@ def test_bert_adams_bad_arguments(bad):
 def test_those_that_are_lacking(name):
     with pytest.raises(NotImplementedError, match=name):
         getattr(optim, name)(start())
+
+
+def test_combined_gradients_and_parameters_are_the_tensors_own_memory():
+    dtypes = torch.float32, torch.half, torch.float32, torch.float32
+    params = [torch.ones(2, 1, dtype=dtype, device="npu", requires_grad=True) for dtype in dtypes]
+    optimizer = torch_npu.optim.NpuFusedSGD(params, lr=1)
+    assert optimizer.get_combined_grads() == [None, None]
+    for scale, param in enumerate(params[:3], 1):
+        (scale * param).sum().backward()
+    wide, narrow = optimizer.get_combined_grads()
+    assert (wide.tolist(), narrow.tolist()) == ([1, 1, 3, 3], [2, 2])
+    assert optimizer.get_combined_grads()[0].data_ptr() == wide.data_ptr()
+    wide *= 2
+    optimizer.get_combined_params()[1].fill_(10)
+    optimizer.step()
+    assert [param[0].item() for param in params] == [-1, 8, -5, 1]

@@ -129,3 +129,16 @@ def test_without_a_gradient_the_loss_takes_every_option():
     with torch.no_grad():
         loss = entropy(**options)[0]
     torch.testing.assert_close(loss[0], F.cross_entropy(npu(3, 5), LABELS.npu(), **options))
+
+
+def test_rows_that_the_groups_leave_over_are_zero():
+    (whole,), (short,) = grouped(), grouped(group_list=torch.tensor([1, 2]).npu())
+    assert torch.equal(short[:2], whole[:2]) and short[2].eq(0).all() and whole[2].ne(0).all()
+
+
+def test_an_empty_list_means_none():
+    assert torch.equal(grouped(bias=[], scale=[])[0], grouped()[0])
+    x = npu(2, 3, 8)
+    attend = partial(torch_npu.npu_fusion_attention, x, x, x, 2, "BSH")
+    empty = {"prefix": [], "actual_seq_qlen": [], "actual_seq_kvlen": ()}
+    assert torch.equal(attend(**empty)[0], attend()[0])

@@ -1,4 +1,4 @@
-"""`CardWarning`: what runs here and fails on a card."""
+"""`CardWarning`: what runs here, and fails or differs on a card."""
 
 import warnings
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch_npu
 
-from npujax.torch import CardWarning
+from npujax.torch import CardWarning, install
 
 
 def ones(*shape, dtype=torch.float32):
@@ -42,6 +42,12 @@ def binary_cross_entropy(enabled):
         torch.nn.BCELoss()(ones(2), ones(2))
 
 
+def attention(**options):
+    x = ones(1, 2, 4)
+    return torch_npu.npu_fusion_attention(x, x, x, 1, "BSH", **options)[0].sum()
+
+
+LAST = torch.channels_last
 FAILING = [
     ("npu_mhc_pre with out_flag=0", lambda: pre(out_flag=0).backward()),
     ("two-element alpha", lambda: pre(groups=2).backward()),
@@ -52,15 +58,40 @@ FAILING = [
     ("has no var=, m= or v=", lambda: adam_w(by_keyword=True)),
     ("float64 in npu_apply_adam_w", lambda: adam_w(torch.float64)),
     ("float64 in embedding_renorm_", lambda: renorm(torch.float64)),
+    ("binary_cross_entropy", lambda: binary_cross_entropy(True)),
+    ("float16 or float32", lambda: torch_npu.optim.NpuFusedAdam([ones(1, dtype=torch.bfloat16)])),
+    ("no channels_last", lambda: ones(1, 2, 2, 2).to(memory_format=LAST)),
+    ("no channels_last", lambda: torch.ones(1, 2, 2, 2).to("npu", memory_format=LAST)),
+    ("no channels_last", lambda: ones(1, 2, 2, 2).contiguous(memory_format=LAST)),
+    ("no channels_last", lambda: torch.nn.Conv2d(2, 2, 2, device="npu").to(memory_format=LAST)),
+    ("no channels_last", lambda: ones(1, 2, 2, 2, 2).to(memory_format=torch.channels_last_3d)),
+]
+DIFFERING = [
     ("would give float32", lambda: ones(2).double()),
     ("would give float32", lambda: ones(2).to(torch.float64)),
     ("would give float32", lambda: torch.nn.Linear(1, 1).npu().double()),
-    ("binary_cross_entropy", lambda: binary_cross_entropy(True)),
-    ("float16 or float32", lambda: torch_npu.optim.NpuFusedAdam([ones(1, dtype=torch.bfloat16)])),
+    ("draws a new one", lambda: attention(keep_prob=0.5, seed=7)),
 ]
 
 
+@pytest.mark.usefixtures("restored_settings")
 @pytest.mark.parametrize(("message", "call"), FAILING)
+def test_strict_stops_at_what_fails_whatever_the_filters_say(message, call):
+    install(strict=True)
+    warnings.simplefilter("ignore")
+    with pytest.raises(CardWarning, match=rf"{message}.* \(fails on a card\)$"):
+        call()
+
+
+@pytest.mark.usefixtures("restored_settings")
+@pytest.mark.parametrize(("message", "call"), DIFFERING)
+def test_strict_only_warns_of_what_differs(message, call):
+    install(strict=True)
+    with pytest.warns(CardWarning, match=rf"{message}.* \(differs on a card\)$"):
+        call()
+
+
+@pytest.mark.parametrize(("message", "call"), FAILING + DIFFERING)
 def test_it_warns_once_at_the_users_line_and_a_filter_makes_it_an_error(message, call):
     with warnings.catch_warnings(record=True, action="default") as caught:
         for _ in range(2):
@@ -88,6 +119,11 @@ def test_what_a_card_runs_is_silent():
         adam_w()
         renorm(torch.float32)
         binary_cross_entropy(False)
+        mask = torch.ones(16, dtype=torch.uint8).npu()
+        (attention(keep_prob=0.5) + attention(keep_prob=0.5, seed=7, dropout_mask=mask)).backward()
+        image = ones(1, 3, 3, 4).permute(0, 3, 1, 2)
+        torch.nn.functional.group_norm(image[:, :, :2], 2).sum().backward()
+        torch.nn.Conv2d(4, 2, 2).npu()(image).relu().cpu().to(memory_format=LAST).sum().backward()
         param, scaler = ones(2), torch.npu.amp.GradScaler()
         scaler.scale(param.sum()).backward()
         scaler.step(torch.optim.SGD([param]))

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from npujax._core.checks import Number
+from npujax._core.checks import Number, none_if_empty
 from npujax._core.out import Tensor, read
 
 # The backward operators and the first version have other names for these.
 _RENAMED = {"scale_value": "scale", "pre_tockens": "pre_tokens", "next_tockens": "next_tokens"}
 _WITHOUT_EFFECT = "inner_precise", "gen_mask_parallel", "sync", "softmax_in", "numels"
+_ENDS = "actual_seq_qlen", "actual_seq_kvlen"
 
 
 class TrueSizes(NamedTuple):
@@ -69,7 +70,7 @@ class FusionArguments:
         """From the arguments of any of the four, by that operator's own names."""
         values = dict(zip(named, read(*named.values()), strict=True))
         fields = {
-            _RENAMED.get(name, name): value
+            _RENAMED.get(name, name): none_if_empty(value) if name in _ENDS else value
             for name, value in values.items()
             if name not in _WITHOUT_EFFECT
         }

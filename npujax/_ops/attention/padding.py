@@ -30,7 +30,7 @@ def padding(**given: Any) -> Padding | None:
 
 
 def _dense(name: str, given: dict[str, Any]) -> tuple[dict[str, Layout], dict[str, Any]] | None:
-    if given["actual_seq_qlen"] is not None or "S" not in name or "B" not in name:
+    if given["actual_seq_qlen"] or "S" not in name or "B" not in name:
         return None
     query, key, mask = given["query"], given["key"], given["atten_mask"]
     batch_axis, token_axis = name.index("B"), name.index("S")

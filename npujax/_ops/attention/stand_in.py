@@ -1,6 +1,6 @@
 """Fused attention for the stand-in: the card's limits, and its gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -57,6 +57,11 @@ def _draws(keep_prob: float, seed: int, dropout_mask: Any, **_: Any) -> bool:
     return keep_prob < 1 and seed == 0 and dropout_mask is None
 
 
+def _differences(keep_prob: float, seed: int, dropout_mask: Any, **_: Any) -> Iterator[str]:
+    if keep_prob < 1 and dropout_mask is None and not isinstance(seed, card.DrawnSeed):
+        yield "without a dropout_mask a card ignores attention's seed, and draws a new one"
+
+
 def _by_names(f: Callable[[FusionArguments], Any], /, **named: Any) -> Any:
     return f(FusionArguments.from_names(named))
 
@@ -76,6 +81,7 @@ _forward = partial(
     saved_results=("attention_in", "softmax_max", "softmax_sum"),
     gradients=_gradients,
     draws=_draws,
+    differences=_differences,
     computes=partial(_by_names, fusion.forward),
 )
 OPERATORS = [

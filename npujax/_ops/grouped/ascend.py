@@ -47,7 +47,7 @@ def npu_grouped_matmul(
     Args:
         x: A list of arrays.
         weight: A list of `[K, N]` arrays, or of one `[G, K, N]`.
-        bias: A list of `[N]` arrays, or of one `[G, N]`.
+        bias: A list of `[N]` arrays, or of one `[G, N]`. An empty list means None.
         group_list: An array of the groups' cumulative ends.
         split_item: 0 or 1 for a result for each group, which is type -1's. 2 or 3 for one result.
         group_type: Required: what the groups split. -1 splits nothing, so each array of `x` has its
@@ -92,8 +92,11 @@ def npu_grouped_matmul(
     )
     if _mode("act_type", act_type, 5) != 0:
         raise NotImplementedError(f"act_type={act_type} is not implemented, only 0")
+    if isinstance(group_list, list | tuple):
+        raise NotImplementedError("a Python list as group_list is not implemented; pass an array")
     group_type = _group_type(group_type, split_item)
     x, weight = _arrays("x", x), _arrays("weight", weight)
+    bias = checks.none_if_empty(bias)
     biases = None if bias is None else _arrays("bias", bias)
     *_, group_list = read(*x, *weight, *biases or [], group_list)
     for name, arrays in (("x", x), ("weight", weight)):
@@ -162,8 +165,6 @@ def _group_sizes(group_list: Any, group_list_type: Any) -> Any:
         raise NotImplementedError("group_list_type=2 is not implemented, only 0 and 1")
     if group_list is None:
         return None
-    if isinstance(group_list, list | tuple):
-        raise NotImplementedError("a Python list as group_list is not implemented; pass an array")
     entries = checks.naturals("group_list", group_list)
     checks.rank("group_list", entries, "G")
     return entries if list_type == 1 else checks.between_ends("group_list", entries)

@@ -17,17 +17,19 @@ def _limits(
     **_: Any,
 ) -> None:
     """`x` is float16, bfloat16 or float32. `bias` is float16 for a float16 `x`, and otherwise
-    float32. `group_list` is int64, covers every row and has at most 1024 groups. A list holds
+    float32. `group_list` is int64 and has at most 1024 groups. A list holds
     at most 128 tensors.
     """
     for name, arrays in {"x": x, "weight": weight, "bias": bias or []}.items():
         card.require(len(arrays) <= 128, f"{name} must hold at most 128 tensors", len(arrays))
+    if isinstance(group_list, list):
+        return  # It is out of scope, as the operator will say.
     if not x or not x[0].is_floating_point() or x[0].element_size() == 1:
         return  # The operator has its own error for these.
     card.floats(x=x[0])
     for one_bias in bias or []:
         card.dtypes("float16" if card.dtype_name(x[0]) == "float16" else "float32", bias=one_bias)
-    if group_list is None or isinstance(group_list, list):
+    if group_list is None:
         return
     card.dtypes("int64", group_list=group_list)
     if group_type not in (0, 2) or group_list_type == 2 or any(part.ndim != 2 for part in x):
@@ -37,7 +39,7 @@ def _limits(
     card.require(len(entries) <= 1024, "group_list must have at most 1024 groups", len(entries))
     covered = sum(entries) if group_list_type == 1 else max(entries, default=0)
     rows = x[0].shape[1] if group_type == 2 else sum(len(part) for part in x)
-    card.require(covered == rows, f"group_list must cover all {rows} rows", covered)
+    card.require(covered <= rows, f"group_list must cover at most the {rows} rows", covered)
 
 
 def _padding(x: list[Any], group_type: int | None, group_list: Any, **_: Any) -> Padding | None:

@@ -7,9 +7,9 @@ from npujax._core.padding import Padding, by_token
 from npujax._ops.loss import ascend
 
 
-def _limits(input: Any, target: Any, weight: Any, **_: Any) -> None:
+def _limits(input: Any, target: Any, weight: Any, ignore_index: int, **_: Any) -> None:
     """`input` is float16, bfloat16 or float32, and has at most 200000 rows. `target` is int64 and
-    in `[0, C)`, so it **cannot hold -100**. `weight` is float32.
+    in `[0, C)`, or `ignore_index`. `weight` is float32.
     """
     card.floats(input=input)
     card.ranks(2, input=input)
@@ -17,23 +17,10 @@ def _limits(input: Any, target: Any, weight: Any, **_: Any) -> None:
     card.dtypes("float32", weight=weight)
     rows, classes = input.shape
     card.require(rows <= 200_000, "N must be at most 200000", rows)
-    outside = target[(target < 0) | (target >= classes)].tolist()
-    card.require(not outside, f"target must be in [0, {classes})", outside and outside[0])
-
-
-def _gradient_limits(
-    input: Any, weight: Any, reduction: str, ignore_index: int, label_smoothing: float, **_: Any
-) -> None:
-    """If `input` needs a gradient there is no smoothing, and the mean takes no `weight` or
-    `ignore_index`.
-    """
-    if not input.requires_grad:
-        return
-    rule = "where input requires a gradient, "
-    card.require(label_smoothing == 0, rule + "label_smoothing must be 0", label_smoothing)
-    if reduction == "mean":
-        card.require(weight is None, rule + "the mean takes no weight", "one")
-        card.require(ignore_index == -100, rule + "the mean takes no ignore_index", ignore_index)
+    labels = target[target != ignore_index]
+    outside = labels[(labels < 0) | (labels >= classes)].tolist()
+    rule = f"target must be in [0, {classes}), or ignore_index"
+    card.require(not outside, rule, outside and outside[0])
 
 
 def _padding(input: Any, reduction: str, ignore_index: int, **_: Any) -> Padding:
@@ -52,6 +39,5 @@ OPERATORS = [
         differentiable=1,
         limits=_limits,
         padding=_padding,
-        gradient_limits=_gradient_limits,
     )
 ]

@@ -13,6 +13,7 @@ from npujax._core import native, switch
 from npujax._ops.adam.ascend import step_in_place
 from npujax._ops.adam.passes import step_each_kernel
 from npujax._ops.adam.rule import Rule
+from npujax.torch import _signals
 from npujax.torch._bridge import in_jax
 from npujax.torch._device import devices, memory
 
@@ -37,6 +38,10 @@ class Batch(NamedTuple):
 @torch.compiler.disable
 def run(batches: Sequence[Batch]) -> None:
     """If any step is refused, none is taken."""
+    _signals.uninterrupted(_check_and_step, batches)
+
+
+def _check_and_step(batches: Sequence[Batch]) -> None:
     with in_jax.computing():
         for batch in batches:
             for state in batch.states:

@@ -12,8 +12,6 @@ from npujax._core.padding import Layout, Padding
 from npujax._ops import stand_in_operators
 
 OPERATORS = stand_in_operators()
-# Those of `torch_npu` and `torch.ops.npu`.
-NAMES = sorted(name for name, operator in OPERATORS.items() if not operator.is_pytorchs)
 
 
 class Call(NamedTuple):
@@ -26,6 +24,7 @@ class Call(NamedTuple):
             of that call's tensors, and so on. Each holds the indices of the results that have a
             gradient and those of the tensors that want one. The gradients follow the tensors.
         uses_saved: Whether `operator.gradients` gives them. The `saved_results` then come between.
+        is_inner: Whether it is part of another operator, which the report counts in its place.
     """
 
     name: str
@@ -33,6 +32,7 @@ class Call(NamedTuple):
     tensor_names: Sequence[str]
     pullbacks: Sequence[tuple[Sequence[int], Sequence[int]]] = ()
     uses_saved: bool = False
+    is_inner: bool = False
 
     @property
     def operator(self) -> card.Operator:

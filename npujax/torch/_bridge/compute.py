@@ -17,6 +17,7 @@ from npujax.torch import _warnings
 from npujax.torch._bridge import buckets, in_jax, programs
 from npujax.torch._bridge.call import Call, parse
 from npujax.torch._device import memory
+from npujax.torch._report import events
 
 
 def unpacked(result: Tensor) -> Any:
@@ -28,12 +29,13 @@ def unpacked(result: Tensor) -> Any:
 def compute(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
     """`stream` holds the seed and the offset that the device's generator gave, if it gave any."""
     call, index = parse(text), tensors[0].device.index
-    with in_jax.computing():
+    with events.errors_of(call.name), in_jax.computing():
         hosts = list(map(memory.on_host, tensors))
         if stream is not None:
             seed, offset = memory.on_host(stream).tolist()
             drawn = {"seed": card.DrawnSeed(seed), "offset": offset}
             call = call._replace(constants={**call.constants, **drawn})
+        _count(call, hosts)
         _check(call, hosts)
         results = _in_buckets(call, hosts) or _run(call, hosts)
         if call.pullbacks:
@@ -45,10 +47,17 @@ def compute(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Ten
 def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
     """Runs an operator that writes in place. Its tensors are `written` and then the others."""
     call = parse(text)
-    with in_jax.computing():
+    with events.errors_of(call.name), in_jax.computing():
         hosts = list(map(memory.on_host, [*written, *tensors]))
+        _count(call, hosts)
         _check(call, hosts)
         getattr(compat, call.name)(**call.arguments(map(in_jax.array_of, hosts)))
+
+
+def _count(call: Call, hosts: Sequence[Tensor]) -> None:
+    if not call.is_inner:
+        own = hosts[: len(call.tensor_names)]  # A backward pass has the gradients after these.
+        events.called(call.name, (host.dtype for host in own), is_backward=bool(call.pullbacks))
 
 
 def _check(call: Call, hosts: Sequence[Tensor]) -> None:
@@ -57,7 +66,10 @@ def _check(call: Call, hosts: Sequence[Tensor]) -> None:
         operator.limits(**arguments)
     find_warnings = operator.backward_warnings if call.pullbacks else operator.warnings
     for message in find_warnings(**arguments) if find_warnings else ():
-        _warnings.warn(message)
+        _warnings.fails(message)
+    if operator.differences and not call.pullbacks:
+        for message in operator.differences(**arguments):
+            _warnings.differs(message)
 
 
 def _run(call: Call, hosts: Sequence[Tensor]) -> list[Any]:

@@ -1,5 +1,6 @@
 """The three operators of PyTorch's to which all of Ascend's come down, and their autograd."""
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from npujax.torch import _private
 from npujax.torch._bridge import compute, shapes
-from npujax.torch._bridge.call import Call, parse
+from npujax.torch._bridge.call import OPERATORS, Call, parse, split
 from npujax.torch._device import generators
+from npujax.torch._report import events
 
 _LIBRARY = _private.Library("npujax", "DEF")
 
@@ -32,6 +34,20 @@ def register() -> None:
 
 def results_of(call: Call, tensors: list[Tensor], stream: Tensor | None) -> list[Any]:
     return list(map(compute.unpacked, torch.ops.npujax.call(call.text(), tensors, stream)))
+
+
+def inner_result(name: str, **given: Any) -> Tensor:
+    """The first result of an operator that another is made of."""
+    arguments = inspect.signature(OPERATORS[name].function).bind(**given)
+    arguments.apply_defaults()
+    call, tensors = split(name, arguments.arguments)
+    return results_of(call._replace(is_inner=True), tensors, None)[0]
+
+
+def no_derivative(name: str) -> RuntimeError:
+    error = RuntimeError(f"the derivative of {name} is not implemented on a card")
+    events.raised(error, name)
+    return error
 
 
 def draw_stream(device: torch.device) -> Tensor:
@@ -90,7 +106,7 @@ class _Differentiable(_private.SingleLevelFunction):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         call, needs_grad = ctx.call, ctx.needs_input_grad[3:]
         if call.operator.differentiable == 0:
-            raise RuntimeError(f"the derivative of {call.name} is not implemented on a card")
+            raise no_derivative(call.name)
         used = {i: grad for i, grad in enumerate(grads) if grad is not None}
         if not used:
             return (None,) * len(ctx.needs_input_grad)

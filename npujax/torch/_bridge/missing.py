@@ -1,10 +1,12 @@
-"""What to say of a name that the stand-in lacks."""
+"""What to say of an operator that the stand-in lacks. `ours` are the names of those that it has."""
 
 import difflib
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from npujax.torch._bridge.call import NAMES
+from npujax.torch import _missing
 
 
 @cache
@@ -13,12 +15,21 @@ def upstream_names() -> frozenset[str]:
     return frozenset(Path(__file__).with_name("upstream.txt").read_text().split())
 
 
-def message(name: str) -> str:
+def lacking_operator(ours: Sequence[str], name: str) -> Callable[..., Any]:
+    return _missing.function(f"torch_npu.{name}", _message(ours, name))
+
+
+def no_operator(ours: Sequence[str], name: str) -> AttributeError:
+    return _missing.no_attribute("torch_npu", name, _message(ours, name))
+
+
+def _message(ours: Sequence[str], name: str) -> str:
+    lacks = _missing.message(name)
     if name in upstream_names():
         return (
-            f"the npujax stand-in has no {name}, though Ascend's torch_npu has. The stand-in's"
-            f" operators are {', '.join(NAMES)} and torch.embedding_renorm_"
+            f"{lacks}, though Ascend's torch_npu has. The stand-in's operators are"
+            f" {', '.join(ours)} and torch.embedding_renorm_"
         )
     similar = difflib.get_close_matches(name, upstream_names(), n=1, cutoff=0.75)
     hint = f" Did you mean {similar[0]}?" if similar else ""
-    return f"the npujax stand-in has no {name}, and Ascend's torch_npu has no such operator.{hint}"
+    return f"{lacks}, and Ascend's torch_npu has no such operator.{hint}"

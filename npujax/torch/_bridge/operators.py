@@ -11,12 +11,18 @@ from torch import Tensor
 from npujax._core import card
 from npujax._core.out import written_names
 from npujax.torch import _private, _warnings
-from npujax.torch._bridge import compute, dispatch, in_jax, missing
+from npujax.torch._bridge import composed, compute, dispatch, fused_collectives, missing, one_liners
 from npujax.torch._bridge.call import OPERATORS, Call, split
 from npujax.torch._bridge.schemas import schemas
 from npujax.torch._device import devices
 
 _NPU, _ATEN = _private.Library("npu", "DEF"), _private.Library("aten", "IMPL")
+_COMPOSED = [*one_liners.OPERATORS, *fused_collectives.OPERATORS]
+# Those of `torch_npu` and `torch.ops.npu`.
+NAMES = sorted(
+    [name for name, operator in OPERATORS.items() if not operator.is_pytorchs]
+    + [operator.name for operator in _COMPOSED]
+)
 
 
 def register() -> None:
@@ -27,7 +33,11 @@ def register() -> None:
             continue
         for text in schemas(operator):
             _define(text, _compute if operator.results else _update)
-    _private.explain_missing_operators(torch.ops.npu, missing.message)
+    composed.register()
+    for formula in _COMPOSED:
+        for text in formula.schemas():
+            _define(text, partial(composed.run, formula))
+    _private.explain_missing_operators(torch.ops.npu, partial(missing.no_operator, NAMES))
 
 
 def _implement_for_pytorch(operator: card.Operator) -> None:
@@ -45,28 +55,18 @@ def _define(text: str, kernel: Callable[..., Any]) -> None:
         _NPU.impl(name, torch.library.fallthrough_kernel, "Tracer")
 
 
-def _by_name(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> dict[str, Any]:
-    defaults = {a.name: a.default_value for a in schema.arguments}
-    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-
-
 def _split(name: str, arguments: dict[str, Any]) -> tuple[Call, list[Tensor]]:
     """The tensors are seen to be on one `npu`."""
     call, tensors = split(name, arguments)
     card.require(bool(tensors), f"{name} needs a tensor", "empty lists")
-    device = devices.common(tensor.device for tensor in tensors)
-    if device.type != "npu":
-        raise NotImplementedError(f"{name} needs npu tensors, but got {device} ones; use .npu()")
+    devices.require_one_npu(name, tensors)
     return call, tensors
 
 
 def _compute(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = _by_name(schema, args, kwargs)
+    arguments = _private.arguments_by_name(schema, args, kwargs)
     call, tensors = _split(schema.name, arguments)
     operator, stream = call.operator, None
-    if operator.gradient_limits and torch.is_grad_enabled():
-        with in_jax.card_errors():
-            operator.gradient_limits(**arguments)
     if operator.draws and operator.draws(**arguments):
         stream = dispatch.draw_stream(tensors[0].device)
     results = dispatch.results_of(call, tensors, stream)
@@ -76,7 +76,7 @@ def _compute(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = _by_name(schema, args, kwargs)
+    arguments = _private.arguments_by_name(schema, args, kwargs)
     if out_names := OPERATORS[schema.name].out_names:
         _gather_out(schema.name, out_names, arguments)
     marked = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -118,6 +118,6 @@ def _gather_out(name: str, out_names: tuple[str, ...], arguments: dict[str, Any]
         raise RuntimeError(f"{rule}, but got {len(written)}")
     if by_keyword:
         *others, last = (f"{key}=" for key in out_names)
-        _warnings.warn(
+        _warnings.fails(
             f"on a card {name} has no {', '.join(others)} or {last}; pass out=({listed})"
         )

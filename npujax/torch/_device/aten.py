@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npujax.torch import _private, _warnings
+from npujax.torch import _callers, _private, _warnings
 from npujax.torch._device import devices, memory
 from npujax.torch._device.host import run_on_host
 from npujax.torch._private import OpOverload
@@ -64,11 +64,9 @@ def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tenso
 def _to_copy(self: Tensor, **options: Any) -> Tensor:
     stays_on_npu = self.device.type == "npu" and devices.is_npu(options.get("device") or "npu")
     casts_to_float64 = options.get("dtype") == torch.float64 and self.dtype != torch.float64
-    if stays_on_npu and casts_to_float64:
-        # PyTorch's own code, such as a gradient scaler's, casts so and is content with float32.
-        caller = _warnings.module_of(next(_warnings.callers()))
-        if not caller.startswith("torch.") or caller == "torch.nn.modules.module":
-            _warnings.warn("a card has no float64, and this cast would give float32 there")
+    # PyTorch's own code, such as a gradient scaler's, casts so and is content with float32.
+    if stays_on_npu and casts_to_float64 and _callers.is_asked_by_the_program():
+        _warnings.differs("a card has no float64, and this cast would give float32 there")
     return run_on_host(_aten._to_copy.default, self, **options)
 
 

@@ -39,7 +39,7 @@ def _eligible(value: Any) -> bool:
 def _cast_and_call(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     name = _private.name_of(op)
     if name == "binary_cross_entropy":
-        _warnings.warn(
+        _warnings.fails(
             "a card refuses binary_cross_entropy and BCELoss under autocast; use"
             " binary_cross_entropy_with_logits or BCEWithLogitsLoss"
         )

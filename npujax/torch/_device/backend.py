@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from npujax.torch import _private
+from npujax.torch import _private, _signals
 from npujax.torch._device import (
     aten,
+    attention,
     autocast,
     backward,
     devices,
     generators,
-    hccl,
+    guard,
+    peers,
     pinned,
     rnn,
     storages,
@@ -31,20 +33,22 @@ _IN_ACCELERATOR = (
 
 def register(npu: ModuleType) -> None:
     """`npu` becomes `torch.npu`."""
-    _private.register_device(npu, backward.DeviceGuard())
+    _private.register_device(npu, guard.DeviceGuard())
+    _signals.defer()
     aten.register(_ATEN, _ANYTHING)
+    attention.register(_ATEN)
     rnn.register(_ATEN)
     autocast.register(_ATEN, _ANYTHING)
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns of kernels that are replaced.
         pinned.register(_ATEN)
-        if torch.distributed.is_available():
-            hccl.register()
+    peers.register()
     storages.patch()
     tensors.patch()
     torch.Generator = generators.Generator  # type: ignore[misc]
     _private.wrap_engine(backward.Engine)
     _private.bypass_inductor(_uses_npu)
     _patch_accelerator(npu)
+    _patch_event(npu)
     # The transformer layers' inference shortcut uses nested tensors.
     torch.backends.mha.set_fastpath_enabled(False)
 
@@ -63,3 +67,19 @@ def _patch_accelerator(npu: ModuleType) -> None:
     accelerator: Any = torch.accelerator
     for module in (accelerator, accelerator.memory):
         vars(module).update({name: f for name, f in own.items() if hasattr(module, name)})
+
+
+def _patch_event(npu: ModuleType) -> None:
+    """`torch.Event`'s C++ would ask the device's guard to record it."""
+    original = torch.Event
+
+    class AnyEvent(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original | npu.Event)
+
+        def __call__(cls, device: Any = None, **options: Any) -> Any:
+            if device is None or devices.is_npu(device):
+                return npu.Event(**options)
+            return original(device, **options)
+
+    torch.Event = AnyEvent("Event", (original,), {"__module__": "torch"})  # type: ignore

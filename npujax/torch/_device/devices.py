@@ -84,6 +84,14 @@ def common(devices: Iterable[torch.device]) -> torch.device:
     return first
 
 
+def require_one_npu(operator: str, tensors: Iterable[torch.Tensor]) -> None:
+    device = common(tensor.device for tensor in tensors)
+    if device.type != "npu":
+        raise NotImplementedError(
+            f"{operator} needs npu tensors, but got {device} ones; use .npu()"
+        )
+
+
 def set_current(index: int) -> None:
     if index != current():
         _thread.index = index

@@ -1,5 +1,6 @@
 """Runs an ordinary operator's CPU kernel on the memory of `npu` tensors."""
 
+import math
 import re
 from functools import cache
 from typing import Any, NamedTuple
@@ -7,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npujax.torch import _private, _warnings
-from npujax.torch._device import devices, generators, memory
+from npujax.torch import _callers, _private, _warnings
+from npujax.torch._device import devices, generators, memory, usage
 from npujax.torch._private import OpOverload
 
 # Operators, and arguments of others, that may be on another device than the rest.
 _CROSSING = {"copy_", "copy", "_foreach_copy_", "_to_copy", "is_same_size"}
 _ALLOWED_ON_CPU = {"lengths", "input_lengths", "target_lengths", "scalars"}
+_CHANNELS_LAST = torch.channels_last, torch.channels_last_3d
 _NARROW = torch.float16, torch.bfloat16
 _NO_NARROW_KERNEL = re.compile("not implemented for '(Half|BFloat16)'")
 
@@ -42,7 +44,9 @@ def _roles(op: OpOverload) -> _Roles:
 
 def run_on_host(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if devices.is_in_bad_fork():
-        _warnings.warn(f"a card would fail here: {devices.BAD_FORK}")
+        _warnings.fails(devices.BAD_FORK)
+    if kwargs.get("memory_format") in _CHANNELS_LAST and _callers.is_asked_by_the_program():
+        _warnings.fails("a card has no channels_last: use contiguous_format or preserve_format")
     with _private.inside_a_kernel():
         return _Call(op).run(list(args), kwargs)
 
@@ -66,6 +70,10 @@ class _Call:
         if device is None or device.type != "npu":
             return self.op(*args, **kwargs)
         index = devices.index_of(device)
+        if usage.is_limited() and "size" in self.roles.all:
+            usage.require(
+                index, self.bytes_wanted(dict(zip(self.roles.all, args, strict=False)) | kwargs)
+            )
         if "generator" in self.roles.all:
             kwargs |= zip(self.roles.all, args, strict=False)
             args, kwargs["generator"] = [], kwargs.get("generator") or generators.DEFAULTS[index]
@@ -76,6 +84,19 @@ class _Call:
         if self.roles.operator == "_pack_padded_sequence":  # Its batch sizes stay on the CPU.
             return self.to_device(result[0], index), result[1]
         return self.to_device(result, index)
+
+    def bytes_wanted(self, arguments: dict[str, Any]) -> int:
+        """A factory or a resize is refused before the host allocates what it may not have."""
+        like = arguments.get("self")
+        if self.roles.operator == "resize_":
+            held = arguments["self"].untyped_storage().nbytes()
+            return math.prod(arguments["size"]) * arguments["self"].itemsize - held
+        if "device" not in self.roles.all or "stride" in self.roles.all:
+            return 0
+        default = like.dtype if isinstance(like, Tensor) else torch.get_default_dtype()
+        is_filled_with_bool = isinstance(arguments.get("fill_value"), bool)
+        dtype = arguments.get("dtype") or (torch.bool if is_filled_with_bool else default)
+        return math.prod(arguments["size"]) * dtype.itemsize
 
     def compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:

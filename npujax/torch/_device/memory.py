@@ -17,31 +17,40 @@ _set = torch.ops.aten.set_.source_Storage_storage_offset
 
 
 class _Memory:
-    """Holds a CPU storage, and counts its bytes against a device for as long as it does."""
+    """Holds a CPU storage. Its bytes count against a device for as long as this lives."""
 
-    def __init__(self, host: UntypedStorage, index: int) -> None:
+    def __init__(self, host: UntypedStorage) -> None:
         self.host = host
-        usage.add(self, index, host.nbytes())
+
+
+def _hold(storage: Any, host: UntypedStorage) -> None:
+    storage.memory = _Memory(host)  # This frees the bytes that it held before.
+    usage.add(storage.memory, storage.device.index, host.nbytes())
 
 
 def storage_over(host: UntypedStorage, index: int) -> UntypedStorage:
+    usage.require(index, host.nbytes())
     storage = _private.storage_at(host.data_ptr(), torch.device("npu", index), host.nbytes())
-    storage.memory = _Memory(host, index)
+    _hold(storage, host)
     return storage
 
 
 def host_storage(storage: Any) -> UntypedStorage:
     if not hasattr(storage, "memory"):  # C++ made it over another's bytes, as `pickle` does.
         host = _private.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
-        storage.memory = _Memory(host, storage.device.index)
+        storage.memory = _Memory(host)  # The other storage has counted them.
     return storage.memory.host
 
 
 def follow(storage: Any, host: UntypedStorage) -> None:
     """Points `storage` at `host` again, after a resize may have moved its bytes."""
-    if (storage.data_ptr(), storage.nbytes()) != (host.data_ptr(), host.nbytes()):
+    if (storage.data_ptr(), storage.nbytes()) == (host.data_ptr(), host.nbytes()):
+        return
+    try:
+        usage.require(storage.device.index, host.nbytes() - storage.nbytes())
+    finally:  # The bytes have moved whether or not they fit.
         _private.point_at(storage, host)
-        storage.memory = _Memory(host, storage.device.index)
+        _hold(storage, host)
 
 
 def make_resizable(storage: UntypedStorage) -> None:
@@ -61,10 +70,15 @@ def lay_out(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
     return tensor
 
 
+def empty(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Not by `torch.empty`, which DeepSpeed replaces with one that changes the dtype."""
+    return torch.ops.aten.empty([0], dtype=dtype, device=device)
+
+
 @cache
 def _blank(dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device="cpu")
+        return empty(dtype, "cpu")
 
 
 def on_host(tensor: Tensor) -> Tensor:

@@ -6,8 +6,11 @@ from typing import Any
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
-from npujax.torch._device import devices, memory
-from npujax.torch._private import StorageBase
+from npujax.torch._device import devices, memory, usage
+from npujax.torch._device.tensors import KINDS
+from npujax.torch._private import StorageBase, legacy_storage_type
+
+LEGACY_TYPES = {f"{kind}Storage": legacy_storage_type(f"{kind}Storage") for kind in KINDS}
 
 
 def patch() -> None:
@@ -31,6 +34,7 @@ def _new_like(self: Any) -> Any:
 def _resize(self: Any, size: int) -> Any:
     if not devices.is_npu(self.device):
         return StorageBase.resize_(self, size)
+    usage.require(self.device.index, size - self.nbytes())
     memory.make_resizable(self)
     memory.follow(self, memory.host_storage(self).resize_(size))
     return self

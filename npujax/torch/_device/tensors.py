@@ -5,10 +5,10 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, TypedStorage, UntypedStorage
 
 from npujax.torch import _private
-from npujax.torch._device import devices
+from npujax.torch._device import devices, memory
 
 _new, _new_tensor, _type = Tensor.new, Tensor.new_tensor, Tensor.type
 
@@ -18,7 +18,7 @@ class _LegacyType(type):
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         device = torch.device("npu", devices.index_of(device))
-        return torch.empty(0, dtype=cls.dtype, device=device).new(*args)
+        return memory.empty(cls.dtype, device).new(*args)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         is_on_npu = isinstance(instance, Tensor) and devices.is_npu(instance.device)
@@ -30,8 +30,8 @@ def _legacy_type(name: str) -> _LegacyType:
     return _LegacyType(name, (), members)
 
 
-_KINDS = "BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"
-LEGACY_TYPES = {f"{kind}Tensor": _legacy_type(f"{kind}Tensor") for kind in _KINDS}
+KINDS = "BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"
+LEGACY_TYPES = {f"{kind}Tensor": _legacy_type(f"{kind}Tensor") for kind in KINDS}
 # `Tensor.type` also takes these names. `transfer_to_npu` adds CUDA's.
 BY_FULL_NAME = {f"torch.npu.{name}": legacy for name, legacy in LEGACY_TYPES.items()}
 
@@ -47,6 +47,7 @@ def replace_method(name: str, replacement: Callable[..., Any]) -> None:
         return replacement(self, *args, **kwargs)
 
     setattr(Tensor, name, method)
+    _private.show_tensor_methods_to_dynamo()
     if original in _private.LAZY_PARAMETERS_METHODS:
         _private.LAZY_PARAMETERS_METHODS.append(method)
 
@@ -57,13 +58,12 @@ def patch() -> None:
 
 
 def new(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if (
-        self.device.type == "npu"
-        and args
-        and not isinstance(args[0], Tensor | torch.UntypedStorage)
-    ):
-        return _new(self, *args, **kwargs).to(kwargs.get("device") or self.device)
-    return _new(self, *args, **kwargs)
+    is_a_view = bool(args) and isinstance(args[0], Tensor | UntypedStorage | TypedStorage)
+    if self.device.type != "npu" or is_a_view:
+        return _new(self, *args, **kwargs)
+    # PyTorch's own would make it on `npu:0`, and count against that device's memory.
+    device = kwargs.pop("device", None) or self.device
+    return _new(memory.empty(self.dtype, "cpu"), *args, **kwargs).to(device)
 
 
 def new_tensor(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:

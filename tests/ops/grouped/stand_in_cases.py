@@ -21,11 +21,12 @@ def grouped(**changes):
 
 PADDED = {
     "grouped rows": lambda n: two_groups(rand(n, 8), rand(2, 8, 3), n, 0),
+    "grouped rows, with some left over": lambda n: two_groups(rand(n, 8), rand(2, 8, 3), n - 1, 0),
     "grouped sums": lambda n: two_groups(rand(n, 8).T, rand(n, 3), n, 2),
 }
 REFUSED = [
     ("group_list dtype", lambda: grouped(group_list=torch.tensor([1, 3]).int().npu())),
-    ("cover all 3 rows", lambda: grouped(group_list=torch.tensor([1, 2]).npu())),
+    ("at most the 3 rows", lambda: grouped(group_list=torch.tensor([1, 4]).npu())),
     (
         "1024 groups",
         lambda: grouped(weight=[npu(1025, 4, 5)], group_list=torch.full((1025,), 3).npu()),
@@ -37,6 +38,7 @@ REFUSED = [
 ]
 OUT_OF_SCOPE = [
     ("group_list", lambda: grouped(group_list=[1, 3])),
+    ("Python list as group_list", lambda: grouped(group_list=[1, 3], group_type=None)),
     ("x of int8", lambda: grouped(x=[npu(3, 4).char()])),
     ("output_dtype", lambda: grouped(output_dtype=HALF)),
     ("x_dtype", lambda: grouped(x_dtype=torch.int8)),

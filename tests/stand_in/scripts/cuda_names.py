@@ -1,12 +1,19 @@
 """What `transfer_to_npu` makes of each way to say `cuda`."""
 
 import io
+import os
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.pipelining import PipelineStage
 from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+from npujax.torch import CardWarning
 
 
 def saved(value):
@@ -89,4 +96,37 @@ dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1).cuda(), device_ids=[0])
 model(x).backward()
 assert dist.get_backend() == "hccl" and model.module.weight.grad.tolist() == [[1, 1]]
+
+cuda = torch.device("cuda:0")
+backend = dist.group.WORLD._get_backend(cuda)
+assert isinstance(backend, dist.ProcessGroupNCCL) and backend.get_hccl_comm_name(0)
+sharded = FullyShardedDataParallel(nn.Linear(2, 1), device_id=cuda)
+assert sharded(x).is_npu
+for stage in (PipelineStage(model.module, 0, 1, cuda), PipelineStage(model, 0, 1, device=cuda)):
+    assert stage.device == torch.device("npu:0")
+
+# As on a card, PyTorch's own `broadcast` needs a capability.
+with pytest.warns(CardWarning, match="TORCH_NPU_DEVICE_CAPABILITY"), pytest.raises(TypeError):
+    dist.broadcast(x.cuda(), 0)
+os.environ["TORCH_NPU_DEVICE_CAPABILITY"] = "8.0"
+dist.broadcast(x.cuda(), 0)
+dcp.save({"x": x.cuda()}, checkpoint_id="saved")
+dcp.load(state := {"x": torch.zeros(2, device="cuda")}, checkpoint_id="saved")
+assert state["x"].tolist() == [1, 1]
 dist.destroy_process_group()
+
+for place, index in [(lambda s, _: s.cuda(), 0), (lambda s, _: s.cuda(1), 1)]:
+    assert torch.load(saved(x), map_location=place).device == torch.device("npu", index)
+assert x.untyped_storage().to(device="cuda:1").is_cuda and x.storage().cuda("cuda:1").is_cuda
+start, end = torch.Event("cuda", enable_timing=True), torch.Event(device=cuda, enable_timing=True)
+start.record(), end.record()
+assert start.elapsed_time(end) >= 0 and isinstance(start, torch.Event)
+assert torch.profiler.schedule(wait=0, active=1)(0) == torch.profiler.ProfilerAction.RECORD_AND_SAVE
+assert torch._utils._get_available_device_type() == "npu"
+for device_ids in (None, [0], ["cuda:0", "cuda:1"]):
+    parallel = nn.DataParallel(nn.Linear(2, 1).cuda(), device_ids)
+    parallel(torch.arange(6.0).view(3, 2)).sum().backward()
+    assert parallel.module.weight.grad.tolist() == [[6, 9]]
+for lacking in (torch.cuda.CUDAGraph, torch.cuda.utilization):
+    with pytest.raises(NotImplementedError, match=r"the npujax stand-in has no torch\.npu"):
+        lacking()

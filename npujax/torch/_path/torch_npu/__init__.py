@@ -2,22 +2,33 @@
 
 import importlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from npujax.torch._bridge import call, missing, operators
+from npujax.torch import _missing
+from npujax.torch._bridge import missing, operators
 from npujax.torch._device import backend
 
-from . import npu
+from . import npu, utils
 from .formats import Format, get_npu_format, npu_format_cast, npu_format_cast_
 
-__version__ = torch.__version__.partition("+")[0] + "+npujax"
+# As in the package's metadata, which `_path/releases` has for each release of PyTorch.
+__version__ = ".".join(torch.__version__.split(".")[:2]) + ".0+npujax"
+
+unsupported_dtype = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
+# Ascend's numbers for the dtypes that its operators take as an `int`.
+int4, hifloat8, float4_e2m1fn_x2 = 285, 290, 296
+float8_e5m2, float8_e4m3fn, float8_e8m0fnu = 291, 292, 293
 
 backend.register(npu)
 operators.register()
-globals().update({name: getattr(torch.ops.npu, name) for name in call.NAMES})
+if torch.distributed.is_available():
+    from npujax.torch._hccl import collectives
+
+    collectives.register()
+torch.version.cann = utils.collect_env.get_cann_version()  # type: ignore[attr-defined]
+globals().update({name: getattr(torch.ops.npu, name) for name in operators.NAMES})
 sys.modules.update(
     {
         name.replace("torch_npu", "torch"): module
@@ -25,18 +36,16 @@ sys.modules.update(
         if name.startswith("torch_npu.npu.")
     }
 )
+sys.meta_path.append(_missing.ModuleFinder)
 
-_SUBMODULES = "contrib", "optim", "profiler", "testing", "utils"
+_SUBMODULES = "_C", "contrib", "optim", "profiler", "testing"
 
 
-def __getattr__(name: str) -> Callable[..., Any] | Any:
-    """Libraries import operators that they may never call, so a missing one fails when called."""
+def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
-    if not (name.startswith("npu_") and name in missing.upstream_names()):
-        raise AttributeError(missing.message(name), name=None)
-
-    def lacking(*args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(missing.message(name))
-
-    return lacking
+    if name in missing.upstream_names():
+        return missing.lacking_operator(operators.NAMES, name)
+    if name.startswith(("npu_", "_npu_")):
+        raise missing.no_operator(operators.NAMES, name)
+    raise _missing.no_attribute(__name__, name)

@@ -1,8 +1,11 @@
 """Ascend's memory layouts. A format never changes values, so here it is only a label."""
 
 from enum import IntEnum
+from typing import Any
 
 from torch import Tensor
+
+from npujax.torch._report import events
 
 
 class Format(IntEnum):
@@ -39,14 +42,27 @@ def get_npu_format(self: Tensor) -> Format:
     return getattr(self.untyped_storage(), "npu_format", plain)
 
 
-def npu_format_cast(self: Tensor, acl_format: int | Tensor) -> Tensor:
-    """A copy, unless it has that format already. A tensor stands for its own format."""
+def npu_format_cast(
+    self: Tensor, acl_format: int | Tensor, customize_dtype: Any = None, input_dtype: Any = None
+) -> Tensor:
+    """A copy, unless it has that format already. A tensor stands for its own format.
+
+    The two dtypes choose the tiles of a card's layout, and so change no value either.
+    """
+    events.called("npu_format_cast", [self.dtype])
     wanted = _format(acl_format)
-    return self if get_npu_format(self) == wanted else npu_format_cast_(self.clone(), wanted)
+    return self if get_npu_format(self) == wanted else _relabel(self.clone(), wanted)
 
 
-def npu_format_cast_(self: Tensor, acl_format: int | Tensor) -> Tensor:
+def npu_format_cast_(
+    self: Tensor, acl_format: int | Tensor, customize_dtype: Any = None, input_dtype: Any = None
+) -> Tensor:
     """Given a tensor, it keeps its own format and takes that tensor's values."""
+    events.called("npu_format_cast_", [self.dtype])
+    return _relabel(self, acl_format)
+
+
+def _relabel(self: Tensor, acl_format: int | Tensor) -> Tensor:
     own = get_npu_format(self)
     if isinstance(acl_format, Tensor):
         return self.copy_(acl_format)

@@ -7,21 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from npujax._ops.adam.rule import Rule, bert_rule, pytorch_rule
-from npujax.torch import _warnings
+from npujax.torch import _missing, _warnings
 from npujax.torch._bridge import adam
+from npujax.torch._report import events
 
 _Group = dict[str, Any]
+_FUSED_DTYPES = torch.float32, torch.float16
 
 
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
+    is_fused_optimizer = True
+
     def add_param_group(self, param_group: _Group) -> None:
         super().add_param_group(param_group)
         for param in self.param_groups[-1]["params"]:
-            if param.requires_grad and param.dtype not in (torch.float16, torch.float32):
+            if param.requires_grad and param.dtype not in _FUSED_DTYPES:
                 rule = "on a card a fused optimizer's parameters must be float16 or float32"
-                _warnings.warn(f"{rule}, but got {param.dtype}")
+                _warnings.fails(f"{rule}, but got {param.dtype}")
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         if set_to_none:
@@ -30,8 +35,43 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
 
     def clip_grad_norm_fused_(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """Clips the gradients of every group together, and returns their norm from before."""
+        return _clip(self._stepping(), max_norm, norm_type)
+
+    def get_combined_params(self) -> list[Tensor | None]:
+        """The float32 and the float16 parameters that have gradients, each as one flat tensor."""
+        return [_combined(self._stepping(dtype)) for dtype in _FUSED_DTYPES]
+
+    def get_combined_grads(self) -> list[Tensor | None]:
+        """The same of the gradients. Writing to either writes to the tensors that it holds."""
+        return [_combined([p.grad for p in self._stepping(dtype)]) for dtype in _FUSED_DTYPES]
+
+    def _stepping(self, dtype: torch.dtype | None = None) -> list[Any]:
         params = [param for group in self.param_groups for param in _with_gradients(group)]
-        return _clip(params, max_norm, norm_type)
+        return [param for param in params if dtype in (None, param.dtype)]
+
+
+def _count_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    if isinstance(optimizer, NpuFusedOptimizerBase):
+        events.called(type(optimizer).__name__, (p.dtype for p in optimizer._stepping()))
+
+
+register_optimizer_step_post_hook(_count_step)
+
+
+def _combined(tensors: list[Tensor]) -> Tensor | None:
+    """A flat tensor of which they are views. They are moved into one, unless they have been."""
+    if not tensors:
+        return None
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = tensors[0].new_empty(0).set_(tensors[0].untyped_storage())
+    if len(flat) == sum(sizes):
+        pairs = zip(tensors, flat.split(sizes), strict=True)
+        if all(t.is_contiguous() and t.data_ptr() == part.data_ptr() for t, part in pairs):
+            return flat
+    flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    for tensor, part in zip(tensors, flat.split(sizes), strict=True):
+        tensor.data = part.view(tensor.shape)
+    return flat
 
 
 def _with_gradients(group: _Group) -> list[Tensor]:
@@ -224,10 +264,7 @@ class NpuFusedAdadelta(NpuFusedOptimizerBase, torch.optim.Adadelta): ...
 
 class _Lacking(NpuFusedOptimizerBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        name = type(self).__name__
-        raise NotImplementedError(
-            f"the npujax stand-in has no {name}, though Ascend's torch_npu has"
-        )
+        _missing.function(type(self).__name__)()
 
 
 class NpuFusedLamb(_Lacking): ...
@@ -237,3 +274,6 @@ class NpuFusedAdamP(_Lacking): ...
 
 
 class NpuFusedRMSpropTF(_Lacking): ...
+
+
+__getattr__ = _missing.module_getattr(__name__)

@@ -1,7 +1,5 @@
 """Of `torch_npu.contrib`, the stand-in has `transfer_to_npu` alone."""
 
-from typing import Any
+from npujax.torch import _missing
 
-
-def __getattr__(name: str) -> Any:
-    raise AttributeError(f"the npujax stand-in has no torch_npu.contrib.{name}")
+__getattr__ = _missing.module_getattr(__name__)

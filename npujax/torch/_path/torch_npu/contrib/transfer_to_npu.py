@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from npujax.torch import _private
+from npujax.torch import _missing, _private
 from npujax.torch._device import devices, generators, tensors
 
 from .. import npu, profiler
@@ -26,6 +26,10 @@ _TENSOR_METHODS = "to new new_empty new_empty_strided new_full new_ones new_tens
 _TAKING_A_DEVICE = (
     "set_default_device get_device_module is_autocast_enabled set_autocast_enabled"
     " get_autocast_dtype set_autocast_dtype"
+)
+# Upstream redirects these too. Left alone, they would say that PyTorch was built without CUDA.
+_LACKING_IN_CUDA = (
+    "graph graph_pool_handle make_graphed_callables memory_snapshot use_mem_pool utilization"
 )
 _NONE, _FIRST, _SECOND = slice(0), slice(0, 1), slice(1, 2)
 
@@ -77,6 +81,7 @@ def _patch_factories_and_moves() -> None:
     _patch(torch, _TAKING_A_DEVICE, _FIRST)
     _patch(_private.DeviceContext, "__init__", _SECOND)
     _patch(type(generators.Generator), "__call__", _SECOND)
+    _patch(type(torch.Event), "__call__", _SECOND)
     for name in _TENSOR_METHODS.split():
         positions = _SECOND if name in ("to", "npu") else _NONE
         tensors.replace_method(name, _translating(getattr(Tensor, name), positions))
@@ -86,6 +91,19 @@ def _patch_factories_and_moves() -> None:
     Tensor.is_cuda = Tensor.is_npu  # type: ignore[attr-defined]
     for name, legacy in tensors.LEGACY_TYPES.items():
         tensors.BY_FULL_NAME[f"torch.cuda.{name}"] = legacy
+
+
+def _patch_storages() -> None:
+    _patch(torch.UntypedStorage, "__new__ to")
+    _patch(torch.TypedStorage, "to")
+    storage_types: tuple[Any, ...] = torch.UntypedStorage, torch.TypedStorage
+    for storage_type in storage_types:
+        storage_type.cuda = _storage_to_npu
+        storage_type.is_cuda = property(lambda storage: storage.device.type == "npu")
+
+
+def _storage_to_npu(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    return storage.to(device=torch.device("npu", devices.index_of(_translated(device))))
 
 
 def _patch_loading() -> None:
@@ -114,9 +132,14 @@ def _patch_torch_cuda() -> None:
         (torch.cuda.memory, npu.memory),
     ):
         for name, value in vars(own).items():
-            if callable(value) and hasattr(module, name) and _is_the_stand_ins(value):
+            is_shared = not name.startswith("_") and hasattr(module, name)
+            if is_shared and callable(value) and _is_the_stand_ins(value):
                 is_class = isinstance(value, type)
                 setattr(module, name, value if is_class else _translating(value, slice(None)))
+    for name in _LACKING_IN_CUDA.split():
+        setattr(torch.cuda, name, _missing.function(f"torch.npu.{name}"))
+    torch.cuda.CUDAGraph.__new__ = _missing.function("torch.npu.NPUGraph")  # type: ignore[method-assign]
+    _private.replace_available_device_type(lambda: "npu" if npu.is_available() else None)
     _patch(npu.device, "__init__", _SECOND)
     _patch(npu.Stream, "__new__", _SECOND)
     torch.cuda.default_generators = npu.default_generators
@@ -147,6 +170,16 @@ def _patch_mixed_precision() -> None:
 
 
 def _patch_distributed() -> None:
+    from torch.distributed import fsdp, pipelining
+
+    from npujax.torch._hccl.groups import ProcessGroupHCCL
+
+    dist.ProcessGroupNCCL = ProcessGroupHCCL  # type: ignore[assignment, misc]
+    _patch(dist.ProcessGroup, "_get_backend", _SECOND)
+    _patch(fsdp.FullyShardedDataParallel, "__init__")
+    _patch(pipelining.PipelineStage, "__init__", slice(4, 5))
+    for stages in (pipelining, pipelining.stage):
+        _patch(stages, "build_stage", slice(3, 4))
     for module in (dist, dist.distributed_c10d):
         _patch(module, "init_process_group", _FIRST)
         _patch(module, "new_group", slice(2, 3))
@@ -158,9 +191,12 @@ def _patch_distributed() -> None:
 
 
 _patch_factories_and_moves()
+_patch_storages()
 _patch_loading()
 _patch_torch_cuda()
 _patch_mixed_precision()
+_patch(nn.DataParallel, "__init__", slice(2, 4))
 if dist.is_available():
     _patch_distributed()
-torch.profiler.profile = profiler.profile  # type: ignore[misc]
+for _name in ("profile", "schedule", "tensorboard_trace_handler"):
+    setattr(torch.profiler, _name, getattr(profiler, _name))

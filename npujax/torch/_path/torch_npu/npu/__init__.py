@@ -1,18 +1,25 @@
 """`torch.npu`, which is also `torch_npu.npu`."""
 
-import os
+from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from npujax.torch._device import devices, generators, tensors
+from npujax.torch import _missing
+from npujax.torch._device import devices, generators, storages, tensors
 
 from . import amp, memory, random, streams, utils
 from .markers import mstx
 from .memory import (
+    caching_allocator_alloc,
+    caching_allocator_delete,
     empty_cache,
+    empty_virt_addr_cache,
+    get_allocator_backend,
+    get_per_process_memory_fraction,
+    host_empty_cache,
+    ipc_collect,
     max_memory_allocated,
     max_memory_cached,
     max_memory_reserved,
@@ -21,11 +28,41 @@ from .memory import (
     memory_cached,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
     memory_summary,
     reset_accumulated_memory_stats,
     reset_max_memory_allocated,
     reset_max_memory_cached,
     reset_peak_memory_stats,
+    set_per_process_memory_fraction,
+)
+from .options import (
+    CubeMathType,
+    aclnn,
+    are_compatible_impl_enabled,
+    config,
+    conv,
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+    get_device_limit,
+    get_mm_bmm_format_nd,
+    get_stream_limit,
+    get_sync_debug_mode,
+    get_task_queue_enable,
+    is_jit_compile_false,
+    matmul,
+    reset_stream_limit,
+    set_aoe,
+    set_compile_mode,
+    set_deterministic_level,
+    set_device_limit,
+    set_mm_bmm_format_nd,
+    set_op_timeout_ms,
+    set_option,
+    set_stream_limit,
+    set_sync_debug_mode,
+    set_task_queue_enable,
+    use_compatible_impl,
 )
 from .random import (
     get_rng_state,
@@ -40,36 +77,37 @@ from .random import (
 )
 from .streams import (
     Event,
+    ExternalEvent,
     Stream,
     StreamContext,
+    SyncLaunchStream,
     current_stream,
     default_stream,
     set_stream,
     stream,
 )
+from .utils import (
+    clear_npu_overflow_flag,
+    current_blas_handle,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    get_npu_overflow_flag,
+    get_soc_version,
+)
 
-globals().update(tensors.LEGACY_TYPES)
-
-# Ascend's memory layouts and compilers change no value, so these settings have no effect. Nor does
-# HF32, which a card may use and need not: the stand-in keeps float32.
-config = SimpleNamespace(allow_internal_format=False)
-matmul = SimpleNamespace(allow_hf32=False)
-conv = aclnn = SimpleNamespace(allow_hf32=True)
-_compile_mode = SimpleNamespace(jit_compile=False)
-
-
-def set_compile_mode(jit_compile: bool = False) -> None:
-    _compile_mode.jit_compile = jit_compile
-
-
-def is_jit_compile_false() -> bool:
-    return not _compile_mode.jit_compile
-
-
-def set_option(option: dict[str, str]) -> None: ...
+globals().update(tensors.LEGACY_TYPES | storages.LEGACY_TYPES)
 
 
 def init() -> None: ...
+
+
+_lazy_init = init
+
+
+def _lazy_call(cb: Callable[[], Any]) -> None:
+    """A card would wait until it is initialized, which the stand-in always is."""
+    cb()
 
 
 def is_available() -> bool:
@@ -133,26 +171,11 @@ def synchronize(device: Any = None) -> None:
     devices.index_of(device)
 
 
-class _DeviceProperties(NamedTuple):
-    name: str
-    total_memory: int  # The host's.
-
-
-def get_device_name(device_name: Any = None, *, device: Any = None) -> str:
-    return f"npujax stand-in {devices.index_of(device if device_name is None else device_name)}"
-
-
-def get_device_properties(device_name: Any = None) -> _DeviceProperties:
-    return _DeviceProperties(get_device_name(device_name), mem_get_info(device_name)[1])
-
-
-def get_device_capability(device: Any = None) -> tuple[int, ...] | None:
-    """As on a card, it is what `TORCH_NPU_DEVICE_CAPABILITY` says, such as 8.0, or else None."""
-    setting = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
-    return tuple(map(int, setting.split("."))) if setting else None
+def can_device_access_peer(device_id: Any, peer_device_id: Any) -> bool:
+    return devices.index_of(device_id) != devices.index_of(peer_device_id)
 
 
 def __getattr__(name: str) -> Any:
     if name == "default_generators":
         return tuple(generators.DEFAULTS[: devices.count()])
-    raise AttributeError(f"the npujax stand-in for torch_npu has no torch.npu.{name}")
+    raise _missing.no_attribute("torch.npu", name)

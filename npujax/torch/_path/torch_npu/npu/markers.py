@@ -15,6 +15,11 @@ def _stack(domain: str) -> list[int]:
     return vars(_thread).setdefault(domain, [])
 
 
+def _is_message(message: Any) -> bool:
+    """A card goes on without a mark for anything else."""
+    return isinstance(message, str) and message != ""
+
+
 class mstx:
     @staticmethod
     def mark(message: str, stream: Any = None, domain: str = "default") -> None:
@@ -22,6 +27,8 @@ class mstx:
 
     @staticmethod
     def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
+        if not _is_message(message):
+            return 0
         range_id = next(_ids)
         _open[range_id] = record_function(message).__enter__()
         return range_id
@@ -34,6 +41,8 @@ class mstx:
     @staticmethod
     def range_push(message: str, stream: Any = None, domain: str = "default") -> int:
         """Returns the range's depth, from 0."""
+        if not _is_message(message):
+            return -1
         _stack(domain).append(mstx.range_start(message))
         return len(_stack(domain)) - 1
 
@@ -46,6 +55,11 @@ class mstx:
         return len(_stack(domain))
 
     @staticmethod
-    def mstx_range(message: str, stream: Any = None, domain: str = "default") -> record_function:
+    def mstx_range(message: str, stream: Any = None, domain: str = "default") -> Any:
         """A decorator."""
-        return record_function(message)
+        return record_function(message) if _is_message(message) else lambda function: function
+
+    @staticmethod
+    def annotate(message: str = "", stream: Any = None, domain: str = "default") -> record_function:
+        """A decorator or a context."""
+        return record_function(message or "mstx")

@@ -38,6 +38,10 @@ class Event:
     def wait(self, stream: Any = None) -> None: ...
 
 
+class ExternalEvent(Event):
+    def reset(self, stream: Any = None) -> None: ...
+
+
 class Stream(torch.Stream):
     def __new__(
         cls, device: Any = None, priority: int = 0, *, stream_id: int | None = None
@@ -68,6 +72,9 @@ class Stream(torch.Stream):
     def wait_event(self, event: Any) -> None: ...
 
     def wait_stream(self, stream: Any) -> None: ...
+
+
+class SyncLaunchStream(Stream): ...
 
 
 def _current_streams() -> dict[int, Stream]:

@@ -3,8 +3,13 @@
 from enum import Enum
 from typing import Any
 
-import torch
-from torch.profiler import ProfilerAction as ProfilerAction
+from torch.profiler import ProfilerAction
+from torch.profiler import schedule as pytorchs_schedule
+
+from npujax.torch import _missing
+
+from . import profiler
+from .profiler import profile, tensorboard_trace_handler
 
 ProfilerActivity = Enum("ProfilerActivity", "CPU NPU")
 # These choose among a card's counters and file formats, and have no effect.
@@ -26,11 +31,16 @@ def supported_activities() -> set[ProfilerActivity]:
     return set(ProfilerActivity)
 
 
-class profile(torch.profiler.profile):
-    def __init__(
-        self, *, activities: Any = None, experimental_config: Any = None, **options: Any
-    ) -> None:
-        super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **options)
+def supported_profiler_level() -> set[ProfilerLevel]:
+    return set(ProfilerLevel)
+
+
+def supported_ai_core_metrics() -> set[AiCMetrics]:
+    return set(AiCMetrics)
+
+
+def supported_export_type() -> set[ExportType]:
+    return set(ExportType)
 
 
 def schedule(
@@ -41,7 +51,7 @@ def schedule(
     skip_first: int = 0,
     skip_first_wait: int = 0,
 ) -> Any:
-    return torch.profiler.schedule(
+    return pytorchs_schedule(
         wait=wait,
         warmup=warmup,
         active=active,
@@ -51,11 +61,4 @@ def schedule(
     )
 
 
-def tensorboard_trace_handler(
-    dir_name: Any = None,
-    worker_name: str | None = None,
-    analyse_flag: bool = True,
-    async_mode: bool = False,
-) -> Any:
-    """Writes a Chrome trace, `*.pt.trace.json`, by default in the working folder."""
-    return torch.profiler.tensorboard_trace_handler(str(dir_name or "."), worker_name)
+__getattr__ = _missing.module_getattr(__name__)

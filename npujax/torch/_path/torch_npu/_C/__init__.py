@@ -1,0 +1,9 @@
+"""The few names of Ascend's compiled module that frameworks reach for."""
+
+from npujax.torch import _missing, _private
+
+from . import _distributed_c10d
+
+_storage_Use_Count = _private.storage_use_count
+
+__getattr__ = _missing.module_getattr(__name__)
