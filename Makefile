@@ -18,7 +18,7 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune test test-all test-slow test-optimized test-devices test-stand-in build-sanitized test-sanitized test-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune test test-all test-slow test-optimized test-devices test-stand-in test-frameworks build-sanitized test-sanitized test-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -41,6 +41,9 @@ test-devices: .venv/dev.installed
 test-stand-in: .venv/dev.installed
 	$(UNOPTIMIZED) JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
+test-frameworks: .venv/frameworks.installed
+	$(UNOPTIMIZED) $(BIN)/python $(PYTEST) tests/test_stand_in_frameworks.py $(ARGS)
+
 build-sanitized: .venv/dev.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -G Ninja -B $(SANITIZED) --log-level=WARNING \
 		-DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)' -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
@@ -52,7 +55,7 @@ test-sanitized: build-sanitized
 		$(UNOPTIMIZED) ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
 		$(BIN)/python $(PYTEST) --capture=sys -m kernel -k '$(AT_THE_EDGES)' $(ARGS)
 
-test-all: test test-slow test-optimized test-devices test-stand-in test-sanitized
+test-all: test test-slow test-optimized test-devices test-stand-in test-sanitized test-frameworks
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -100,7 +103,7 @@ notebooks: .venv/dev.installed
 
 # Pins the newest releases. Commit the result only once `make test-all gpu-check` passes with it.
 constraints: .venv/dev.installed
-	$(BIN)/uv pip compile pyproject.toml --extra dev --extra build --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --extra frameworks --extra build --universal --python-version 3.11 \
 		--upgrade --no-annotate --custom-compile-command 'make constraints' --quiet -o constraints.txt
 	$(BIN)/uv pip compile pyproject.toml --extra gpu-check --python-version 3.12 \
 		--no-emit-package nvidia-cublas --no-emit-package nvidia-cuda-nvrtc \
