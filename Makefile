@@ -18,13 +18,16 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune test test-all test-slow test-optimized test-devices test-stand-in test-frameworks build-sanitized test-sanitized test-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune chat test test-all test-slow test-optimized test-devices test-stand-in test-frameworks build-sanitized test-sanitized test-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
 
 finetune: .venv/finetune.installed
 	$(BIN)/python examples/finetune.py $(ARGS)
+
+chat: .venv/finetune.installed
+	@$(BIN)/python examples/generate.py $(ARGS)
 
 test: .venv/dev.installed
 	$(UNOPTIMIZED) $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)

@@ -34,7 +34,7 @@ CONTENDERS = "npujax", "jax", "pytorch", "pytorch_compiled"
 _LR, _DECAY = 1e-4, 0.01
 
 
-def _settings(scale: float) -> Settings:
+def settings_of(scale: float) -> Settings:
     return {
         "model_type": "llama",
         "vocab_size": 1 + count(scale, 49151, 49151),
@@ -47,14 +47,14 @@ def _settings(scale: float) -> Settings:
     }
 
 
-def _weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
+def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
     return 0.04 * values + (len(shape) == 1)
 
 
 def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
     def param(stored: Stored) -> jax.Array:
-        return jnp.array(stored.join([_weight(name, stored.shape) for name in stored.names]), dtype)
+        return jnp.array(stored.join([weight(name, stored.shape) for name in stored.names]), dtype)
 
     config = config_of(completed(settings))
     params = jax.tree.map(param, layout_of(completed(settings)))
@@ -80,15 +80,18 @@ def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray)
     return run
 
 
-def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
+def in_transformers(settings: Settings, dtype: str) -> Any:
     config = transformers.AutoConfig.for_model(**settings, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, param in model.named_parameters():
-        param.data.copy_(torch.from_numpy(_weight(name, param.shape)))
-    device = "cuda" if on_gpu() else "cpu"
-    model.to(device)
+        param.data.copy_(torch.from_numpy(weight(name, param.shape)))
+    return model.to("cuda" if on_gpu() else "cpu")
+
+
+def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
+    model = in_transformers(settings, dtype)
     optimizer = torch.optim.AdamW(model.parameters(), _LR, weight_decay=_DECAY, fused=True)
-    tokens = torch.from_numpy(windows).long().to(device)
+    tokens = torch.from_numpy(windows).long().to(model.device)
 
     def loss() -> torch.Tensor:
         scores = model(tokens[:, :-1]).logits.float()
@@ -108,7 +111,7 @@ def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndar
 
 def build(contender: str, dtype: str, scale: float) -> Run:
     """Each call takes a step, and returns the loss before it."""
-    settings = _settings(scale)
+    settings = settings_of(scale)
     batch, length = (2, 2048) if on_gpu() else (1, 512)
     windows = np.random.default_rng(0).integers(settings["vocab_size"], size=(batch, length + 1))
     in_framework = _in_pytorch if contender.startswith("pytorch") else _in_jax

@@ -211,6 +211,18 @@ def language_model(scale: float, rounds: int) -> Rows:
     return language_model.study(scale, rounds)
 
 
+def decoding(scale: float, rounds: int) -> Rows:
+    from benchmarks import decoding_cases
+
+    return decoding_cases.study(scale, rounds)
+
+
+def generation(scale: float, rounds: int) -> Rows:
+    from benchmarks import generation  # It imports transformers, which takes seconds.
+
+    return generation.study(scale, rounds)
+
+
 def stand_in(scale: float, rounds: int) -> Rows:
     from benchmarks import stand_in  # The module has this function's name.
 
@@ -222,6 +234,8 @@ STUDIES: dict[str, Callable[[float, int], Rows]] = {
     for study in (
         transformer,
         language_model,
+        decoding,
+        generation,
         skipped_work,
         instruction_sets,
         not_donated,

@@ -8,6 +8,7 @@ from pathlib import Path
 from npujax import compat
 from npujax._core.card import Operator
 from npujax._ops import stand_in_operators
+from npujax._ops.quantization.stand_in import float8_needs_950
 
 PAGE = Path(__file__).with_name("operators.md")
 STAND_IN_PAGE = Path(__file__).with_name("torch.md")
@@ -48,6 +49,8 @@ def limits_of(operator: Operator) -> str:
     sentences = [on_one_line(operator.limits)] if operator.limits else []
     if operator.out_names:
         sentences.append("It needs `out=`.")
+    if operator.needs_950 is float8_needs_950:
+        sentences.append("Float8 warns before the 950.")
     if operator.differentiable == 0:
         sentences.append("It has no backward pass.")
     return " ".join(sentences)

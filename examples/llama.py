@@ -3,8 +3,9 @@
 The parameters are a nested dict, with `[out, in]` weights. `pretrained.py` reads and writes them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +28,31 @@ class Config:
     normalizes_router: bool = False
 
 
+class Context(NamedTuple):
+    """For tokens that follow earlier ones: their positions, and attention over all of them."""
+
+    positions: jax.Array
+    attend: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # Called once for each layer.
+
+
 def linear(layer: Params, x: jax.Array) -> jax.Array:
+    if "scale" in layer:  # `generate.py` has quantized the weight, which is then `[in, out]`.
+        weight, scale, bias = layer["weight"], layer["scale"], layer.get("bias")
+        return npujax.quantized_matmul(x, weight, None, scale, bias, dtype=x.dtype)
     return npujax.linear(x, layer["weight"], layer.get("bias"))
 
 
-def attention(config: Config, layer: Params, x: jax.Array) -> jax.Array:
+def rotation(config: Config, positions: Any) -> tuple[Any, Any]:
+    """The rotary embedding's cosines and sines. Those of NumPy's positions are constants."""
+    xp = np if isinstance(positions, np.ndarray) else jnp
+    frequencies = np.tile(config.frequencies, 2)  # Both halves of a head turn alike.
+    angles = xp.outer(positions.astype(np.float32), frequencies)[None, :, None, :]
+    return xp.cos(angles).astype(np.float32), xp.sin(angles).astype(np.float32)
+
+
+def attention(
+    config: Config, layer: Params, x: jax.Array, context: Context | None = None
+) -> jax.Array:
     batch, length, _ = x.shape
     query, key, value = (
         linear(layer[name], x).reshape(batch, length, -1, config.head_dim) for name in "qkv"
@@ -39,11 +60,12 @@ def attention(config: Config, layer: Params, x: jax.Array) -> jax.Array:
     if "q_norm" in layer:
         query = npujax.rms_norm(query, layer["q_norm"], epsilon=config.epsilon)
         key = npujax.rms_norm(key, layer["k_norm"], epsilon=config.epsilon)
-    frequencies = np.tile(config.frequencies, 2)  # Both halves of a head turn alike.
-    angles = np.outer(np.arange(length), frequencies).reshape(1, length, 1, -1)
-    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    cos, sin = rotation(config, context.positions if context else np.arange(length))
     query, key = npujax.rotary_mul(query, cos, sin), npujax.rotary_mul(key, cos, sin)
-    out = npujax.attention(query, key, value, is_causal=True)
+    if context:
+        out = context.attend(query, key, value)
+    else:
+        out = npujax.attention(query, key, value, is_causal=True)
     return linear(layer["o"], out.reshape(batch, length, -1))
 
 
@@ -64,24 +86,34 @@ def experts(config: Config, layer: Params, x: jax.Array) -> jax.Array:
     return npujax.moe_unpermute(copies, positions, probs).reshape(x.shape)
 
 
-def block(config: Config, layer: Params, x: jax.Array) -> jax.Array:
+def block(config: Config, layer: Params, x: jax.Array, context: Context | None = None) -> jax.Array:
     normed = npujax.rms_norm(x, layer["attention_norm"], epsilon=config.epsilon)
-    attended = attention(config, layer["attention"], normed)
+    attended = attention(config, layer["attention"], normed, context)
     normed, x = npujax.add_rms_norm(attended, x, layer["mlp_norm"], epsilon=config.epsilon)
     if "experts" in layer:
         return x + experts(config, layer["experts"], normed)
     return x + mlp(layer["mlp"], normed)
 
 
-def logits(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
-    """`[batch, length]` tokens to `[batch, length, vocabulary]` scores for each one's successor."""
+def hidden(
+    config: Config, params: Params, tokens: jax.Array, context: Context | None = None
+) -> jax.Array:
     x = params["embedding"][tokens]
     if config.pad_token is not None:  # As in PyTorch, its row is not trained by being looked up.
         x = jnp.where(tokens[..., None] == config.pad_token, jax.lax.stop_gradient(x), x)
     for layer in params["layers"]:
-        x = block(config, layer, x)
-    x = npujax.rms_norm(x, params["norm"], epsilon=config.epsilon)
-    return npujax.linear(x, params["head" if "head" in params else "embedding"])
+        x = block(config, layer, x, context)
+    return npujax.rms_norm(x, params["norm"], epsilon=config.epsilon)
+
+
+def head(params: Params, x: jax.Array) -> jax.Array:
+    weight = params["head" if "head" in params else "embedding"]
+    return linear(weight if isinstance(weight, dict) else {"weight": weight}, x)
+
+
+def logits(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
+    """`[batch, length]` tokens to `[batch, length, vocabulary]` scores for each one's successor."""
+    return head(params, hidden(config, params, tokens))
 
 
 def loss(config: Config, params: Params, windows: jax.Array) -> jax.Array:

@@ -65,6 +65,10 @@ class Pretrained:
         tokenizer.no_padding()
         return tokenizer
 
+    def settings_in(self, name: str) -> dict[str, Any]:
+        """Those of a JSON file that a model may lack."""
+        return self._json(name) if (self.folder / name).exists() else {}
+
     def load(self, dtype: Any) -> Params:
         self.folder = self._fetch("model*.safetensors", INDEX)
         names = {"model.safetensors"}

@@ -6,18 +6,27 @@ from npujax._core.decisions import explain
 from npujax._core.primitive import products_saveable
 from npujax._core.switch import kernels
 from npujax._ops.activation.api import fast_gelu, geglu, swiglu
+from npujax._ops.activation.clipped import clipped_swiglu
 from npujax._ops.adam.api import apply_adam, apply_adam_w, bert_apply_adam
 from npujax._ops.attention.api import attention, packed_attention
+from npujax._ops.gating.api import moe_gate
 from npujax._ops.grouped.api import grouped_matmul
 from npujax._ops.linear.api import linear
 from npujax._ops.loss.api import cross_entropy
 from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
 from npujax._ops.moe.api import moe_permute, moe_unpermute
 from npujax._ops.norm.api import add_rms_norm, rms_norm
+from npujax._ops.paged.api import paged_attention
+from npujax._ops.paged.merge import merge_attention
+from npujax._ops.pages.api import read_pages, write_pages
+from npujax._ops.positions.api import rotary_embedding
+from npujax._ops.quantization.api import quantize, quantized_matmul
 from npujax._ops.renorm.api import embedding_renorm
 from npujax._ops.rotary.api import rotary_mul
+from npujax._ops.sampling.api import top_k_top_p
 from npujax._ops.sinkhorn.api import mhc_sinkhorn
 from npujax._ops.softmax.api import scaled_masked_softmax
+from npujax._ops.sparse.api import index_top_k, sparse_attention
 
 __version__ = "0.3.0"
 
@@ -27,6 +36,7 @@ __all__ = [
     "apply_adam_w",
     "attention",
     "bert_apply_adam",
+    "clipped_swiglu",
     "compat",
     "cross_entropy",
     "embedding_renorm",
@@ -34,22 +44,33 @@ __all__ = [
     "fast_gelu",
     "geglu",
     "grouped_matmul",
+    "index_top_k",
     "kernels",
     "linear",
+    "merge_attention",
     "mhc_head",
     "mhc_post",
     "mhc_pre",
     "mhc_sinkhorn",
+    "moe_gate",
     "moe_permute",
     "moe_unpermute",
     "optim",
     "packed_attention",
+    "paged_attention",
     "products_saveable",
+    "quantize",
+    "quantized_matmul",
+    "read_pages",
     "reference",
     "rms_norm",
+    "rotary_embedding",
     "rotary_mul",
     "scaled_masked_softmax",
+    "sparse_attention",
     "swiglu",
+    "top_k_top_p",
+    "write_pages",
 ]
 
 _native.register_with_xla()

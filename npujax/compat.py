@@ -1,13 +1,15 @@
 """The operators under `torch_npu`'s names and argument orders, with `out=`.
 
-`out` is `(var, m, v)`. A `jax.Ref` or NumPy array in it is written in place and returned. A
-`jax.Array` is left as it is, and its result is returned. A refused call writes nothing. Any other
-array or number may be a `jax.Ref` too, and is only read. A flag of the Adam and mHC operators may
-be None, which is false. Arrays that are committed to different devices are a `RuntimeError`.
+The Adam operators write `out`, which is `(var, m, v)`, and some others write an argument, such as a
+cache. A `jax.Ref` or NumPy array there is written in place and returned. A `jax.Array` is left as
+it is, and its result is returned. A refused call writes nothing. Any other array or number may be a
+`jax.Ref` too, and is only read. A flag of the Adam and mHC operators may be None, which is false.
+Arrays that are committed to different devices are a `RuntimeError`.
 """
 
 from npujax._ops.activation.ascend import (
     fast_gelu,
+    npu_clipped_swiglu,
     npu_fast_gelu,
     npu_geglu,
     npu_gelu,
@@ -23,6 +25,7 @@ from npujax._ops.attention.ascend import (
     npu_fusion_attention_grad_v2,
     npu_fusion_attention_v2,
 )
+from npujax._ops.gating.ascend import npu_moe_gating_top_k, npu_moe_gating_top_k_softmax
 from npujax._ops.grouped.ascend import npu_grouped_matmul
 from npujax._ops.linear.ascend import npu_linear, npu_linear_backward
 from npujax._ops.loss.ascend import npu_cross_entropy_loss
@@ -33,30 +36,97 @@ from npujax._ops.mhc.ascend import (
     npu_mhc_pre_backward,
 )
 from npujax._ops.moe.ascend import npu_moe_token_permute, npu_moe_token_unpermute
+from npujax._ops.moe.routing import npu_moe_init_routing_v2
 from npujax._ops.norm.ascend import npu_add_rms_norm, npu_rms_norm, npu_rms_norm_backward
+from npujax._ops.paged.ascend import (
+    npu_fused_infer_attention_score,
+    npu_fused_infer_attention_score_v2,
+    npu_incre_flash_attention,
+    npu_prompt_flash_attention,
+)
+from npujax._ops.paged.atb import (
+    _npu_flash_attention,
+    _npu_flash_attention_unpad,
+    _npu_paged_attention,
+    npu_attention_update,
+)
+from npujax._ops.pages.ascend import (
+    _npu_reshape_and_cache,
+    npu_gather_pa_kv_cache,
+    npu_scatter_nd_update,
+    npu_scatter_nd_update_,
+    npu_scatter_pa_kv_cache,
+)
+from npujax._ops.positions.ascend import (
+    npu_apply_rotary_pos_emb,
+    npu_interleave_rope,
+    npu_kv_rmsnorm_rope_cache,
+    npu_mrope,
+)
+from npujax._ops.quantization.ascend import (
+    npu_dynamic_block_quant,
+    npu_dynamic_mx_quant,
+    npu_dynamic_mx_quant_with_dual_axis,
+    npu_dynamic_quant,
+    npu_grouped_dynamic_mx_quant,
+    npu_quantize,
+)
+from npujax._ops.quantization.ascend_products import (
+    npu_quant_matmul,
+    npu_trans_quant_param,
+    npu_weight_quant_batchmatmul,
+)
+from npujax._ops.rearranging.ascend import (
+    npu_confusion_transpose,
+    npu_sign_bits_pack,
+    npu_sign_bits_unpack,
+    npu_transpose_batchmatmul,
+)
 from npujax._ops.renorm.ascend import embedding_renorm_
 from npujax._ops.rotary.ascend import npu_rotary_mul
+from npujax._ops.sampling.ascend import npu_top_k_top_p
 from npujax._ops.sinkhorn.ascend import npu_mhc_sinkhorn
 from npujax._ops.softmax.ascend import npu_scaled_masked_softmax
+from npujax._ops.sparse.ascend import npu_lightning_indexer, npu_sparse_flash_attention
 
 __all__ = [
     "_npu_dropout_gen_mask",
+    "_npu_flash_attention",
+    "_npu_flash_attention_unpad",
+    "_npu_paged_attention",
+    "_npu_reshape_and_cache",
     "embedding_renorm_",
     "fast_gelu",
     "npu_add_rms_norm",
     "npu_apply_adam",
     "npu_apply_adam_w",
+    "npu_apply_rotary_pos_emb",
+    "npu_attention_update",
     "npu_bert_apply_adam",
+    "npu_clipped_swiglu",
+    "npu_confusion_transpose",
     "npu_cross_entropy_loss",
+    "npu_dynamic_block_quant",
+    "npu_dynamic_mx_quant",
+    "npu_dynamic_mx_quant_with_dual_axis",
+    "npu_dynamic_quant",
     "npu_fast_gelu",
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
     "npu_fusion_attention",
     "npu_fusion_attention_grad",
     "npu_fusion_attention_grad_v2",
     "npu_fusion_attention_v2",
+    "npu_gather_pa_kv_cache",
     "npu_geglu",
     "npu_gelu",
     "npu_gelu_backward",
+    "npu_grouped_dynamic_mx_quant",
     "npu_grouped_matmul",
+    "npu_incre_flash_attention",
+    "npu_interleave_rope",
+    "npu_kv_rmsnorm_rope_cache",
+    "npu_lightning_indexer",
     "npu_linear",
     "npu_linear_backward",
     "npu_mhc_post",
@@ -64,12 +134,29 @@ __all__ = [
     "npu_mhc_pre",
     "npu_mhc_pre_backward",
     "npu_mhc_sinkhorn",
+    "npu_moe_gating_top_k",
+    "npu_moe_gating_top_k_softmax",
+    "npu_moe_init_routing_v2",
     "npu_moe_token_permute",
     "npu_moe_token_unpermute",
+    "npu_mrope",
+    "npu_prompt_flash_attention",
+    "npu_quant_matmul",
+    "npu_quantize",
     "npu_rms_norm",
     "npu_rms_norm_backward",
     "npu_rotary_mul",
     "npu_scaled_masked_softmax",
+    "npu_scatter_nd_update",
+    "npu_scatter_nd_update_",
+    "npu_scatter_pa_kv_cache",
+    "npu_sign_bits_pack",
+    "npu_sign_bits_unpack",
+    "npu_sparse_flash_attention",
     "npu_swiglu",
     "npu_swiglu_backward",
+    "npu_top_k_top_p",
+    "npu_trans_quant_param",
+    "npu_transpose_batchmatmul",
+    "npu_weight_quant_batchmatmul",
 ]

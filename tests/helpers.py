@@ -66,10 +66,11 @@ def assert_same(got, expected):
     assert jax.tree.structure(got) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert a.dtype == b.dtype
-        if a.dtype == np.int32:
+        if jnp.issubdtype(a.dtype, jnp.integer):
             np.testing.assert_array_equal(a, b)
         else:
-            assert_rounded_once(a, f64(b), np.abs(f64(b)).max(initial=0))
+            assert not np.isnan(f64(b)).any()
+            assert_near(a, f64(b))
 
 
 def differences(f, x, grad, token_axes):

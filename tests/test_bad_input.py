@@ -15,7 +15,7 @@ import npujax
 from npujax import compat, nnx, optim, reference
 from tests.helpers import bits, f64, normal, quick_and_slow
 from tests.nnx.cases import LAYERS
-from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS
+from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS, WORKED
 from tests.optim.cases import TRANSFORMS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -103,7 +103,8 @@ def assert_close(expected, got):
 
 
 def test_every_public_callable_has_a_case():
-    assert set(CASES) == set(PUBLIC)
+    """`test_worked.py` spoils the arguments of those that have worked values."""
+    assert {*CASES, *(row.name for row in WORKED)} == set(PUBLIC)
 
 
 @pytest.mark.parametrize("name", quick_and_slow(CASES, *OPERATORS, *TRANSFORMS, *LAYERS))

@@ -84,6 +84,13 @@ def test_the_language_models_take_the_same_steps(standard_promotion):
         check_agreement(runs, 1e-4)
 
 
+def test_decoding_and_generation_check_their_contenders_and_time_them(standard_promotion):
+    from benchmarks import generation
+
+    rows = STUDIES["decoding"](0.005, 1) + generation.rows_of("bfloat16", 1, 0.005, 1)
+    assert len(rows) == 11 and all(len(row["seconds"]) >= 2 and row["ratio"] > 0 for row in rows)
+
+
 def test_an_unknown_case_is_refused():
     done = run_python("-m", "benchmarks", "softmax")
     assert done.returncode == 2 and "no case matches 'softmax'" in done.stderr

@@ -11,7 +11,18 @@
 namespace npujax {
 
 // `native.py` repeats this order, and the fields of `Array` and `Number`.
-enum class Dtype : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kBool, kInt8, kUInt8 };
+enum class Dtype : uint8_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kInt32,
+  kInt64,
+  kBool,
+  kInt8,
+  kUInt8,
+  kFloat8E4M3,
+  kFloat8E5M2
+};
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};

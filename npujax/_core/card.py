@@ -20,10 +20,14 @@ class Operator:
         function: Its function in `compat`. PyTorch's schema takes the name, the arguments, their
             types and their defaults from that signature.
         results: Each result's type in the schema, and a name: "Tensor y, Tensor? rstd". An operator
-            that writes in place returns what it wrote, and leaves this empty.
+            that writes in place first returns what it wrote, which this leaves out.
         types: The schema's type for each argument whose annotation does not give Ascend's.
         overloads: For each further overload's name, the `types` that differ in it.
         out_names: The names of the tensors in `out`, if it has that argument.
+        has_out_overload: Whether `.out(..., workspace=None, out=[...])` copies its results there.
+        returns_none: Whether it returns nothing, though its function returns what it wrote.
+        namespace: The one of `torch.ops` that has it.
+        on_cpu: The names of the tensors that a card takes on the CPU.
         is_pytorchs: Whether PyTorch itself defines it, and so has its schema and its autograd.
         differentiable: How many results, from the first, carry a gradient. None means all.
         saved_results: The names of the results that `gradients` takes.
@@ -36,11 +40,14 @@ class Operator:
         draws: Whether the device must supply `seed` and `offset`.
         padding: How the call may be padded, or None if it may not. It reads shapes alone, and they
             have not been checked.
-        computes: Runs in place of `function`, if `padding` adds an argument that the latter lacks.
+        from_formats: Given each tensor's format by name, further arguments for `computes`.
+        computes: Runs in place of `function`, if `padding` or `from_formats` adds an argument that
+            the latter lacks. If the operator both writes and has `results`, it gives just those.
         check: Given NumPy arrays, raises what the operator would. It runs before a call is padded,
             and is for an operator that padding could make room in.
         warnings: The messages of what a card refuses, and the stand-in runs.
-        backward_warnings: The same for a backward pass through the operator.
+        needs_950: What this call uses that only an Ascend 950 has. Other chips warn of it.
+        backward_warnings: `warnings` for a backward pass through the operator.
         differences: The messages of what a card runs, with another result.
     """
 
@@ -50,6 +57,10 @@ class Operator:
     types: Mapping[str, str] = field(default_factory=dict)
     overloads: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     out_names: tuple[str, ...] = ()
+    has_out_overload: bool = False
+    returns_none: bool = False
+    namespace: str = "npu"
+    on_cpu: tuple[str, ...] = ()
     is_pytorchs: bool = False
     differentiable: int | None = None
     saved_results: tuple[str, ...] = ()
@@ -58,9 +69,11 @@ class Operator:
     unsaved: Callable[..., list[str]] | None = None
     draws: Callable[..., bool] | None = None
     padding: Callable[..., Padding | None] | None = None
+    from_formats: Callable[..., dict[str, Any]] | None = None
     computes: Callable[..., Any] | None = None
     check: Callable[..., None] | None = None
     warnings: Callable[..., Iterator[str]] | None = None
+    needs_950: Callable[..., Iterator[str]] | None = None
     backward_warnings: Callable[..., Iterator[str]] | None = None
     differences: Callable[..., Iterator[str]] | None = None
 
@@ -95,6 +108,13 @@ def dtypes(*allowed: str, **tensors: Any) -> None:
 
 def floats(**tensors: Any) -> None:
     dtypes("float16", "bfloat16", "float32", **tensors)
+
+
+def halves(**tensors: Any) -> None:
+    """All are float16, or all are bfloat16."""
+    given = [tensor for tensor in tensors.values() if tensor is not None]
+    dtypes("float16", "bfloat16", **tensors)
+    dtypes(*map(dtype_name, given[:1]), **tensors)
 
 
 def float64_warnings(operator: str, *tensors: Any) -> Iterator[str]:

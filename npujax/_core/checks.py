@@ -61,15 +61,34 @@ def _refuse_ref(name: str, value: object) -> None:
         raise TypeError(f"{name} must be an array, got a jax.Ref; read it with {name}[...]")
 
 
+def _require_array(name: str, value: Any) -> None:
+    if not _is_array(value):
+        _refuse_ref(name, value)
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
+    if type(value) is np.ma.MaskedArray:
+        raise TypeError(f"{name} must not be a masked array; use {name}.filled()")
+
+
+def arrays(**given: Any) -> None:
+    """Of any dtype of numbers or booleans that JAX has."""
+    for name, value in given.items():
+        _require_array(name, value)
+        is_numeric = jax.dtypes.issubdtype(value.dtype, np.number) or value.dtype == bool
+        if not (is_numeric and value.dtype.isnative and value.dtype != np.longdouble):
+            raise TypeError(f"{name} must hold numbers of a dtype that JAX has, got {value.dtype}")
+
+
+def among(name: str, value: Any, *dtypes: str) -> None:
+    _require_array(name, value)
+    if value.dtype.name not in dtypes or not value.dtype.isnative:
+        raise TypeError(f"{name} must have dtype {' or '.join(dtypes)}, got {value.dtype}")
+
+
 def floats(**arrays: Any) -> None:
     for name, value in arrays.items():
-        if not _is_array(value):
-            _refuse_ref(name, value)
-            raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
+        _require_array(name, value)
         if value.dtype not in FLOATS:
             raise TypeError(f"{name} must have dtype {FLOAT_NAMES}, got {value.dtype}")
-        if type(value) is np.ma.MaskedArray:
-            raise TypeError(f"{name} must not be a masked array; use {name}.filled()")
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:
@@ -184,6 +203,23 @@ def whole(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1) -
 
 def count(name: str, value: Any, most: int = 2**31 - 1) -> int:
     return whole(name, value, 1, most)
+
+
+def whole_numbers(name: str, value: Any) -> tuple[int, ...]:
+    """A static list of them."""
+    is_an_array = _is_array(value) and value.ndim == 1
+    if not (is_an_array or isinstance(value, list | tuple)):
+        raise TypeError(f"{name} must be a list of whole numbers, got {_describe(value)}")
+    return tuple(whole(name, item) for item in value)
+
+
+def only(name: str, value: Any, *implemented: int) -> int:
+    """One of Ascend's modes, of which npujax has only some."""
+    mode = whole(name, value)
+    if mode not in implemented:
+        modes = " and ".join(map(str, implemented))
+        raise NotImplementedError(f"{name}={mode} is not implemented, only {modes}")
+    return mode
 
 
 def choice(name: str, value: Any, *allowed: str) -> str:

@@ -1,5 +1,10 @@
 """The numbers by which Ascend's operators take a dtype, where a schema says `int`."""
 
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
 NAMES = {
     # PyTorch's own. A `torch.dtype` arrives as its number.
     0: "uint8",
@@ -20,3 +25,32 @@ NAMES = {
     28: "uint32",
     29: "uint64",
 }
+_QUANTIZED = {12: "int8", 13: "uint8", 14: "int32"}  # PyTorch's qint8, quint8 and qint32.
+_FLOAT8 = {44: "float8_e8m0fnu", 291: "float8_e5m2", 292: "float8_e4m3fn", 293: "float8_e8m0fnu"}
+_LACKING = {
+    16: "quint4x2",
+    45: "float4",
+    285: "int4",
+    290: "hifloat8",
+    296: "float4",
+    297: "float4",
+}
+
+
+def name_of(value: Any) -> str:
+    """From a number or any of JAX's spellings of a dtype. It is empty for anything else."""
+    if type(value) is int or isinstance(value, np.integer):
+        return (NAMES | _QUANTIZED | _FLOAT8 | _LACKING).get(int(value), "")
+    try:
+        return jnp.dtype(value).name if isinstance(value, str | type | np.dtype) else ""
+    except TypeError:
+        return ""
+
+
+def checked(name: str, value: Any, *allowed: str) -> np.dtype:
+    found = name_of(value)
+    if found.startswith(tuple(_LACKING.values())):
+        raise NotImplementedError(f"a {name} of {found} is not implemented, got {value!r}")
+    if found not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(allowed)}, got {found or repr(value)}")
+    return jnp.dtype(found)

@@ -35,6 +35,8 @@ Dtype DtypeOf(ffi::DataType type) {
   if (type == ffi::PRED) return Dtype::kBool;
   if (type == ffi::S8) return Dtype::kInt8;
   if (type == ffi::U8) return Dtype::kUInt8;
+  if (type == ffi::F8E4M3FN) return Dtype::kFloat8E4M3;
+  if (type == ffi::F8E5M2) return Dtype::kFloat8E5M2;
   throw std::invalid_argument("an array has an unsupported dtype");
 }
 
@@ -92,8 +94,8 @@ void StartThread(std::function<void()> task) {
 Kernel::Kernel(std::string_view name, void (*run)(const Call&)) noexcept { Kernels()[name] = run; }
 
 void RefuseDtype(const char* name, Dtype dtype) {
-  constexpr std::array kNames{"float32", "bfloat16", "float16", "int32",
-                              "int64",   "bool",     "int8",    "uint8"};
+  constexpr std::array kNames{"float32", "bfloat16", "float16", "int32",         "int64",
+                              "bool",    "int8",     "uint8",   "float8_e4m3fn", "float8_e5m2"};
   throw std::invalid_argument(std::string(name) + " must not have dtype " +
                               kNames.at(static_cast<size_t>(dtype)));
 }

@@ -27,6 +27,8 @@ DTYPES = tuple(
         bool,
         np.int8,
         np.uint8,
+        jnp.float8_e4m3fn,
+        jnp.float8_e5m2,
     )
 )
 _MESSAGE_BYTES = 256

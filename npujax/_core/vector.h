@@ -40,6 +40,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 using LaneNumbers = std::make_integer_sequence<int, kLanes>;
 
@@ -189,6 +190,32 @@ INLINE Vec Load(const Float16* from, int64_t count) {
   return FromFloat16(ReadLanes<Halves>(from, count));
 }
 
+INLINE Vec Load(const int8_t* from, int64_t count) {
+  Bytes bytes{};
+  std::memcpy(&bytes, from, count);
+#if defined(__AVX512F__)
+  const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)bytes);
+#elif defined(__AVX2__)
+  const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
+#else
+  const Ints wide = __builtin_convertvector(bytes, Ints);
+#endif
+  return __builtin_convertvector(wide, Vec);
+}
+
+// The lowest byte of each lane.
+INLINE void StoreLowBytes(int8_t* to, int64_t count, Ints a) {
+#if defined(__AVX512F__)
+  const Bytes bytes = (Bytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)a);
+#elif defined(__AVX2__)
+  const __m128i halves = (__m128i)Truncate((Bits)a & 0xff);
+  const Bytes bytes = (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
+#else
+  const Bytes bytes = __builtin_convertvector(a, Bytes);
+#endif
+  std::memcpy(to, &bytes, count);
+}
+
 // Each returns `a` as it was stored, after the rounding.
 INLINE Vec Store(float* to, int64_t count, Vec a) {
   WriteLanes(to, count, a);
@@ -246,9 +273,12 @@ struct Pairs {
   Vec even, odd;
 };
 
-INLINE Pairs LoadPairs(const Array& array, int64_t i) {
-  const Bits both = (Bits)ReadLanes<Vec>(static_cast<BFloat16*>(array.data) + i, kLanes);
+INLINE Pairs LoadPairs(const BFloat16* from) {
+  const Bits both = (Bits)ReadLanes<Vec>(from, kLanes);
   return {(Vec)(both << 16), (Vec)(both & 0xffff0000)};
+}
+INLINE Pairs LoadPairs(const Array& array, int64_t i) {
+  return LoadPairs(static_cast<BFloat16*>(array.data) + i);
 }
 INLINE void StorePairs(const Array& array, int64_t i, Pairs a) {
   const Bits both = (RoundHighHalf(a.even) >> 16) | (RoundHighHalf(a.odd) & 0xffff0000);
@@ -260,6 +290,15 @@ template <class F>
 __attribute__((flatten)) inline void ForVectors(int64_t begin, int64_t end, F f) {
   for (; begin + kLanes <= end; begin += kLanes) f(begin, kLanes);
   if (begin < end) f(begin, end - begin);
+}
+
+// Calls `f` with the smaller of `count` and `kMost`, as a constant that can size a tile.
+template <int64_t kMost, class F>
+INLINE void WithCount(int64_t count, F f) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return WithCount<kMost - 1>(count, f);
+  }
+  f(std::integral_constant<int64_t, kMost>());
 }
 
 // The sum of the lanes, by halves.

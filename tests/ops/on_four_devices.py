@@ -47,8 +47,13 @@ def make_mesh(mode):
 def both_ways(f, *arrays):
     """Any arrays of integers come last."""
     count = sum(bool(floats_of(array)) for array in arrays)
-    y, pull = jax.vjp(lambda *floats: f(*floats, *arrays[count:]), *arrays[:count])
-    return y, pull(y)
+
+    def floats_and_all(*floats):
+        results = f(*floats, *arrays[count:])
+        return floats_of(results), results
+
+    y, pull, results = jax.vjp(floats_and_all, *arrays[:count], has_aux=True)
+    return results, pull(y)
 
 
 def check(mode, f, arrays, specs, out_specs, local=None, run=both_ways):
@@ -65,6 +70,9 @@ def check(mode, f, arrays, specs, out_specs, local=None, run=both_ways):
         results = compiled(*placed)
     for got, exact in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
         assert got.dtype == exact.dtype
+        if not floats_of(got):
+            np.testing.assert_array_equal(got, exact)
+            continue
         # Sums are taken in another order. In 16 bits that may move a rounding, and what follows it.
         units = 2 if got.dtype == jnp.bfloat16 else 32
         allowed = units * float(jnp.finfo(got.dtype).eps)
@@ -116,7 +124,7 @@ def test_a_shard_map_over_one_of_two_axes_is_a_vmap(mode, name):
     first, second = (op.arrays(seed, tokens=4) for seed in (0, 1))
     integers = {key: op.arguments(first)[key] for key in op.per_token}
     # Each of the two blocks has tokens of its own, and both share the parameters.
-    is_split = [axes.startswith("t") for axes in op.shapes.values()] + [True] * len(integers)
+    is_split = ["t" in axes for axes in op.shapes.values()] + [True] * len(integers)
     pairs = zip([*first, *integers.values()], [*second, *integers.values()], strict=True)
     arrays = [
         np.stack(pair) if split else pair[0] for pair, split in zip(pairs, is_split, strict=True)
@@ -168,6 +176,24 @@ def test_attention_with_batch_and_heads_split_gathers_nothing(mode, packed):
     arrays = [normal(seed, (*lead, 530, heads, 8)) for seed, heads in enumerate((4, 2, 2))]
     program = check(mode, f, [*arrays, normal(3, 4)], [spec] * 3 + [P("b")], (spec, spec))
     assert not MOVES_DATA.search(program)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_of_decoding_with_the_heads_split_gathers_nothing(mode):
+    def step(query, rows, pages):
+        pages = npujax.write_pages(pages, rows, [5, 2])
+        out = npujax.paged_attention(query, pages, pages, [[2, 0], [1, 0]], [3, 1])
+        return out, npujax.read_pages(pages, [[2]], [2], size=2), pages
+
+    arrays = [normal(0, (2, 8, 4)), normal(1, (2, 4, 4)), normal(2, (3, 2, 4, 4))]
+    specs = P(None, ALL), P(None, ALL), P(None, None, ALL)
+    assert not MOVES_DATA.search(check(mode, step, arrays, [*specs], specs))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_merging_attention_with_the_tokens_split_gathers_nothing(mode):
+    arrays, specs = OPERATORS["merge_attention"].arrays(tokens=8), [P(None, ALL)] * 2
+    assert not MOVES_DATA.search(check(mode, npujax.merge_attention, arrays, specs, P(ALL)))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

@@ -1,12 +1,16 @@
-"""Every family's cases: `OPERATORS` for `npujax`, and `ASCEND` for `npujax.compat`."""
+"""Every family's cases: `OPERATORS` for `npujax`, and `ASCEND` and `WORKED` for `npujax.compat`."""
 
 import importlib
 from pathlib import Path
 
-FAMILIES = [
-    importlib.import_module(f"tests.ops.{path.parent.name}.cases")
-    for path in sorted(Path(__file__).parent.glob("*/cases.py"))
-]
+
+def _in_each_family(name):
+    paths = sorted(Path(__file__).parent.glob(f"*/{name}.py"))
+    return [importlib.import_module(f"tests.ops.{path.parent.name}.{name}") for path in paths]
+
+
+FAMILIES = _in_each_family("cases")
 OPERATORS = {case.f.__name__: case for family in FAMILIES for case in family.OPERATORS}
 ASCEND = {case.f.__name__: case for family in FAMILIES for case in family.ASCEND}
+WORKED = [row for family in _in_each_family("worked") for row in family.WORKED]
 NOT_OPERATORS = {"compat", "explain", "kernels", "optim", "products_saveable", "reference"}

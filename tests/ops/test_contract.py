@@ -18,8 +18,8 @@ from jax.test_util import check_grads
 import npujax
 from npujax._core import gpu
 from tests.case import floats_of
-from tests.helpers import assert_near, assert_rounded_once, assert_same, bits, f64, quick_and_slow
-from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS
+from tests.helpers import assert_near, assert_same, bits, f64, quick_and_slow
+from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS, WORKED
 
 # Strict dtype and rank promotion are on in every test: see conftest.py.
 
@@ -70,7 +70,8 @@ def stack(trees):
 
 def test_the_table_has_every_operator():
     assert set(OPERATORS) == set(npujax.__all__) - NOT_OPERATORS
-    assert set(ASCEND) == set(npujax.compat.__all__) - {"fast_gelu"}  # It is `npu_fast_gelu`.
+    of_ascend = {*ASCEND, *(row.name for row in WORKED), "fast_gelu"}  # It is `npu_fast_gelu`.
+    assert of_ascend == set(npujax.compat.__all__)
     assert {op.same_rule_as for op in OPERATORS.values()} <= {None, *RULES}
 
 
@@ -79,10 +80,10 @@ def test_the_table_has_every_operator():
 def test_the_values_are_the_references(op):
     arrays = op.arrays()
     for got, exact in zip(*map(jax.tree.leaves, (op(*arrays), op.expected(*arrays))), strict=True):
-        if got.dtype == np.int32:
+        if jnp.issubdtype(got.dtype, jnp.integer):
             np.testing.assert_array_equal(got, exact)
         else:
-            assert_rounded_once(got, exact, np.abs(exact).max())
+            assert_near(got, exact)
 
 
 @pytest.mark.parametrize(

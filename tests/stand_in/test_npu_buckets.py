@@ -43,7 +43,9 @@ def assert_equal_but_for_the_order_of_sums(got, expected):
             assert a == b
             continue
         assert a.is_contiguous() and a.untyped_storage().nbytes() == a.nbytes
-        scale = b.abs().max().item() if b.numel() and b.is_floating_point() else 0
+        scale = (
+            b.nan_to_num(0, 0, 0).abs().max().item() if b.numel() and b.is_floating_point() else 0
+        )
         unit = 1e-3 if b.dtype == torch.half else 2e-6
         torch.testing.assert_close(a, b, rtol=0, atol=unit * scale)
 

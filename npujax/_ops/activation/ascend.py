@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import checks
+from npujax._core.checks import Number
 from npujax._core.out import Tensor, ascend_operator, read
 from npujax._ops.activation import api, formula
+from npujax._ops.activation.clipped import clipped_swiglu
 from npujax._ops.activation.formula import Unit
 from npujax._ops.activation.passes import result_shape
 
@@ -216,3 +218,42 @@ def _gradient(grad: Any, x: Any, unit: Unit) -> jax.Array:
     checks.shape("grad_output", grad, result_shape(x, unit), why, self=x)
     checks.same_dtype("grad_output", grad, "self", x)
     return api.gradient(grad, x, unit)
+
+
+@ascend_operator
+def npu_clipped_swiglu(
+    x: Tensor,
+    *,
+    group_index: None = None,
+    dim: int = -1,
+    alpha: Number = 1.702,
+    limit: Number = 7.0,
+    bias: Number = 1.0,
+    interleaved: bool = True,
+) -> jax.Array:
+    """The activation of GPT-OSS, by **default** on the even and the odd elements.
+
+    In JAX: `npujax.clipped_swiglu`. The other arguments are those of `npujax.clipped_swiglu`.
+
+    Args:
+        dim: The axis to halve.
+
+    Returns:
+        An array like `x`, with that axis halved.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: `group_index`, and `interleaved` on any axis but the last.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{npu_clipped_swiglu(jnp.array([9.0, -9.0]))[0]:.3f}")
+        -42.000
+    """
+    checks.out_of_scope(group_index=group_index)
+    (x,) = read(x)
+    axis = api.halved_axis("dim", dim, "x", x)
+    if checks.flag("interleaved", interleaved) and axis != x.ndim - 1:
+        raise NotImplementedError(f"interleaved with dim={dim} is not implemented, only the last")
+    return clipped_swiglu(x, axis, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved)

@@ -51,3 +51,24 @@ def fast_gelu(x: ArrayLike) -> np.ndarray:
         [0.8458]
     """
     return f64(x) * _sigmoid(1.702 * f64(x))
+
+
+def clipped_swiglu(
+    x: ArrayLike,
+    axis: int = -1,
+    *,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = False,
+) -> np.ndarray:
+    """`npujax.clipped_swiglu` in float64 NumPy.
+
+    Examples:
+        >>> print(clipped_swiglu([9, -9]).round(5))
+        [-41.99972]
+    """
+    x = np.moveaxis(f64(x), axis, 0)
+    a, b = (x[::2], x[1::2]) if interleaved else np.split(x, 2)
+    a = np.minimum(a, limit)
+    return np.moveaxis(a * _sigmoid(alpha * a) * (np.clip(b, -limit, limit) + bias), 0, axis)

@@ -34,6 +34,15 @@ def _halving_padding(self: Any, dim: int, **_: Any) -> Padding | None:
     return Padding(arguments, results, changes={"dim": layout.index(None)})
 
 
+def _clipped_limits(x: Any, **_: Any) -> None:
+    """The input is float16, bfloat16 or float32."""
+    card.floats(x=x)
+
+
+def _clipped_padding(x: Any, dim: int, **_: Any) -> Padding | None:
+    return by_token(x.shape[:-1], arguments=["x"], results=["y"]) if dim == -1 else None
+
+
 _elementwise = partial(card.Operator, limits=_limits, padding=_elementwise_padding)
 _halving = partial(card.Operator, limits=_swiglu_limits, padding=_halving_padding)
 OPERATORS = [
@@ -44,4 +53,11 @@ OPERATORS = [
     _elementwise(ascend.npu_gelu_backward, "Tensor dx"),
     _elementwise(ascend.npu_fast_gelu, "Tensor y"),
     _elementwise(ascend.fast_gelu, "Tensor y"),
+    card.Operator(
+        ascend.npu_clipped_swiglu,
+        "Tensor y",
+        differentiable=0,
+        limits=_clipped_limits,
+        padding=_clipped_padding,
+    ),
 ]

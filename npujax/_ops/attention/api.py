@@ -89,11 +89,11 @@ def attention(
         checks.broadcasts("mask", mask, _with_batch(query, key), "[B, N, Sq, Sk]")
     inputs = checked_inputs(query, key, value, bias, sink, scale)
     stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
-    band = _band(is_causal, local_window_size, align)
+    band = checked_band(is_causal, local_window_size, align)
     pattern = Pattern(band_array(band), mask, stream=stream)
     known = known_of(dense_window(band, query.shape[-3], key.shape[-3]), inputs.scale)
     with_lse = checks.flag("return_residual", return_residual)
-    return _jitted_attention(inputs, pattern, known, with_lse)
+    return jitted_attention(inputs, pattern, known, with_lse)
 
 
 @takes_wrapped_arrays
@@ -153,13 +153,13 @@ def packed_attention(
         check_corner("mask", mask, of_queries, of_keys)
     inputs = checked_inputs(query, key, value, None, sink, scale)
     stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
-    band = _band(is_causal, local_window_size, align)
+    band = checked_band(is_causal, local_window_size, align)
     pattern = Pattern(band_array(band), mask, of_queries, of_keys, stream)
     # With the same lengths, every sequence's diagonal lies on that of the whole array.
     are_alike = key_lengths is None and query.shape[0] == key.shape[0]
     window = Window(band.left, band.right) if are_alike else Window()
     with_lse = checks.flag("return_residual", return_residual)
-    return _jitted_attention(inputs, pattern, known_of(window, inputs.scale), with_lse)
+    return jitted_attention(inputs, pattern, known_of(window, inputs.scale), with_lse)
 
 
 def check_heads(query: Any, key: Any, value: Any, *axes: str) -> None:
@@ -210,7 +210,7 @@ def _with_batch(query: Array, key: Array) -> tuple[int, ...]:
     return (1, *logits_shape(query, key))[-4:]
 
 
-def _band(is_causal: Any, window: Any, align: Any) -> Band:
+def checked_band(is_causal: Any, window: Any, align: Any) -> Band:
     sides = window if isinstance(window, list | tuple) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"local_window_size must be one number or (left, right), got {window!r}")
@@ -237,7 +237,7 @@ def _stream(rate: Any, key: Any, dtype: np.dtype) -> dropout.Stream | None:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _jitted_attention(inputs: Inputs, pattern: Pattern, known: Known, with_lse: bool) -> Any:
+def jitted_attention(inputs: Inputs, pattern: Pattern, known: Known, with_lse: bool) -> Any:
     query, key, value = inputs.query, inputs.key, inputs.value
     if query.ndim == 3:
         batched = inputs._replace(query=query[None], key=key[None], value=value[None])

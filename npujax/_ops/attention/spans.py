@@ -54,7 +54,7 @@ def key_spans(pattern: Pattern, query: jax.Array, key: jax.Array) -> KeySpans:
     row = jnp.arange(queries, dtype=jnp.int32)
     counts = (queries, keys) if pattern.counts is None else pattern.counts
     query_count, key_count = (jnp.full_like(row, count) for count in counts)
-    begin, end = _span(pattern.band, row, query_count, key_count)
+    begin, end = key_span(pattern.band, row, query_count, key_count)
     if pattern.counts is not None:
         end = jnp.where(row < query_count, end, begin)
     mask = None if pattern.mask is None else with_four_axes(pattern.mask)
@@ -67,8 +67,8 @@ def with_four_axes(array: jax.Array) -> jax.Array:
     return jnp.expand_dims(array, range(4 - array.ndim))
 
 
-def _span(
-    band: jax.Array, row: jax.Array, query_count: jax.Array, key_count: jax.Array
+def key_span(
+    band: jax.Array, row: Any, query_count: Any, key_count: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     left, right, bottom_right = band
     diagonal = row + bottom_right * (key_count - query_count)
@@ -83,7 +83,7 @@ def _packed(pattern: Pattern, queries: Any, keys: Any, heads: int) -> KeySpans:
     sequence = jnp.minimum(of_queries.of(token), len(pattern.query_lengths))
     row, first_key = token - of_queries.starts[sequence], of_keys.starts[sequence]
     key_count = of_keys.lengths[sequence]
-    begin, end = _span(pattern.band, row, of_queries.lengths[sequence], key_count)
+    begin, end = key_span(pattern.band, row, of_queries.lengths[sequence], key_count)
 
     mask = mask_shift = None
     if pattern.mask is not None:  # Traced lengths may pass its edges, and see nothing there.

@@ -43,8 +43,14 @@ def _limits(
     card.require(width <= 768, "D must be at most 768", width)
     card.require(value_width <= width, f"Dv must be at most D, {width}", value_width)
     card.require(head_num <= 256, "head_num must be at most 256", head_num)
-    if sparse_mode in (2, 3, 4) and getattr(atten_mask, "shape", None) == fusion.COMPRESSED_MASK:
-        is_triangle = np.array_equal(atten_mask.bool().numpy(), _triangle())
+    if sparse_mode in (2, 3, 4) and atten_mask is not None:
+        require_triangle(atten_mask)
+
+
+def require_triangle(mask: Any) -> None:
+    """One of another shape is left for the operator to refuse."""
+    if mask.squeeze().shape == fusion.COMPRESSED_MASK:
+        is_triangle = np.array_equal(mask.squeeze().bool().numpy(), _triangle())
         rule = "a compressed atten_mask must be true above the diagonal, and only there"
         card.require(is_triangle, rule, "another")
 

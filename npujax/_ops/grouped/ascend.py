@@ -11,7 +11,7 @@ import numpy as np
 
 from npujax._core import checks
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._ops.grouped import api
+from npujax._ops.grouped import api, quantized
 
 
 @ascend_operator
@@ -20,11 +20,11 @@ def npu_grouped_matmul(
     weight: Sequence[Tensor],
     *,
     bias: Sequence[Tensor] | None = None,
-    scale: None = None,
+    scale: Sequence[Tensor] | None = None,
     offset: None = None,
-    antiquant_scale: None = None,
-    antiquant_offset: None = None,
-    per_token_scale: None = None,
+    antiquant_scale: Sequence[Tensor] | None = None,
+    antiquant_offset: Sequence[Tensor] | None = None,
+    per_token_scale: Sequence[Tensor] | None = None,
     group_list: Tensor | None = None,
     activation_input: None = None,
     activation_quant_scale: None = None,
@@ -35,39 +35,52 @@ def npu_grouped_matmul(
     act_type: int | None = 0,
     tuning_config: Any = None,
     output_dtype: Any = None,
-    x_dtype: None = None,
-    weight_dtype: None = None,
-    scale_dtype: None = None,
-    per_token_scale_dtype: None = None,
+    x_dtype: int | None = None,
+    weight_dtype: int | None = None,
+    scale_dtype: int | None = None,
+    per_token_scale_dtype: int | None = None,
 ) -> list[jax.Array]:
     """A list of matrix products.
 
-    In JAX: `npujax.grouped_matmul`.
+    With `group_type` 0, and for float8 with 2, the operands may be quantized. The arithmetic is
+    that of `npu_quant_matmul` or, if `x` holds floats, of `npu_weight_quant_batchmatmul`.
+
+    In JAX: `npujax.grouped_matmul`, or `npujax.quantized_matmul`.
 
     Args:
         x: A list of arrays.
         weight: A list of `[K, N]` arrays, or of one `[G, K, N]`.
         bias: A list of `[N]` arrays, or of one `[G, N]`. An empty list means None.
+        scale: That of a quantized `weight` beside a quantized `x`, listed as `bias` is. For float8
+            it may be one `[G]`.
+        antiquant_scale: That of an int8 `weight` beside floats in `x`, listed as `bias` is.
+        antiquant_offset: What is added to such a `weight` first.
+        per_token_scale: That of `x`, as a list of one `[M]`, or for float8 of one **`[G]`**.
         group_list: An array of the groups' cumulative ends.
         split_item: 0 or 1 for a result for each group, which is type -1's. 2 or 3 for one result.
         group_type: Required: what the groups split. -1 splits nothing, so each array of `x` has its
             own weight. 0 splits the rows, and 2 the summed axis, which gives the weights' gradient.
         group_list_type: 1 if `group_list` holds counts.
         tuning_config: It has no effect.
+        output_dtype: For a quantized `x`. None then means **int8**, and int32 is not scaled.
+        x_dtype: None, or the dtype that a quantized `x` has.
+        weight_dtype: The same for `weight`.
+        scale_dtype: 293 if `scale` is uint8 `[G, ceil(K / 64), N, 2]`, from `npu_dynamic_mx_quant`.
+            With type 2 it is `[K // 64 + G, N, 2]`, from `npu_grouped_dynamic_mx_quant`.
+        per_token_scale_dtype: 293 if that is such a one too, as `[M, pairs, 2]`.
 
     Returns:
-        A list of arrays in `x`'s dtype.
+        A list of arrays, in `x`'s dtype if that holds floats.
 
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: Quantization (integer or 8-bit arrays, `scale`, `offset`,
-            `antiquant_scale`, `antiquant_offset`, `per_token_scale`, `x_dtype`, `weight_dtype`,
-            `scale_dtype`, `per_token_scale_dtype`), activations (a nonzero `act_type`,
+        NotImplementedError: 4-bit types, `hifloat8`, `offset`, float32 scales by blocks,
+            activations (a nonzero `act_type`,
             `activation_input`, `activation_quant_scale`, `activation_quant_offset`), an
-            `output_dtype` other than `x`'s, `group_list_type=2`, a Python list as `group_list`,
-            several `x` with one `weight`, `bias` with type 2, and other pairs of `group_type` and
-            `split_item`.
+            `output_dtype` other than a float `x`'s, `group_list_type=2`, a Python list as
+            `group_list`, several `x` with one `weight`, `bias` with type 2, and other pairs of
+            `group_type` and `split_item`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -77,25 +90,31 @@ def npu_grouped_matmul(
         [10. 10. 20.]
     """
     checks.out_of_scope(
-        scale=scale,
         offset=offset,
-        antiquant_scale=antiquant_scale,
-        antiquant_offset=antiquant_offset,
-        per_token_scale=per_token_scale,
         activation_input=activation_input,
         activation_quant_scale=activation_quant_scale,
         activation_quant_offset=activation_quant_offset,
-        x_dtype=x_dtype,
-        weight_dtype=weight_dtype,
-        scale_dtype=scale_dtype,
-        per_token_scale_dtype=per_token_scale_dtype,
     )
     if _mode("act_type", act_type, 5) != 0:
         raise NotImplementedError(f"act_type={act_type} is not implemented, only 0")
     if isinstance(group_list, list | tuple):
         raise NotImplementedError("a Python list as group_list is not implemented; pass an array")
     group_type = _group_type(group_type, split_item)
+    lists = quantized.Arrays(
+        x, weight, bias, scale, per_token_scale, antiquant_scale, antiquant_offset
+    )
+    dtypes = quantized.Dtypes(
+        output_dtype, x_dtype, weight_dtype, scale_dtype, per_token_scale_dtype
+    )
+    if _is_quantized(weight):
+        sizes = _group_sizes(read(group_list)[0], group_list_type)
+        return [quantized.product(_stacked(lists, group_type), dtypes, sizes, group_type)]
+
     x, weight = _arrays("x", x), _arrays("weight", weight)
+    unused = lists._asdict() | dtypes._asdict()
+    for name in ("x", "weight", "bias", "output_dtype"):
+        del unused[name]
+    checks.out_of_scope(**{f"{name} with floats in weight": v for name, v in unused.items()})
     bias = checks.none_if_empty(bias)
     biases = None if bias is None else _arrays("bias", bias)
     *_, group_list = read(*x, *weight, *biases or [], group_list)
@@ -138,16 +157,48 @@ def _group_type(group_type: Any, split_item: Any) -> int:
     return group_type
 
 
-def _arrays(name: str, values: Any) -> list[Any]:
+def _is_quantized(weight: Any) -> bool:
+    first = _listed("weight", weight)[0]
+    checks.arrays(weight=first)
+    return first.dtype.itemsize == 1 or first.dtype == np.int32
+
+
+def _stacked(lists: quantized.Arrays, group_type: int) -> quantized.Arrays:
+    """One array for each list. Where the lists have an array for each group, these are stacked."""
+    is_by_group = group_type == 0 and _listed("weight", lists.weight)[0].ndim == 2
+
+    def joined(name: str, values: Any) -> Any:
+        if checks.none_if_empty(values) is None and name != "x":
+            return None
+        arrays = _listed(name, values)
+        for array in arrays:
+            checks.arrays(**{name: array})
+            checks.shape(name, array, arrays[0].shape, f"that of {name}[0]")
+            checks.same_dtype(name, array, f"{name}[0]", arrays[0])
+        if is_by_group and name not in ("x", "per_token_scale"):
+            with jax.enable_x64(arrays[0].dtype.kind in "iu"):  # A scale may be int64.
+                return jnp.stack(arrays)
+        if len(arrays) > 1:
+            raise NotImplementedError(f"several arrays in a quantized {name} is not implemented")
+        return arrays[0]
+
+    return quantized.Arrays(*map(joined, lists._fields, lists))
+
+
+def _listed(name: str, values: Any) -> list[Any]:
     if not isinstance(values, list | tuple):
         raise TypeError(f"{name} must be a list of arrays, got {type(values).__name__}")
     if not values:
         raise ValueError(f"{name} must not be an empty list")
-    arrays = read(*values)
+    return read(*values)
+
+
+def _arrays(name: str, values: Any) -> list[Any]:
+    arrays = _listed(name, values)
     for array in arrays:
         dtype = array.dtype if isinstance(array, jax.Array | np.ndarray) else np.dtype(float)
         if jnp.issubdtype(dtype, np.integer) or dtype.itemsize == 1:
-            raise NotImplementedError(f"{name} of {dtype} is not implemented: it must hold floats")
+            raise NotImplementedError(f"{name} of {dtype} with floats in weight is not implemented")
         checks.floats(**{name: array})
     return arrays
 

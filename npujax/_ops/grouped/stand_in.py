@@ -5,6 +5,7 @@ from typing import Any
 from npujax._core import card
 from npujax._core.padding import Layout, Padding, Varying
 from npujax._ops.grouped import ascend
+from npujax._ops.quantization.stand_in import float8_needs_950
 
 
 def _limits(
@@ -16,19 +17,21 @@ def _limits(
     group_list_type: int | None,
     **_: Any,
 ) -> None:
-    """`x` is float16, bfloat16 or float32. `bias` is float16 for a float16 `x`, and otherwise
-    float32. `group_list` is int64 and has at most 1024 groups. A list holds
-    at most 128 tensors.
+    """An `x` that is not quantized is float16, bfloat16 or float32. Then `bias` is float16 for a
+    float16 `x`, and otherwise float32. `group_list` is int64 and has at most 1024 groups. A list
+    holds at most 128 tensors.
     """
     for name, arrays in {"x": x, "weight": weight, "bias": bias or []}.items():
         card.require(len(arrays) <= 128, f"{name} must hold at most 128 tensors", len(arrays))
     if isinstance(group_list, list):
         return  # It is out of scope, as the operator will say.
-    if not x or not x[0].is_floating_point() or x[0].element_size() == 1:
-        return  # The operator has its own error for these.
-    card.floats(x=x[0])
-    for one_bias in bias or []:
-        card.dtypes("float16" if card.dtype_name(x[0]) == "float16" else "float32", bias=one_bias)
+    if not x:
+        return  # The operator has its own error for this.
+    if x[0].is_floating_point() and x[0].element_size() > 1:
+        card.floats(x=x[0])
+        bias_dtype = "float16" if card.dtype_name(x[0]) == "float16" else "float32"
+        for one_bias in bias or []:
+            card.dtypes(bias_dtype, bias=one_bias)
     if group_list is None:
         return
     card.dtypes("int64", group_list=group_list)
@@ -48,31 +51,24 @@ def _padding(x: list[Any], group_type: int | None, group_list: Any, **_: Any) ->
         return Padding({"x": layouts}, {"y": layouts})
     if len(x) != 1 or x[0].ndim != 2 or group_list is None:
         return None
+    if card.dtype_name(x[0]).startswith(
+        "float8"
+    ):  # The shapes of its scales have several meanings.
+        return None
     if group_type == 2:
         summed = Varying(x[0].shape[1:])
         return Padding({"x": [(None, summed)], "weight": [(summed,)]}, {})
     rows = (Varying(x[0].shape[:1]),)  # Those past the groups' total cost nothing.
-    return Padding({"x": [rows]}, {"y": [rows]})
+    return Padding({"x": [rows], "per_token_scale": [rows]}, {"y": [rows]})
 
 
-_QUANTIZATION = (
-    "scale",
-    "offset",
-    "antiquant_scale",
-    "antiquant_offset",
-    "per_token_scale",
-    "activation_input",
-    "activation_quant_scale",
-    "activation_quant_offset",
-)
-_DTYPES = "x_dtype", "weight_dtype", "scale_dtype", "per_token_scale_dtype"
+_LACKING = "offset", "activation_input", "activation_quant_scale", "activation_quant_offset"
 OPERATORS = [
     card.Operator(
         ascend.npu_grouped_matmul,
         "Tensor[] y",
         types={
-            **dict.fromkeys(_QUANTIZATION, "Tensor[]?"),
-            **dict.fromkeys(_DTYPES, "int?"),
+            **dict.fromkeys(_LACKING, "Tensor[]?"),
             "tuning_config": "int[]?",
             "output_dtype": "ScalarType?",
         },
@@ -81,5 +77,6 @@ OPERATORS = [
         differentiable=0,
         limits=_limits,
         padding=_padding,
+        needs_950=float8_needs_950,
     )
 ]

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "npujax/_core/gemm.h"
+#include "npujax/_ops/linear/thin.h"
 
 namespace npujax {
 namespace {
@@ -21,9 +22,12 @@ Gemm ProductOf(const Call& call, const std::string& prefix) {
 }
 
 const Kernel kProducts("linear_products", [](const Call& call) {
-  std::vector<Gemm> products(call.Size("count"));
-  for (size_t i = 0; i < products.size(); ++i) products[i] = ProductOf(call, std::to_string(i));
-  Multiply(call.threads, products);
+  std::vector<Gemm> products;
+  for (int64_t i = 0; i < call.Size("count"); ++i) {
+    const Gemm product = ProductOf(call, std::to_string(i));
+    IsThin(product) ? MultiplyThin(call.threads, product) : products.push_back(product);
+  }
+  if (!products.empty()) Multiply(call.threads, products);
 });
 
 }  // namespace

@@ -41,10 +41,22 @@ def _is_large(operands: Operands, how: Product) -> bool:
     return checks.is_static(*sizes) and min(sizes) >= _LEAST_SIDE * inner
 
 
+def _is_thin(operands: Operands, how: Product) -> bool:
+    """Whether a few rows meet a weight as it lies, which thin.cc reads just once."""
+    left, right, _ = operands
+    are_both_by_rows = how.summed == ((left.ndim - 1,), (right.ndim - 1,))
+    return are_both_by_rows and left.size < _LEAST_SIDE * left.shape[-1]
+
+
 def _declines(*all_operands: Operands, products: tuple[Product, ...], widens: bool) -> str | None:
     """XLA's products use all that the CPU at hand has, and a narrower kernel may not."""
     choice = switch.current()
     if choice.every_size:
+        return None
+    is_slow_in_xla = (
+        all_operands[0].left.dtype != jnp.float32 or choice.instruction_set != "baseline"
+    )
+    if is_slow_in_xla and all(map(_is_thin, all_operands, products)):
         return None
     if not all(map(_is_large, all_operands, products)):
         return "is slower than XLA with so few rows or columns"
@@ -59,7 +71,7 @@ def _declines(*all_operands: Operands, products: tuple[Product, ...], widens: bo
 
 _products = Pass(
     linear_products,
-    [cpu_kernel(_kernel, FLOATS, declines=_declines, least_size=2**17)],
+    [cpu_kernel(_kernel, FLOATS, declines=_declines, least_size=2**16)],
     name="linear",
     is_product=True,
 )

@@ -3,10 +3,14 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from npujax._core import checks
 from npujax._core.out import Tensor, ascend_operator, read
 from npujax._ops.moe import api
+
+_NO_ROW = np.int32(2**31 - 1)
 
 
 @ascend_operator
@@ -59,7 +63,7 @@ def npu_moe_token_unpermute(
 
     Args:
         permuted_tokens: `[rows, H]`.
-        sorted_indices: `[T * k]`, from `npu_moe_token_permute`.
+        sorted_indices: `[T * k]`, from `npu_moe_token_permute`. A position of -1 adds nothing.
         probs: `[T, k]`. Without it `k` is 1, and nothing is summed.
         restore_shape: It has no effect.
 
@@ -80,7 +84,9 @@ def npu_moe_token_unpermute(
     permuted, indices, probs = read(permuted_tokens, sorted_indices, probs)
     checks.floats(permuted_tokens=permuted)
     checks.rank("permuted_tokens", permuted, "rows", "H")
-    positions = checks.naturals("sorted_indices", indices)
+    positions = checks.as_int32(checks.integers("sorted_indices", indices))
+    xp = jnp if checks.is_traced(positions) else np
+    positions = checks.naturals("sorted_indices", xp.where(positions == -1, _NO_ROW, positions))
     checks.rank("sorted_indices", positions, "T * k")
     if probs is not None:
         checks.floats(probs=probs)

@@ -4,7 +4,7 @@ from typing import Any
 
 from npujax._core import card
 from npujax._core.padding import Flat, Layout, Padding, Varying
-from npujax._ops.moe import ascend
+from npujax._ops.moe import ascend, routing
 
 
 def _copies_limit(per_token: Any) -> None:
@@ -28,6 +28,14 @@ def _unpermute_limits(permuted_tokens: Any, sorted_indices: Any, probs: Any, **_
     card.floats(permuted_tokens=permuted_tokens, probs=probs)
     card.dtypes("int32", "int64", sorted_indices=sorted_indices)
     _copies_limit(probs)
+
+
+def _routing_limits(x: Any, expert_idx: Any, scale: Any, **_: Any) -> None:
+    """`x` is float16, bfloat16, float32 or int8, `expert_idx` is int32, and `scale` is float32."""
+    if x.element_size() > 1:  # The operator has its own error for float8.
+        card.floats(x=x)
+    card.dtypes("int32", expert_idx=expert_idx)
+    card.dtypes("float32", scale=scale)
 
 
 _LAST = 2**31 - 1  # An expert that sorts last, and a position that adds nothing.
@@ -77,5 +85,12 @@ OPERATORS = [
         limits=_unpermute_limits,
         unsaved=_unsaved_without_probs,
         padding=_unpermute_padding,
+    ),
+    card.Operator(
+        routing.npu_moe_init_routing_v2,
+        "Tensor rows, Tensor row_idx, Tensor counts, Tensor row_scale",
+        types={"x_dtype": "int?"},
+        differentiable=0,
+        limits=_routing_limits,
     ),
 ]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npujax import compat
 from npujax._core import card
-from npujax.torch import _warnings
+from npujax.torch import _settings, _warnings
 from npujax.torch._bridge import buckets, in_jax, programs
 from npujax.torch._bridge.call import Call, parse
 from npujax.torch._device import memory
@@ -51,7 +51,10 @@ def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
         hosts = list(map(memory.on_host, [*written, *tensors]))
         _count(call, hosts)
         _check(call, hosts)
-        getattr(compat, call.name)(**call.arguments(map(in_jax.array_of, hosts)))
+        operator = call.operator
+        takes_formats = operator.computes and not operator.results
+        function: Any = operator.computes if takes_formats else getattr(compat, call.name)
+        function(**call.arguments(map(in_jax.array_of, hosts)))
 
 
 def _count(call: Call, hosts: Sequence[Tensor]) -> None:
@@ -67,6 +70,9 @@ def _check(call: Call, hosts: Sequence[Tensor]) -> None:
     find_warnings = operator.backward_warnings if call.pullbacks else operator.warnings
     for message in find_warnings(**arguments) if find_warnings else ():
         _warnings.fails(message)
+    if operator.needs_950 and not call.pullbacks and _settings.current.chip != "950":
+        for feature in operator.needs_950(**arguments):
+            _warnings.fails(f"{call.name} with {feature} needs an Ascend 950")
     if operator.differences and not call.pullbacks:
         for message in operator.differences(**arguments):
             _warnings.differs(message)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npujax._core import card
 from npujax.torch import _private
 from npujax.torch._device import devices
 
@@ -58,6 +59,10 @@ def computing() -> Iterator[None]:
 def array_of(host: Tensor) -> np.ndarray:
     """A view of a CPU tensor, which JAX reads in place if it is contiguous and aligned."""
     host = host.resolve_neg()
-    if host.dtype == torch.bfloat16:
-        return host.view(torch.int16).numpy().view(jnp.bfloat16)
+    name = card.dtype_name(host)
+    if name.startswith(("bfloat16", "float8")):  # NumPy has these only from JAX.
+        bits = torch.int16 if host.dtype == torch.bfloat16 else torch.int8
+        return host.view(bits).numpy().view(getattr(jnp, name))
+    if name.startswith(("float4", "quint4")):
+        raise NotImplementedError(f"a tensor of {name} is not implemented")
     return host.numpy()

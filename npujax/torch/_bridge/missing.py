@@ -25,6 +25,8 @@ def no_operator(ours: Sequence[str], name: str) -> AttributeError:
 
 def _message(ours: Sequence[str], name: str) -> str:
     lacks = _missing.message(name)
+    if name in ours:
+        return f"torch.ops.npu has no {name}, which is in torch_npu and in torch.ops.atb"
     if name in upstream_names():
         return (
             f"{lacks}, though Ascend's torch_npu has. The stand-in's operators are"

@@ -13,16 +13,16 @@ from npujax._core.out import written_names
 from npujax.torch import _private, _warnings
 from npujax.torch._bridge import composed, compute, dispatch, fused_collectives, missing, one_liners
 from npujax.torch._bridge.call import OPERATORS, Call, split
-from npujax.torch._bridge.schemas import schemas
+from npujax.torch._bridge.schemas import out_overload, schemas
 from npujax.torch._device import devices
 
-_NPU, _ATEN = _private.Library("npu", "DEF"), _private.Library("aten", "IMPL")
+_LIBRARIES = {namespace: _private.Library(namespace, "DEF") for namespace in ("npu", "atb")}
+_ATEN = _private.Library("aten", "IMPL")
 _COMPOSED = [*one_liners.OPERATORS, *fused_collectives.OPERATORS]
-# Those of `torch_npu` and `torch.ops.npu`.
-NAMES = sorted(
-    [name for name, operator in OPERATORS.items() if not operator.is_pytorchs]
-    + [operator.name for operator in _COMPOSED]
-)
+# The operators of `torch_npu`, each with the namespace of `torch.ops` that has it too.
+NAMESPACES = {name: op.namespace for name, op in OPERATORS.items() if not op.is_pytorchs}
+NAMESPACES |= {operator.name: "npu" for operator in _COMPOSED}
+NAMES = sorted(NAMESPACES)
 
 
 def register() -> None:
@@ -32,7 +32,9 @@ def register() -> None:
             _implement_for_pytorch(operator)
             continue
         for text in schemas(operator):
-            _define(text, _compute if operator.results else _update)
+            _define(text, _update if written_names(operator.function) else _compute)
+        if operator.has_out_overload:
+            _define(out_overload(operator), _compute_into)
     composed.register()
     for formula in _COMPOSED:
         for text in formula.schemas():
@@ -48,11 +50,12 @@ def _implement_for_pytorch(operator: card.Operator) -> None:
 
 def _define(text: str, kernel: Callable[..., Any]) -> None:
     name, schema = text.partition("(")[0], _private.parse_schema(text)
-    _NPU.define(text)
-    _NPU.impl(name, partial(kernel, schema), "CompositeImplicitAutograd")
+    library = _LIBRARIES[NAMESPACES[schema.name]]
+    library.define(text)
+    library.impl(name, partial(kernel, schema), "CompositeImplicitAutograd")
     # `torch.jit.trace` cannot record a result that is a number, so it records what this calls.
     if any(str(result.type) == "int" for result in schema.returns):
-        _NPU.impl(name, torch.library.fallthrough_kernel, "Tracer")
+        library.impl(name, torch.library.fallthrough_kernel, "Tracer")
 
 
 def _split(name: str, arguments: dict[str, Any]) -> tuple[Call, list[Tensor]]:
@@ -75,15 +78,56 @@ def _compute(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
     return results if isinstance(schema.returns[0].type, torch.ListType) else results[0]
 
 
+def _compute_into(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
+    """A result that was not asked for is empty, and leaves its tensor of `out` as it is."""
+    arguments = _private.arguments_by_name(schema, args, kwargs)
+    out, _ = arguments.pop("out"), arguments.pop("workspace")
+    count = len(schema.returns)
+    card.require(len(out) == count, f"out must hold {count} tensors", len(out))
+    call, tensors = _split(schema.name, arguments)
+    with torch.no_grad():
+        results = dispatch.results_of(call, tensors, None)
+        pairs = [pair for pair in zip(out, results, strict=True) if pair[1].shape != (0,)]
+        for target, result in pairs:
+            devices.require_one_npu(schema.name, [target, result])
+            card.shape("out", target, *result.shape)
+            card.dtypes(card.dtype_name(result), out=target)
+        for target, result in pairs:
+            target.copy_(result)
+    return tuple(out)
+
+
 def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
     arguments = _private.arguments_by_name(schema, args, kwargs)
-    if out_names := OPERATORS[schema.name].out_names:
-        _gather_out(schema.name, out_names, arguments)
+    operator = OPERATORS[schema.name]
+    if operator.out_names:
+        _gather_out(schema.name, operator.out_names, arguments)
+    for name in operator.on_cpu:
+        arguments[name] = _from_the_cpu(schema.name, name, arguments[name], args[0].device)
+    if operator.from_formats:
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        arguments |= operator.from_formats(**{n: _format_of(t) for n, t in tensors.items()})
     marked = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     call, written, others = _split_written(schema.name, arguments, marked)
     with torch.no_grad():
         torch.ops.npujax.update(call.text(), written, others)
-    return tuple(written) if len(schema.returns) > 1 else written[0]
+    results = list(written)
+    if operator.results:
+        results += dispatch.results_of(call._replace(is_inner=True), [*written, *others], None)
+    if operator.returns_none:
+        return None
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _from_the_cpu(operator: str, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    if not tensor.is_cpu:
+        _warnings.fails(f"on a card {operator} takes {name} on the CPU")
+    return tensor.to(device)
+
+
+def _format_of(tensor: Tensor) -> int | None:
+    """What `npu_format_cast` gave it, if anything."""
+    return getattr(tensor.untyped_storage(), "npu_format", None)
 
 
 def _update_for_pytorch(name: str, names: list[str], marked: list[str], /, *args: Any) -> Tensor:

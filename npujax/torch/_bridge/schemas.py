@@ -33,15 +33,29 @@ def schemas(operator: card.Operator) -> list[str]:
         return _with_and_without_out(operator)
     # The results' names are for our own use. Ascend's schemas have none.
     results = [result.split()[0] for result in operator.results.split(",") if result]
-    written = ["Tensor(a!)"] * len(written_names(operator.function))
-    returned = ", ".join(results or written)
+    written = {
+        name: f"Tensor({letter}!)"
+        for letter, name in zip("abc", written_names(operator.function), strict=False)
+    }
+    returned = "" if operator.returns_none else ", ".join([*written.values(), *results])
     overloads: dict[str, Mapping[str, str]] = {"": {}}
     overloads |= {f".{name}": types for name, types in operator.overloads.items()}
     texts = []
     for overload, types in overloads.items():
-        arguments = ", ".join(_arguments(operator, {**operator.types, **types}))
+        arguments = ", ".join(_arguments(operator, {**written, **operator.types, **types}))
         texts.append(f"{operator.name}{overload}({arguments}) -> ({returned})")
     return texts
+
+
+def out_overload(operator: card.Operator) -> str:
+    """For an operator that `has_out_overload`, and whose last arguments are keyword-only."""
+    arguments = [
+        *_arguments(operator, operator.types),
+        "Tensor? workspace=None",
+        "Tensor(a!)[] out",
+    ]
+    returned = ["Tensor(a!)"] * len(operator.result_names)
+    return f"{operator.name}.out({', '.join(arguments)}) -> ({', '.join(returned)})"
 
 
 def _with_and_without_out(operator: card.Operator) -> list[str]:
@@ -73,6 +87,6 @@ def _arguments(operator: card.Operator, types: Mapping[str, str]) -> list[str]:
                 f"{operator.name}'s {name} has the annotation {parameter.annotation}, for which"
                 " a schema has no type; give it one in the operator's `types`"
             )
-        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        arguments.append(f"{kind} {name}{default}")
+        default = [] if parameter.default == () else parameter.default
+        arguments.append(f"{kind} {name}" + ("" if default is parameter.empty else f"={default!r}"))
     return arguments

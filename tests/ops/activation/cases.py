@@ -34,6 +34,13 @@ def npu_gelu_backward(grad_output, self, approximate):
 X, SELF = {"x": "t,6"}, {"self": "t,6"}
 KERNELS = {"forward_kernels": ("activation_forward",), "backward_kernels": ("activation_backward",)}
 OPERATORS = [
+    Case(
+        npujax.clipped_swiglu,
+        reference.clipped_swiglu,
+        {"x": "t,6"},
+        {"alpha": 1.5, "limit": 0.75, "bias": 0.5},
+        {"interleaved": True},
+    ),
     Case(npujax.swiglu, reference.swiglu, X, **KERNELS),
     Case(npujax.geglu, reference.geglu, X, **KERNELS, same_rule_as="swiglu"),
     Case(npujax.fast_gelu, reference.fast_gelu, X, **KERNELS, takes_any_shape=True),

@@ -23,6 +23,7 @@ LIKE_PYTORCH = {
     "fast_gelu": (torch_npu.fast_gelu, lambda x: x * torch.sigmoid(1.702 * x), [(5,)]),
 }
 PADDED = {
+    "clipped_swiglu": lambda n: ("npu_clipped_swiglu", [rand(n, 8).detach()], {}),
     "swiglu": lambda n: ("npu_swiglu", [rand(2, n, 8)], {}),
     "geglu, first axis": lambda n: ("npu_geglu", [rand(8, 2, n), 0, 0], {}),
     "swiglu_backward": lambda n: ("npu_swiglu_backward", [rand(n, 2, 3), rand(n, 4, 3), 1], {}),

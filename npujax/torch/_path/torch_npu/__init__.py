@@ -28,7 +28,8 @@ if torch.distributed.is_available():
 
     collectives.register()
 torch.version.cann = utils.collect_env.get_cann_version()  # type: ignore[attr-defined]
-globals().update({name: getattr(torch.ops.npu, name) for name in operators.NAMES})
+for _name, _namespace in operators.NAMESPACES.items():
+    globals()[_name] = getattr(getattr(torch.ops, _namespace), _name)
 sys.modules.update(
     {
         name.replace("torch_npu", "torch"): module

@@ -1,0 +1,146 @@
+"""Three ways to compute Ascend's attention for inference, from what `infer.py` has checked."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from npujax._ops.attention.api import jitted_attention
+from npujax._ops.attention.known import Band, Known
+from npujax._ops.attention.operands import Inputs
+from npujax._ops.attention.spans import Pattern
+from npujax._ops.paged import api, sequences
+from npujax._ops.paged.layouts import Axes
+
+
+class Arrays(NamedTuple):
+    """In the caller's layouts."""
+
+    query: Any
+    key: Any
+    value: Any
+    query_rope: Any
+    key_rope: Any
+    learnable_sink: Any
+
+
+class Operands(NamedTuple):
+    arrays: Arrays
+    scale: Any
+    pattern: Pattern  # True in its mask hides. Lengths are plain, or None where arrays are full.
+    bias: Any
+    table: Any
+
+
+class Plan(NamedTuple):
+    route: Callable[..., tuple[jax.Array, jax.Array]]
+    query_axes: Axes
+    key_axes: Axes
+    out_axes: Axes
+    room: tuple[int, int]  # For `side_by_side`: the most queries and keys of any sequence.
+    known: Known
+
+
+def choose(
+    arrays: Arrays, key_axes: Axes, pattern: Pattern, band: Band, bias: Any, table: Any
+) -> Callable[..., tuple[jax.Array, jax.Array]]:
+    """The first two routes leave the keys where they are. The last takes any call."""
+    if pattern.mask is not None or bias is not None:
+        return side_by_side
+    if table is None:
+        return _packed if "T" in key_axes.letters else side_by_side
+    is_an_ordinary_cache = key_axes.letters == "BSH" and arrays.key_rope is None
+    is_at_the_end = band.bottom_right or band == Band()
+    return _paged if is_an_ordinary_cache and is_at_the_end else side_by_side
+
+
+@partial(jax.jit, static_argnums=0)
+def run(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    out, lse = plan.route(plan, operands)
+    lse = jnp.where(lse == -jnp.inf, jnp.inf, lse)[..., None]
+    return plan.out_axes.from_standard(out), lse if lse.ndim == 3 else lse.swapaxes(1, 2)
+
+
+def _inputs(operands: Operands, of_queries: Callable, of_keys: Callable) -> Inputs:
+    """Those two functions bring an array to the layout that the route takes."""
+    arrays = operands.arrays
+    query, key = of_queries(arrays.query), of_keys(arrays.key)
+    if arrays.query_rope is not None:
+        query = jnp.concatenate([query, of_queries(arrays.query_rope)], -1)
+        key = jnp.concatenate([key, of_keys(arrays.key_rope)], -1)
+    return Inputs(query, key, of_keys(arrays.value), None, arrays.learnable_sink, operands.scale)
+
+
+def _packed(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    inputs = _inputs(operands, plan.query_axes.to_standard, plan.key_axes.to_standard)
+    return jitted_attention(inputs, operands.pattern, plan.known, True)
+
+
+def _paged(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    inputs = _inputs(operands, plan.query_axes.to_standard, plan.key_axes.to_standard)
+    pattern, table = operands.pattern, operands.table
+    if inputs.query.ndim == 3:
+        return api.jitted_paged_attention(inputs, table, pattern, plan.known, True)
+    batch, size = inputs.query.shape[:2]
+    lengths = _or_all(pattern.query_lengths, batch, size)
+    packed = inputs._replace(query=sequences.to_packed(inputs.query, lengths, batch * size))
+    pattern = pattern._replace(query_lengths=lengths)
+    out, lse = api.jitted_paged_attention(packed, table, pattern, plan.known, True)
+    lse = sequences.without_padding(sequences.from_packed(lse, lengths, size), lengths, -jnp.inf)
+    return sequences.from_packed(out, lengths, size), lse
+
+
+def _or_all(lengths: jax.Array | None, batch: int, size: int) -> jax.Array:
+    return jnp.full(batch, size, jnp.int32) if lengths is None else jnp.clip(lengths, 0, size)
+
+
+def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    """Copies the sequences into `[B, S, N, D]`, and runs attention on each with its own lengths."""
+    pattern, (queries, keys) = operands.pattern, plan.room
+    query_shape = jax.eval_shape(plan.query_axes.to_standard, operands.arrays.query).shape
+    is_packed = len(query_shape) == 3
+    batch = len(pattern.query_lengths) if is_packed else query_shape[0]
+    query_lengths = _or_all(pattern.query_lengths, batch, queries)
+    key_lengths = _or_all(pattern.key_lengths, batch, keys)
+
+    def dense(axes: Axes, lengths: jax.Array, size: int, array: jax.Array) -> jax.Array:
+        if is_packed:
+            return sequences.from_packed(axes.to_standard(array), lengths, size)
+        return sequences.without_padding(axes.to_standard(array)[:, :size], lengths)
+
+    def from_pages(cache: jax.Array) -> jax.Array:
+        heads_first = cache.ndim == 4
+        cache = cache if heads_first else plan.key_axes.to_standard(cache)
+        return sequences.from_pages(cache, operands.table, key_lengths, heads_first)[:, :keys]
+
+    of_queries = partial(dense, plan.query_axes, query_lengths, queries)
+    of_keys = partial(dense, plan.key_axes, key_lengths, keys)
+    inputs = _inputs(operands, of_queries, of_keys if operands.table is None else from_pages)
+    bias = None if operands.bias is None else operands.bias[..., :queries, :keys]
+    mask = None if pattern.mask is None else ~pattern.mask[..., :queries, :keys].astype(bool)
+    counts = jnp.stack([query_lengths, key_lengths], 1)
+    out, lse = _each_sequence(inputs._replace(bias=bias), pattern.band, mask, counts, plan.known)
+    lse = sequences.without_padding(lse, query_lengths, -jnp.inf)
+
+    if is_packed:
+        out = sequences.to_packed(out, query_lengths, query_shape[0])
+        return out, sequences.to_packed(lse, query_lengths, query_shape[0], -jnp.inf)
+    missing = (0, 0), (0, query_shape[1] - queries), (0, 0)
+    return jnp.pad(out, (*missing, (0, 0))), jnp.pad(lse, missing, constant_values=-jnp.inf)
+
+
+def _each_sequence(inputs: Inputs, band: Any, mask: Any, counts: Any, known: Known) -> Any:
+    def of_one(inputs: Inputs, mask: Any, counts: Any) -> Any:
+        return jitted_attention(inputs, Pattern(band, mask, counts=counts), known, True)
+
+    def axis_and_array(array: Any) -> tuple[int | None, Any]:
+        """A batch of 1 is shared."""
+        if array is None:
+            return None, None
+        return (None, array[0]) if len(array) == 1 else (0, array)
+
+    (bias_axis, bias), (mask_axis, mask) = axis_and_array(inputs.bias), axis_and_array(mask)
+    axes: Any = 0, 0, 0, bias_axis, None, None
+    return jax.vmap(of_one, (Inputs(*axes), mask_axis, 0))(inputs._replace(bias=bias), mask, counts)

@@ -1,0 +1,69 @@
+"""Sequences of different lengths, brought from where Ascend keeps them to `[B, S, ...]` and back.
+
+Whatever lies past a sequence's length may be NaN, and comes out as zeros.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax._core import checks
+from npujax._core.segments import segments
+from npujax._ops.pages.formula import read_slots
+
+
+def room_for(lengths: Any, most: int) -> int:
+    """A static size that holds the longest. It is a power of two, so that few sizes compile."""
+    if checks.is_traced(lengths):
+        return most
+    longest = int(np.asarray(lengths).max(initial=1))
+    return min(most, 1 << (longest - 1).bit_length())
+
+
+def require_at_most(name: str, lengths: Any, most: int, of: str) -> None:
+    if not checks.is_traced(lengths) and (longest := np.asarray(lengths).max(initial=0)) > most:
+        raise ValueError(f"{name} gives a length of {longest}, but {of} has room for {most}")
+
+
+def in_use(table: Any, lengths: Any, page_size: int) -> Any:
+    """The table without the columns that no sequence reaches, as far as that is known."""
+    page_size = max(page_size, 1)
+    return table[:, : -(-room_for(lengths, table.shape[1] * page_size) // page_size)]
+
+
+def without_padding(dense: jax.Array, lengths: jax.Array, fill: float = 0) -> jax.Array:
+    is_own = jnp.arange(dense.shape[1], dtype=jnp.int32)[None, :] < lengths[:, None]
+    return jnp.where(jnp.expand_dims(is_own, range(2, dense.ndim)), dense, fill)
+
+
+def from_packed(packed: jax.Array, lengths: jax.Array, size: int) -> jax.Array:
+    """`[T, ...]` as `[B, size, ...]`."""
+    if len(packed) == 0:
+        return jnp.zeros((len(lengths), size, *packed.shape[1:]), packed.dtype)
+    starts = segments(lengths, len(packed)).starts
+    rows = starts[:, None] + jnp.arange(size, dtype=jnp.int32)[None, :]
+    return without_padding(packed.at[rows].get(mode="clip"), lengths)
+
+
+def to_packed(dense: jax.Array, lengths: jax.Array, tokens: int, fill: float = 0) -> jax.Array:
+    """The reverse of `from_packed`. Tokens past the total get `fill`."""
+    if 0 in dense.shape[:2]:
+        return jnp.full((tokens, *dense.shape[2:]), fill, dense.dtype)
+    sequences, token = segments(lengths, tokens), jnp.arange(tokens, dtype=jnp.int32)
+    sequence = sequences.of(token)
+    row = token - sequences.starts.at[sequence].get(mode="clip")
+    return dense.at[sequence, row].get(mode="fill", fill_value=fill)
+
+
+def from_pages(
+    pages: jax.Array, table: jax.Array, lengths: jax.Array, heads_first: bool = False
+) -> jax.Array:
+    """`[P, page, K, D]`, or with `heads_first` `[P, K, page, D]`, as `[B, S, K, D]`."""
+    if pages.size == 0:
+        own = jnp.zeros((*table.shape, *pages.shape[1:]), pages.dtype)
+    else:
+        own = read_slots(pages[:, None], table)
+    by_row = own.swapaxes(2, 3) if heads_first else own
+    return without_padding(jax.lax.collapse(by_row, 1, 3), lengths)

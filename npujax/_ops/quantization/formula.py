@@ -1,0 +1,127 @@
+"""Quantizing, and the product of what it gives, in plain JAX."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax._core import checks
+from npujax._ops.quantization.blocks import Block, largest_in_each, spread
+
+INT8 = np.dtype(np.int8)
+LARGEST = {INT8: 127, np.dtype(jnp.float8_e4m3fn): 448, np.dtype(jnp.float8_e5m2): 57344}
+
+
+def quantize(
+    x: jax.Array, scale: jax.Array | None, *, dtype: np.dtype, block: Block, rule: str
+) -> tuple[jax.Array, jax.Array]:
+    wide = x.astype(checks.compute_dtype(x))
+    if scale is None:
+        scale = _scale(largest_in_each(jnp.abs(wide), block), LARGEST[dtype], rule)
+    scale = scale.astype(wide.dtype)
+    divisor = spread(scale, block, x.shape)
+    ratio = lax.stop_gradient(jnp.where(divisor == 0, 0, divide(wide, divisor)))
+    return saturated(ratio, dtype), scale
+
+
+def saturated(values: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Rounded to nearest with ties to even, and clamped. As an integer, NaN is 0."""
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return jnp.clip(values, -LARGEST[dtype], LARGEST[dtype]).astype(dtype)
+    # XLA's conversion clamps, and makes NaN 0.
+    return jnp.rint(values).astype(dtype)
+
+
+def divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """XLA would multiply by the reciprocal of what is broadcast, which moves the ties."""
+    return a / lax.optimization_barrier(jnp.broadcast_to(b, a.shape))
+
+
+def _scale(largest: jax.Array, most: int, rule: str) -> jax.Array:
+    exact = divide(largest, jnp.array(most, largest.dtype))
+    if rule == "max":
+        return exact
+    # `frexp` gives a mantissa from 0.5 to 1. A logarithm could round to the next whole number.
+    if rule == "floor":
+        exponent = jnp.frexp(lax.stop_gradient(largest))[1] - math.frexp(most)[1]
+    else:
+        mantissa, exponent = jnp.frexp(lax.stop_gradient(exact))
+        exponent -= (mantissa == 0.5).astype(exponent.dtype)
+    power = _power_of_two(exponent, largest.dtype)
+    return jnp.where(jnp.isfinite(exact) & (exact > 0), power, lax.stop_gradient(exact))
+
+
+def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
+    """At least the smallest normal number."""
+    info = jnp.finfo(dtype)
+    biased = jnp.maximum(exponent - info.minexp + 1, 1).astype(f"int{info.bits}")
+    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
+def scaled_product(
+    multiply: Callable[[jax.Array, jax.Array], jax.Array],
+    lhs: jax.Array,
+    rhs: jax.Array,
+    lhs_scale: jax.Array | None,
+    rhs_scale: jax.Array | None,
+    for_each_row: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """The scales have their operands' ranks. Without any, int8 by int8 gives int32.
+
+    `for_each_row` turns what belongs to a matrix of `rhs` into what belongs to the result's rows.
+    """
+    wide = checks.compute_dtype(lhs, rhs, lhs_scale, rhs_scale)
+    # A scale that is the same along the summed axis waits until after the sum, which may be exact.
+    after = []
+    if lhs_scale is not None and lhs_scale.shape[-1] == 1:
+        after.append(lhs_scale)
+    elif lhs_scale is not None:
+        lhs = lhs.astype(wide) * lhs_scale.astype(wide)
+    if rhs_scale is not None and rhs_scale.shape[-2] == 1:
+        after.append(for_each_row(rhs_scale))
+    elif rhs_scale is not None:
+        rhs = rhs.astype(wide) * rhs_scale.astype(wide)
+
+    # Every float dtype holds each int8 and float8 value exactly.
+    floats = {operand.dtype for operand in (lhs, rhs) if operand.dtype in checks.FLOATS}
+    common = floats.pop() if len(floats) == 1 else wide
+    if not lhs.dtype == rhs.dtype == INT8:
+        lhs, rhs = lhs.astype(common), rhs.astype(common)
+    sums = multiply(lhs, rhs)
+    for scale in after:
+        sums = sums.astype(wide) * spread(scale, None, sums.shape).astype(wide)
+    return sums
+
+
+def dense_product(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    lhs_scale: jax.Array | None,
+    rhs_scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    dtype: Any,
+) -> jax.Array:
+    sums = scaled_product(_matmul, lhs, rhs, lhs_scale, rhs_scale, lambda scale: scale)
+    return rounded(sums, None if bias is None else spread(bias, None, sums.shape), dtype)
+
+
+def _matmul(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    summed_in = jnp.int32 if lhs.dtype == INT8 else checks.compute_dtype(lhs)
+    if rhs.ndim > 2:
+        rank = max(lhs.ndim, rhs.ndim)
+        lhs, rhs = (jnp.expand_dims(a, range(rank - a.ndim)) for a in (lhs, rhs))
+        return jnp.matmul(lhs, rhs, precision="highest", preferred_element_type=summed_in)
+    axes = ((lhs.ndim - 1,), (0,)), ((), ())
+    return lax.dot_general(lhs, rhs, axes, "highest", preferred_element_type=summed_in)
+
+
+def rounded(sums: jax.Array, bias: jax.Array | None, dtype: Any) -> jax.Array:
+    if bias is not None:
+        wide = checks.compute_dtype(sums, bias)
+        sums = sums.astype(wide) + bias.astype(wide)
+    return sums.astype(dtype)

@@ -1,0 +1,103 @@
+"""`top_k_top_p`. A sort is all of its time, so it has no kernel."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from npujax._core import checks
+from npujax._core.checks import Array, Indices, Number
+from npujax._core.dispatch import Pass
+from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
+from npujax._core.wrapped import takes_wrapped_arrays
+
+
+@takes_wrapped_arrays
+def top_k_top_p(logits: Array, *, k: Indices | None = None, p: Number | None = None) -> jax.Array:
+    """The logits, with `-inf` for each token that a sampler should not draw.
+
+    First it drops the tokens below the `k`th largest, so those that tie with it stay. Then it takes
+    the softmax of what is left, and drops the least likely tokens for as long as their sum is at
+    most `1 - p`. Of equal tokens the earlier is dropped first. The most likely one always stays.
+
+    Args:
+        logits: `[..., V]`.
+        k: At least 1: one integer, or one for each row. None keeps every token.
+        p: From 0 to 1: one number, or one for each row. None keeps every token.
+
+    Returns:
+        An array like `logits`.
+
+    Raises:
+        ValueError: A shape is wrong, or a concrete `k` or `p` is out of range.
+        TypeError: An argument has the wrong dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(jnp.exp(top_k_top_p(jnp.log(jnp.array([1.0, 2.0, 3.0, 4.0])), p=0.5)))
+        [0. 0. 3. 4.]
+    """
+    checks.floats(logits=logits)
+    checks.rank("logits", logits, "...", "V")
+    if k is not None:
+        k = checks.as_int32(checks.integers("k", k))
+        k = k.reshape(()) if k.size == 1 else k
+        _check_for_each_row("k", k, logits, 1, np.inf)
+    if p is not None:
+        dtype = checks.compute_dtype(logits)
+        if isinstance(p, jax.Array | np.ndarray) and p.size != 1:
+            checks.floats(p=p)
+        else:
+            p = checks.narrow(checks.number("p", p), dtype)
+        _check_for_each_row("p", p, logits, 0, 1)
+    return _jitted_top_k_top_p(logits, k, p)
+
+
+def _check_for_each_row(name: str, values: Any, logits: Array, least: float, most: float) -> None:
+    if values.ndim > 0:
+        checks.shape(name, values, logits.shape[:-1], "one for each row", logits=logits)
+    if not checks.is_traced(values):
+        known = np.asarray(values, np.float64)
+        for value in known[~((known >= least) & (known <= most))]:
+            raise ValueError(f"{name} must be from {least} to {most}, got {value:g}")
+
+
+@jax.jit
+def _jitted_top_k_top_p(logits: jax.Array, k: jax.Array | None, p: jax.Array | None) -> jax.Array:
+    if logits.shape[-1] == 0 or (k is None and p is None):
+        return logits
+    spec = PartitionSpec(*spec_of(logits))
+    return automatically_sharded(_filter, spec, *vary_alike((logits, k, p)))
+
+
+def filtered(logits: jax.Array, k: jax.Array | None, p: jax.Array | None) -> jax.Array:
+    values = lax.stop_gradient(logits).astype(checks.compute_dtype(logits))
+    vocabulary = values.shape[-1]
+    token = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
+    ascending, tokens_in_order = lax.sort((values, token), is_stable=True)
+
+    def for_each_row(option: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(option, values.shape[:-1])[..., None]
+
+    def at(array: jax.Array, place: jax.Array) -> jax.Array:
+        """By a selection, which unlike a gather keeps the rows on their devices."""
+        return jnp.where(token == place, array, 0).sum(-1, keepdims=True, dtype=array.dtype)
+
+    is_dropped = jnp.zeros(values.shape, bool)
+    if k is not None:
+        kth_largest = at(ascending, vocabulary - jnp.clip(for_each_row(k), 1, vocabulary))
+        is_dropped = values < kth_largest
+        ascending = jnp.where(ascending < kth_largest, -jnp.inf, ascending)
+    if p is not None:
+        running = jnp.cumsum(jax.nn.softmax(ascending), -1)
+        is_in_tail = running <= 1 - for_each_row(p).astype(values.dtype)
+        first_kept = jnp.minimum(is_in_tail.sum(-1, keepdims=True, dtype=jnp.int32), vocabulary - 1)
+        least, its_token = at(ascending, first_kept), at(tokens_in_order, first_kept)
+        is_dropped |= (values < least) | ((values == least) & (token < its_token))
+    return jnp.where(is_dropped, -jnp.inf, logits)
+
+
+_filter = Pass(filtered, name="top_k_top_p")

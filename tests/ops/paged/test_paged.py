@@ -1,0 +1,112 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import npujax
+from npujax import reference
+from tests.helpers import around, assert_near, kernels_in, normal, quick_and_slow, with_gradients
+
+
+def cache(lengths, page_size, heads, widths, dtype=np.float32):
+    """Shuffled pages of keys and values, with NaN in each unused row, and a table with junk."""
+    counts = [-(-length // page_size) for length in lengths]
+    free = iter(np.random.default_rng(0).permutation(sum(counts) + 1))
+    table = np.full((len(lengths), max(counts) + 1), -7, np.int32)
+    is_used = np.zeros((sum(counts) + 1, page_size, 1, 1), bool)
+    for row, length, count in zip(table, lengths, counts, strict=True):
+        row[:count] = [next(free) for _ in range(count)]
+        is_used[row[np.arange(length) // page_size], np.arange(length) % page_size] = True
+    shapes = [(*is_used.shape[:2], heads, width) for width in widths]
+    pages = [np.where(is_used, normal(seed, shape), np.nan) for seed, shape in enumerate(shapes)]
+    return *(array.astype(dtype) for array in pages), table
+
+
+def check(query, key_pages, value_pages, *where, **options):
+    arguments = query, key_pages, value_pages, *where
+    got = npujax.paged_attention(*arguments, return_residual=True, **options)
+    assert_near(got, reference.paged_attention(*arguments, return_residual=True, **options), 8)
+
+
+@pytest.mark.usefixtures("implementation")
+def test_lengths_around_each_piece_of_keys(dtype):
+    lengths = [0, 1, *around(16, 128, 512), 1100]
+    query = normal(2, (len(lengths), 6, 24), dtype)
+    check(query, *cache(lengths, 5, 2, (24, 40), dtype), lengths)
+
+
+WIDTHS = [(1, 1), (7, 2), (8, 3), (9, 4), (16, 5), (17, 1), (31, 9), (32, 2), (33, 3), (72, 4)]
+
+
+@pytest.mark.parametrize(("width", "group"), quick_and_slow(WIDTHS, (33, 3)))
+@pytest.mark.usefixtures("implementation")
+def test_widths_around_each_vector(width, group):
+    for kind in (np.float32, jnp.bfloat16):
+        pages = cache([19, 2], 4, 2, (width, width + 1), kind)
+        check(normal(2, (2, 2 * group, width), kind), *pages, [19, 2])
+
+
+@pytest.mark.parametrize("query_lengths", [[3, 0, 2], [30, 0, 9]], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": True}, {"local_window_size": (4, 1), "sink": normal(3, 4), "scale": 0.3}],
+    ids=["causal", "window"],
+)
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_several_queries_and_padding_after_them(query_lengths, options):
+    lengths = [37, 5, 1]
+    query = normal(2, (sum(query_lengths) + 2, 4, 8))
+    query[-2:] = np.nan
+    check(query, *cache(lengths, 4, 2, (8, 3)), lengths, query_lengths, **options)
+
+
+@pytest.mark.parametrize("queries", [1, 12])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_nan_in_unused_rows_reaches_no_gradient(queries):
+    *pages, table = cache([13, 3], 4, 1, (8, 8))
+
+    def attend(*arrays):
+        return npujax.paged_attention(*arrays, table, [13, 3], [queries] * 2, is_causal=True)
+
+    query = normal(2, (2 * queries, 2, 8))
+    got = with_gradients(attend, query, query, *pages)
+    expected = with_gradients(attend, query, query, *map(np.nan_to_num, pages))
+    assert np.abs(expected[2]).max() > 0
+    jax.tree.map(np.testing.assert_array_equal, got, expected)
+
+
+@pytest.mark.parametrize("queries", [1, 12])
+@pytest.mark.usefixtures("implementation")
+def test_traced_pages_outside_the_cache_are_zeros_and_lengths_are_cut(queries):
+    query, pages = normal(0, (3 * queries, 2, 8)), normal(1, (2, 4, 1, 8))
+    table = np.array([[1, 2], [-1, 0], [2**31 - 1, 1]], np.int32)
+    lengths = np.array([2**31 - 1, 6, -3], np.int32), np.full(3, queries)
+    got = jax.jit(npujax.paged_attention)(query, pages, pages, table, *lengths)
+    padded = np.concatenate([pages, 0 * pages[:1]])
+    where = [[1, 2], [2, 0], [2, 1]], [8, 6, 0], lengths[1]
+    assert_near(got, reference.paged_attention(query, padded, padded, *where), 8)
+
+
+@pytest.mark.usefixtures("default_choice")
+def test_a_step_takes_no_memory_for_the_capacity_of_the_cache():
+    pages = jax.ShapeDtypeStruct((4096, 16, 2, 64), jnp.bfloat16)
+    arrays = normal(0, (2, 4, 64), jnp.bfloat16), pages, pages, np.zeros((2, 2048), int), [3, 4]
+    assert kernels_in(npujax.paged_attention, *arrays) == {"paged_decode"}
+    memory = jax.jit(npujax.paged_attention).lower(*arrays).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 10_000
+
+
+def test_merging_parts_gives_attention_over_all_of_them():
+    query, key, value = (normal(seed, (length, 2, 4)) for seed, length in enumerate((3, 7, 7)))
+    parts = [
+        npujax.attention(query, key[part], value[part], return_residual=True)
+        for part in (slice(2), slice(0), slice(2, None))
+    ]
+    outs, lses = (np.stack(arrays) for arrays in zip(*parts, strict=True))
+    outs[1], lses[1, 0] = np.nan, np.inf
+    expected = reference.attention(query, key, value, return_residual=True)
+    assert_near(npujax.merge_attention(outs, lses), expected, 8)
+    out, lse = npujax.merge_attention(outs[1:2], lses[1:2])
+    assert not out.any() and (lse == -np.inf).all()
+    gradients = jax.grad(lambda *a: npujax.merge_attention(*a)[0].sum(), (0, 1))(outs, lses)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)

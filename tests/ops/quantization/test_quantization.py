@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from numpy.testing import assert_array_equal
+
+import npujax
+from npujax import reference
+from tests.helpers import SEEDS, VECTOR_SIZES, assert_near, bits, f64, normal, quick_and_slow, torch
+
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+
+def int8(seed, *shape):
+    return np.random.default_rng(seed).integers(-128, 128, shape, np.int8)
+
+
+def assert_quantizes_as_the_reference(x, dtype, **options):
+    got, expected = (module.quantize(x, dtype, **options) for module in (npujax, reference))
+    for a, b in zip(got, expected, strict=True):
+        assert_array_equal(f64(a), f64(b), strict=True)
+
+
+@pytest.mark.parametrize("target", [np.int8, E4M3, E5M2])
+@pytest.mark.parametrize("rule", ["max", "floor", "ceil"])
+@given(seed=SEEDS)
+def test_any_values_in_blocks_of_which_the_last_is_short(target, rule, seed):
+    x = normal(seed, (5, 7, 3)) * np.float32(10.0) ** normal(seed + 1, (5, 1, 1), scale=4)
+    x[0] = 0
+    assert_quantizes_as_the_reference(x, target, block=(1, 3, None), scale_rule=rule)
+
+
+@pytest.mark.parametrize("width", quick_and_slow(VECTOR_SIZES[::2], 33))
+@pytest.mark.usefixtures("implementation")
+def test_quantizing_rows_of_widths_around_each_vector(width):
+    for kind in (np.float32, jnp.bfloat16):
+        assert_quantizes_as_the_reference(normal(0, (3, width), kind), np.int8, block=(1, None))
+
+
+@pytest.mark.usefixtures("implementation")
+def test_ties_zeros_and_values_that_are_not_finite():
+    x = np.array([[127, 0.5, 1.5, -2.5], [0] * 4, [1, np.inf, 2, 3], [np.nan, 1, 2, 3]], np.float32)
+    q, scale = npujax.quantize(x, np.int8, block=(1, None))
+    assert_array_equal(q, [[127, 0, 2, -2], *[[0] * 4] * 3])
+    assert_array_equal(scale.ravel(), [1, 0, np.inf, np.nan])
+
+
+@pytest.mark.parametrize(("target", "clamped"), [(np.int8, [127, -128]), (E4M3, [448, -448])])
+def test_a_given_scale_that_is_too_small_clamps(target, clamped):
+    x = np.array([1e9, -np.inf], np.float32)
+    q, _ = npujax.quantize(x, target, block=[None], scale=np.ones(1))
+    assert_array_equal(f64(q), clamped)
+
+
+@pytest.mark.parametrize("target", [E4M3, E5M2])
+def test_the_references_float8_is_pytorchs(target):
+    x = normal(0, 4096) * np.float32(2.0) ** np.linspace(-20, 6, 4096, dtype=np.float32)
+    q, _ = reference.quantize(x, target, block=[None], scale=[1])
+    expected = torch.tensor(x).to(getattr(torch, target.__name__)).view(torch.uint8)
+    assert_array_equal(bits(q), expected)
+
+
+@pytest.mark.parametrize("group_sizes", [None, [2, 1]])
+def test_int8_sums_are_exact_where_float32_is_not(group_sizes):
+    lhs, rhs = np.full((3, 2051), 127, np.int8), np.full((2, 2051, 2), -127, np.int8)
+    got = npujax.quantized_matmul(lhs, rhs, None, None, dtype=np.int32, group_sizes=group_sizes)
+    assert got.dtype == np.int32 and (got == -2051 * 127**2).all()
+
+
+@pytest.mark.parametrize("types", [(np.int8, np.int8), (E4M3, E5M2)])
+@pytest.mark.parametrize("blocks", [((1, None), (1, None, 1)), ((2, 4), (1, 4, 3))])
+@pytest.mark.parametrize("group_sizes", [None, [2, 0, 2]])
+@pytest.mark.slow
+def test_the_product_of_what_quantize_gives(types, blocks, group_sizes):
+    lhs, lhs_scale = npujax.quantize(normal(0, (5, 10)), types[0], block=blocks[0])
+    rhs, rhs_scale = npujax.quantize(normal(1, (3, 10, 7)), types[1], block=blocks[1])
+    arrays = lhs, rhs, lhs_scale, rhs_scale, normal(2, 7 if group_sizes is None else (3, 7))
+    options = {"lhs_block": blocks[0], "rhs_block": blocks[1], "group_sizes": group_sizes}
+    got = npujax.quantized_matmul(*arrays, dtype=jnp.bfloat16, **options)
+    assert got.dtype == jnp.bfloat16
+    assert_near(got, reference.quantized_matmul(*arrays, **options), 4)
+
+
+SIZES = [(1, 1, 1), (1, 7, 33), (2, 5, 64), (3, 9, 17), (4, 130, 600), (5, 3, 8200), (9, 1030, 515)]
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), quick_and_slow(SIZES, (4, 130, 600)))
+@pytest.mark.usefixtures("implementation")
+def test_an_int8_weight_of_sizes_around_each_tile_and_slab(rows, inner, columns):
+    arrays = int8(1, inner, columns), None, normal(2, (1, columns)), normal(3, columns)
+    for kind in (np.float32, jnp.bfloat16):
+        x = normal(0, (rows, inner), kind)
+        got = npujax.quantized_matmul(x, *arrays, dtype=kind)
+        assert_near(got, reference.quantized_matmul(x, *arrays), 4)
+
+
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_an_infinite_input_is_not_multiplied_by_padding():
+    x = np.array([[np.inf, 1, 1, 1, 1]], np.float32)
+    got = npujax.quantized_matmul(x, np.ones((5, 1), np.int8), None, None, dtype=np.float32)
+    assert got.item() == np.inf
+
+
+def test_only_a_scale_has_a_gradient():
+    def restored(x):
+        q, scale = npujax.quantize(x, np.int8, block=[None])
+        return (q.astype(np.float32) * scale).sum()
+
+    assert_near(jax.grad(restored)(np.float32([254, 6])), np.array([130 / 127, 0]))
+
+
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_every_tie_goes_to_the_even_side_whatever_the_scale():
+    scales = np.arange(1, 200, dtype=np.float32)[:, None]
+    ratios = np.append(np.arange(127, dtype=np.float32) + 0.5, np.float32(127))
+    q, found = npujax.quantize(scales * ratios, np.int8, block=(1, None))
+    assert_array_equal(found, scales)
+    assert_array_equal(q, np.broadcast_to(np.rint(ratios), q.shape))
