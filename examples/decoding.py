@@ -58,7 +58,7 @@ def forward(config: Config, params: Params, cache: Cache, batch: Batch) -> tuple
 def sample(scores: jax.Array, sampling: Sampling, lengths: jax.Array) -> jax.Array:
     if sampling.temperature == 0:
         return jax.lax.top_k(scores, 1)[1][:, 0]
-    # Sorting the whole vocabulary would take as long as the model does.
+    # Drawing from only these saves a random number for each token of the vocabulary.
     best, tokens = jax.lax.top_k(scores, min(sampling.top_k, scores.shape[1]))
     kept = npujax.top_k_top_p(best / sampling.temperature, p=sampling.top_p)
 

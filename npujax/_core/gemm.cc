@@ -24,7 +24,8 @@ int64_t PieceSize(int64_t size, int64_t count, int64_t unit) {
 
 // The values along `inner` that a float of scratch holds: 2 if they are multiplied in pairs.
 int64_t PackingOf(const Gemm& product) {
-  const bool is_bfloat16 = product.left.slice.array.dtype == Dtype::kBFloat16;
+  const bool is_bfloat16 = product.left.slice.array.dtype == Dtype::kBFloat16 &&
+                           product.right.slice.array.dtype == Dtype::kBFloat16;
   return kCanPair && is_bfloat16 && IsAmdWithBFloat16() ? 2 : 1;
 }
 

@@ -190,6 +190,9 @@ void AddProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inn
 }
 
 void Read(Slice from, Shape shape, Matrix to) {
+  if (from.array.dtype == Dtype::kInt8) {
+    return CopyRows(ValuesOf(from.array.As<int8_t>(), from, shape), to);
+  }
   WithData(from.array, [=](auto* data) { CopyRows(ValuesOf(data, from, shape), to); });
 }
 

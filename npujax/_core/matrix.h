@@ -55,6 +55,7 @@ void SetProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inn
 void AddProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner);
 
 // In each copy `shape` is that of `from`. A transposing one writes whole vectors both ways.
+// Only `Read` takes int8.
 void Read(Slice from, Shape shape, Matrix to);
 void ReadTransposed(Slice from, Shape shape, Matrix to);
 void Transpose(Matrix from, Shape shape, Matrix to);

@@ -216,6 +216,17 @@ INLINE void StoreLowBytes(int8_t* to, int64_t count, Ints a) {
   std::memcpy(to, &bytes, count);
 }
 
+// The lowest byte of each lane of both, in turn.
+INLINE void StoreLowBytes(int8_t* to, Bits even, Bits odd) {
+  const Bits both = (even & 0xff) | (odd & 0xff) << 8;
+#if defined(__AVX512F__)
+  const Halves bytes = __builtin_convertvector(both, Halves);
+#else
+  const Halves bytes = Truncate(both);
+#endif
+  std::memcpy(to, &bytes, sizeof(bytes));
+}
+
 // Each returns `a` as it was stored, after the rounding.
 INLINE Vec Store(float* to, int64_t count, Vec a) {
   WriteLanes(to, count, a);

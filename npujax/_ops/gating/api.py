@@ -119,7 +119,8 @@ def gate(logits: jax.Array, bias: jax.Array | None, numbers: jax.Array, *, rule:
     scale, eps = numbers
     wide = logits.astype(numbers.dtype)
     p = jax.nn.softmax(wide) if rule.score == "softmax" else jax.nn.sigmoid(wide)
-    merit = lax.stop_gradient(p if bias is None else p + bias.astype(p.dtype)[None, :])
+    biased = p if bias is None else p + bias.astype(p.dtype)[None, :]
+    merit = _above_minus_infinity(lax.stop_gradient(biased))
     if rule.top_groups < rule.groups:
         merit = _within_the_best_groups(merit, rule)
     ids = _best(merit, rule.k)
@@ -129,18 +130,28 @@ def gate(logits: jax.Array, bias: jax.Array | None, numbers: jax.Array, *, rule:
     return (scale * weights).astype(logits.dtype), ids, p
 
 
+def _above_minus_infinity(merit: jax.Array) -> jax.Array:
+    """That marks what may not be chosen. It and NaN become the lowest finite number."""
+    return jnp.fmax(merit, jnp.finfo(merit.dtype).min)
+
+
 def _best(merit: jax.Array, count: int) -> jax.Array:
-    """The indices of the largest in each row. XLA would gather split rows for `lax.top_k`."""
-    index = lax.broadcasted_iota(jnp.int32, merit.shape, 1)
-    return lax.sort((-merit, index), is_stable=True)[1][:, :count]
+    """The indices of the largest in each row. XLA sorts slowly, and gathers rows for `top_k`."""
+
+    def take_one(remaining: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        index = lax.broadcasted_iota(jnp.int32, merit.shape, merit.ndim - 1)
+        taken = lax.argmax(remaining, merit.ndim - 1, jnp.int32)
+        return jnp.where(index == taken[..., None], -jnp.inf, remaining), taken
+
+    return jnp.moveaxis(lax.scan(take_one, merit, length=count)[1], 0, -1)
 
 
 def _within_the_best_groups(merit: jax.Array, rule: Rule) -> jax.Array:
     tokens, experts = merit.shape
     by_group = merit.reshape(tokens, rule.groups, experts // rule.groups)
-    counted = 2 if rule.group_score == "top2" else 1
-    group_merit = jnp.sort(by_group)[..., -counted:].sum(-1)
-    chosen = _best(group_merit, rule.top_groups)
+    counted = min(2, by_group.shape[2]) if rule.group_score == "top2" else 1
+    group_merit = jnp.take_along_axis(by_group, _best(by_group, counted), -1).sum(-1)
+    chosen = _best(_above_minus_infinity(group_merit), rule.top_groups)
     group = jnp.arange(rule.groups, dtype=jnp.int32)
     is_chosen = (chosen[:, :, None] == group[None, None, :]).any(1)
     return jnp.where(is_chosen[..., None], by_group, -jnp.inf).reshape(tokens, experts)

@@ -33,7 +33,7 @@ def moe_gate(
         p = np.exp(-np.logaddexp(0, -logits))
     ids = np.zeros((len(p), k), np.int32)
     for token, merit in enumerate(p + (0 if bias is None else f64(bias))):
-        by_group = merit.reshape(groups, -1)
+        by_group = np.fmax(merit, -1e300).reshape(groups, -1)
         counted = 2 if group_score == "top2" else 1
         group_merit = np.sort(by_group)[:, -counted:].sum(1)
         by_group[np.argsort(-group_merit, kind="stable")[top_groups:]] = -np.inf

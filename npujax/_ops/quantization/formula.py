@@ -105,8 +105,9 @@ def dense_product(
     bias: jax.Array | None,
     *,
     dtype: Any,
+    multiply: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
-    sums = scaled_product(_matmul, lhs, rhs, lhs_scale, rhs_scale, lambda scale: scale)
+    sums = scaled_product(multiply or _matmul, lhs, rhs, lhs_scale, rhs_scale, lambda scale: scale)
     return rounded(sums, None if bias is None else spread(bias, None, sums.shape), dtype)
 
 

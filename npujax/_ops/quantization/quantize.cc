@@ -9,10 +9,18 @@ namespace {
 template <class T>
 float LargestMagnitude(const T* row, int64_t width) {
   Ints most{};
-  ForVectors(0, width, [&](int64_t i, int64_t count) {
-    const Ints bits = (Ints)Abs(Load(row + i, count));
+  const auto include = [&](Vec values) {
+    const Ints bits = (Ints)Abs(values);
     most = bits > most ? bits : most;
-  });
+  };
+  int64_t i = 0;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+      const Pairs pairs = LoadPairs(row + i);
+      include(pairs.even), include(pairs.odd);
+    }
+  }
+  ForVectors(i, width, [&](int64_t j, int64_t count) { include(Load(row + j, count)); });
   for (int64_t lane = 1; lane < kLanes; ++lane) most[0] = std::max(most[0], most[lane]);
   return ((Vec)most)[0];
 }
@@ -24,10 +32,19 @@ float QuantizeRow(const T* row, int64_t width, int8_t* q) {
     std::memset(q, 0, width);
     return scale;
   }
-  ForVectors(0, width, [=](int64_t i, int64_t count) {
-    Prefetch(row + width + i);
-    // The ratio is at most 127. This sum holds it in its last bits, rounded with ties to even.
-    StoreLowBytes(q + i, count, (Ints)(Load(row + i, count) / scale + 0x1.8p23f));
+  // The ratio is at most 127. This sum holds it in its last bits, rounded with ties to even.
+  const auto rounded = [=](Vec values) { return (Bits)(values / scale + 0x1.8p23f); };
+  int64_t i = 0;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+      Prefetch(row + width + i);
+      const Pairs pairs = LoadPairs(row + i);
+      StoreLowBytes(q + i, rounded(pairs.even), rounded(pairs.odd));
+    }
+  }
+  ForVectors(i, width, [=](int64_t j, int64_t count) {
+    Prefetch(row + width + j);
+    StoreLowBytes(q + j, count, (Ints)rounded(Load(row + j, count)));
   });
   return scale;
 }

@@ -1,5 +1,6 @@
-"""`top_k_top_p`. A sort is all of its time, so it has no kernel."""
+"""`top_k_top_p`. It finds its two thresholds by bisection, which is much faster than XLA's sort."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -75,29 +76,51 @@ def _jitted_top_k_top_p(logits: jax.Array, k: jax.Array | None, p: jax.Array | N
 
 def filtered(logits: jax.Array, k: jax.Array | None, p: jax.Array | None) -> jax.Array:
     values = lax.stop_gradient(logits).astype(checks.compute_dtype(logits))
-    vocabulary = values.shape[-1]
-    token = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
-    ascending, tokens_in_order = lax.sort((values, token), is_stable=True)
+    order = _as_ordered_integers(values)
 
     def for_each_row(option: jax.Array) -> jax.Array:
         return jnp.broadcast_to(option, values.shape[:-1])[..., None]
 
-    def at(array: jax.Array, place: jax.Array) -> jax.Array:
-        """By a selection, which unlike a gather keeps the rows on their devices."""
-        return jnp.where(token == place, array, 0).sum(-1, keepdims=True, dtype=array.dtype)
+    def count(flags: jax.Array) -> jax.Array:
+        return flags.sum(-1, keepdims=True, dtype=jnp.int32)
 
     is_dropped = jnp.zeros(values.shape, bool)
     if k is not None:
-        kth_largest = at(ascending, vocabulary - jnp.clip(for_each_row(k), 1, vocabulary))
-        is_dropped = values < kth_largest
-        ascending = jnp.where(ascending < kth_largest, -jnp.inf, ascending)
+        kept = jnp.clip(for_each_row(k), 1, values.shape[-1])
+        is_dropped = order < _greatest(lambda least: count(order >= least) >= kept, order)
     if p is not None:
-        running = jnp.cumsum(jax.nn.softmax(ascending), -1)
-        is_in_tail = running <= 1 - for_each_row(p).astype(values.dtype)
-        first_kept = jnp.minimum(is_in_tail.sum(-1, keepdims=True, dtype=jnp.int32), vocabulary - 1)
-        least, its_token = at(ascending, first_kept), at(tokens_in_order, first_kept)
-        is_dropped |= (values < least) | ((values == least) & (token < its_token))
+        shares = jax.nn.softmax(jnp.where(is_dropped, -jnp.inf, values))
+        tail = 1 - for_each_row(p).astype(values.dtype)
+
+        def share_below(least: jax.Array) -> jax.Array:
+            return jnp.where(order < least, shares, 0).sum(-1, keepdims=True)
+
+        least = _greatest(lambda least: share_below(least) <= tail, order)
+        least = jnp.minimum(least, order.max(-1, keepdims=True))
+        # Of the tokens at that threshold the earlier ones may go too, but not the last.
+        is_tied = order == least
+        rank = jnp.cumsum(is_tied, -1, dtype=jnp.int32)
+        is_in_tail = share_below(least) + rank.astype(shares.dtype) * shares <= tail
+        is_dropped |= (order < least) | (is_tied & is_in_tail & (rank < count(is_tied)))
     return jnp.where(is_dropped, -jnp.inf, logits)
+
+
+def _as_ordered_integers(values: jax.Array) -> jax.Array:
+    """Unsigned integers that compare as the floats do."""
+    unsigned = np.dtype(f"uint{8 * values.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(jnp.abs(values), unsigned)
+    middle = unsigned.type(1 << (8 * unsigned.itemsize - 1))
+    return jnp.where(values < 0, middle - bits, middle + bits)
+
+
+def _greatest(holds: Callable[[jax.Array], jax.Array], order: jax.Array) -> jax.Array:
+    """For each row, the greatest integer for which it holds. It must hold for every smaller one."""
+
+    def try_bit(found: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.where(holds(found | bit), found | bit, found), None
+
+    bits = 2 ** np.arange(8 * order.dtype.itemsize, dtype=order.dtype)
+    return lax.scan(try_bit, jnp.zeros_like(order[..., :1]), bits, reverse=True)[0]
 
 
 _filter = Pass(filtered, name="top_k_top_p")

@@ -37,3 +37,9 @@ def test_the_bias_has_no_gradient():
 def test_k_must_fit_in_the_chosen_groups():
     with pytest.raises(ValueError, match="k must be at most the 2 experts"):
         npujax.moe_gate(normal(0, (3, 4)), 3, groups=2)
+
+
+def test_experts_with_no_merit_are_still_distinct_and_within_the_chosen_group():
+    bias = np.float32([-np.inf, -np.inf, -np.inf, np.nan, 1, -np.inf])
+    _, ids = npujax.moe_gate(np.zeros((1, 6)), 3, bias=bias, groups=2)
+    assert_array_equal(ids, [[4, 3, 5]])

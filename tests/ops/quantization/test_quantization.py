@@ -62,8 +62,10 @@ def test_the_references_float8_is_pytorchs(target):
 
 
 @pytest.mark.parametrize("group_sizes", [None, [2, 1]])
+@pytest.mark.usefixtures("implementation")
 def test_int8_sums_are_exact_where_float32_is_not(group_sizes):
-    lhs, rhs = np.full((3, 2051), 127, np.int8), np.full((2, 2051, 2), -127, np.int8)
+    matrices = () if group_sizes is None else (2,)
+    lhs, rhs = np.full((3, 2051), 127, np.int8), np.full((*matrices, 2051, 2), -127, np.int8)
     got = npujax.quantized_matmul(lhs, rhs, None, None, dtype=np.int32, group_sizes=group_sizes)
     assert got.dtype == np.int32 and (got == -2051 * 127**2).all()
 
@@ -83,6 +85,7 @@ def test_the_product_of_what_quantize_gives(types, blocks, group_sizes):
 
 
 SIZES = [(1, 1, 1), (1, 7, 33), (2, 5, 64), (3, 9, 17), (4, 130, 600), (5, 3, 8200), (9, 1030, 515)]
+SIZES += [(25, 1030, 515), (70, 33, 32)]
 
 
 @pytest.mark.parametrize(("rows", "inner", "columns"), quick_and_slow(SIZES, (4, 130, 600)))
@@ -93,6 +96,9 @@ def test_an_int8_weight_of_sizes_around_each_tile_and_slab(rows, inner, columns)
         x = normal(0, (rows, inner), kind)
         got = npujax.quantized_matmul(x, *arrays, dtype=kind)
         assert_near(got, reference.quantized_matmul(x, *arrays), 4)
+    arrays = int8(0, rows, inner), arrays[0], normal(4, (rows, 1)), *arrays[2:]
+    got = npujax.quantized_matmul(*arrays, dtype=np.float32)
+    assert_near(got, reference.quantized_matmul(*arrays))
 
 
 @pytest.mark.usefixtures("formula_or_kernel")
