@@ -14,6 +14,8 @@ from npujax._core.dispatch import Pass
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
 
+_FEW = 16  # Up to so many are picked one by one, which is far faster than XLA's sort.
+
 
 class Rule(NamedTuple):
     """The static arguments of `moe_gate`."""
@@ -136,21 +138,23 @@ def _above_minus_infinity(merit: jax.Array) -> jax.Array:
 
 
 def _best(merit: jax.Array, count: int) -> jax.Array:
-    """The indices of the largest in each row. XLA sorts slowly, and gathers rows for `top_k`."""
-
-    def take_one(remaining: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        index = lax.broadcasted_iota(jnp.int32, merit.shape, merit.ndim - 1)
-        taken = lax.argmax(remaining, merit.ndim - 1, jnp.int32)
-        return jnp.where(index == taken[..., None], -jnp.inf, remaining), taken
-
-    return jnp.moveaxis(lax.scan(take_one, merit, length=count)[1], 0, -1)
+    """The indices of the largest in each row. XLA would gather split rows for `lax.top_k`."""
+    index = lax.broadcasted_iota(jnp.int32, merit.shape, merit.ndim - 1)
+    if count > _FEW:
+        return lax.sort((-merit, index), is_stable=True)[1][..., :count]
+    taken = []
+    for _ in range(count):
+        taken.append(lax.argmax(merit, merit.ndim - 1, jnp.int32)[..., None])
+        merit = jnp.where(index == taken[-1], -jnp.inf, merit)
+    return jnp.concatenate(taken, -1)
 
 
 def _within_the_best_groups(merit: jax.Array, rule: Rule) -> jax.Array:
     tokens, experts = merit.shape
     by_group = merit.reshape(tokens, rule.groups, experts // rule.groups)
     counted = min(2, by_group.shape[2]) if rule.group_score == "top2" else 1
-    group_merit = jnp.take_along_axis(by_group, _best(by_group, counted), -1).sum(-1)
+    best = jnp.take_along_axis(by_group, _best(by_group, counted), 2, mode="promise_in_bounds")
+    group_merit = best.sum(-1)
     chosen = _best(_above_minus_infinity(group_merit), rule.top_groups)
     group = jnp.arange(rule.groups, dtype=jnp.int32)
     is_chosen = (chosen[:, :, None] == group[None, None, :]).any(1)

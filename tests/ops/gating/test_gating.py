@@ -43,3 +43,8 @@ def test_experts_with_no_merit_are_still_distinct_and_within_the_chosen_group():
     bias = np.float32([-np.inf, -np.inf, -np.inf, np.nan, 1, -np.inf])
     _, ids = npujax.moe_gate(np.zeros((1, 6)), 3, bias=bias, groups=2)
     assert_array_equal(ids, [[4, 3, 5]])
+
+
+def test_so_many_experts_that_they_are_sorted():
+    logits = normal(0, (3, 40)).round()
+    assert_array_equal(npujax.moe_gate(logits, 30)[1], reference.moe_gate(logits, 30)[1])
