@@ -46,6 +46,7 @@ nav:
   - In JAX:
       - docs/api.md
       - docs/transformer.md
+      - docs/inference.md
       - docs/optimizers.md
       - docs/layers.md
       - docs/mhc.md
@@ -55,6 +56,7 @@ nav:
       - docs/operators.md
       - docs/porting.md
       - docs/porting-transformer.md
+      - docs/porting-inference.md
       - docs/torch.md
       - docs/torch-checks.md
       - docs/torch-distributed.md

@@ -48,6 +48,7 @@ def chat_template(model: Pretrained) -> str | None:
 
 def prompt_tokens(model: Pretrained, tokenizer: Tokenizer, prompt: str) -> list[int]:
     """As a user's message if the model has a chat template, and otherwise as text to continue."""
+    prompt.encode("utf-8")  # An argument in another encoding fails here, with a plain message.
     template = chat_template(model)
     if template is None:
         return tokenizer.encode(prompt).ids

@@ -11,6 +11,7 @@ import pytest
 
 from docs import list_operators
 from npujax import compat
+from tests.examples.test_finetune import save_model
 from tests.helpers import ROOT, run_python
 from tests.test_api import MODULES
 
@@ -89,7 +90,11 @@ def test_links(page):
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_notebook(path):
+def test_notebook(path, tmp_path, monkeypatch):
+    if path.stem == "inference":  # In place of the model that it would download.
+        save_model("llama", tmp_path)
+        monkeypatch.setenv("NPUJAX_NOTEBOOK_MODEL", str(tmp_path))
+
     def plots(notebook):
         outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
         return sum("image/png" in output.get("data", {}) for output in outputs)

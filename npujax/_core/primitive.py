@@ -47,7 +47,7 @@ def products_saveable(primitive: Any, *arguments: Any, **params: Any) -> bool:
     """A policy for `jax.checkpoint` that saves matrix products, and recomputes everything else.
 
     It is `jax.checkpoint_policies.dots_saveable`, which cannot see a product inside a kernel, with
-    the results of `linear`, `grouped_matmul`, `attention` and `packed_attention` added.
+    the results of `linear`, `grouped_matmul`, `quantized_matmul` and attention added.
 
     Args:
         primitive: An operation in the function that is checkpointed. JAX supplies all three.

@@ -147,6 +147,17 @@ def test_a_gradient_that_a_card_lacks():
         torch_npu.npu_moe_gating_top_k(npu(1, 2).requires_grad_(), 1)[0].sum().backward()
 
 
+def test_no_gradient_goes_silently_through_what_is_written():
+    x, table = npu(1, 1, 2, 64).requires_grad_(), npu(1, 1, 1, 64)
+    query, key = 2 * x, (3 * x)[:, :, 1:]
+    cache = torch.zeros(2, 64).npu()
+    torch_npu.npu_apply_rotary_pos_emb(query, key, table, table)
+    torch_npu.npu_scatter_nd_update_(cache, ids(1, 1, 1), x[0, 0, :1])
+    for written in (query, key, cache):
+        with pytest.raises(RuntimeError, match=r"derivative of npu_\w+ is not implemented"):
+            written.sum().backward()
+
+
 def test_latent_attentions_cache_in_a_cards_sizes():
     kv, gamma, cos, sin = (
         npu(*s, dtype=HALF) for s in [(1, 1, 2, 576), [512], *[(1, 1, 2, 64)] * 2]

@@ -121,7 +121,9 @@ def _update_limits(lse: list[Any], local_out: list[Any], **_: Any) -> None:
         card.floats(local_out=part)
 
 
-_atb = partial(card.Operator, namespace="atb", returns_none=True, limits=_atb_limits)
+_atb = partial(
+    card.Operator, namespace="atb", returns_none=True, differentiable=0, limits=_atb_limits
+)
 _LENGTHS = "actual_seq_lengths", "actual_seq_lengths_kv"
 OPERATORS = [
     _operator(ascend.npu_fused_infer_attention_score, "Tensor out, Tensor lse", *_LENGTHS),

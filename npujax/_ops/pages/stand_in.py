@@ -35,7 +35,7 @@ def _refuse_tiles(key_cache: int, value_cache: int, **_: int) -> dict[str, Any]:
     return {}
 
 
-_writing = partial(card.Operator, returns_none=True)
+_writing = partial(card.Operator, returns_none=True, differentiable=0)
 OPERATORS = [
     _writing(
         ascend._npu_reshape_and_cache,
@@ -46,6 +46,6 @@ OPERATORS = [
     ),
     _writing(ascend.npu_scatter_pa_kv_cache, limits=_slot_limits),
     _writing(ascend.npu_gather_pa_kv_cache, from_formats=_refuse_tiles),
-    card.Operator(ascend.npu_scatter_nd_update_, limits=_index_limits),
+    card.Operator(ascend.npu_scatter_nd_update_, differentiable=0, limits=_index_limits),
     card.Operator(ascend.npu_scatter_nd_update, "Tensor y", differentiable=0, limits=_index_limits),
 ]

@@ -60,7 +60,10 @@ OPERATORS = [
         padding=_mrope_padding,
     ),
     card.Operator(
-        ascend.npu_apply_rotary_pos_emb, limits=_apply_limits, needs_950=_apply_needs_950
+        ascend.npu_apply_rotary_pos_emb,
+        differentiable=0,
+        limits=_apply_limits,
+        needs_950=_apply_needs_950,
     ),
     card.Operator(
         ascend.npu_interleave_rope, "Tensor y", differentiable=0, limits=_interleave_limits

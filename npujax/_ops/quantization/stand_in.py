@@ -101,12 +101,15 @@ OPERATORS = [
         limits=_product_limits,
         padding=_product_padding,
     ),
-    _operator(ascend_products.npu_trans_quant_param, "Tensor y", limits=_packing_limits),
+    _operator(
+        ascend_products.npu_trans_quant_param, "Tensor y", limits=_packing_limits, needs_950=None
+    ),
     _operator(
         ascend_products.npu_weight_quant_batchmatmul,
         "Tensor y",
         types={"weight_dtype": "int?"},
         limits=_weight_limits,
         padding=_weight_padding,
+        needs_950=None,
     ),
 ]

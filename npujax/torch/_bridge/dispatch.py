@@ -119,3 +119,27 @@ class _Differentiable(_private.SingleLevelFunction):
         pullbacks = [*call.pullbacks, (list(used), wanted)]
         pullback = call._replace(pullbacks=pullbacks, uses_saved=uses_saved)
         return None, None, None, *results_of(pullback, [*tensors, *used.values()], stream)
+
+
+class _Overwritten(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, target: Tensor, *sources: Tensor) -> Tensor:
+        ctx.operator_name = name
+        ctx.mark_dirty(target)
+        return target
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise no_derivative(ctx.operator_name)
+
+
+def stop_gradients(name: str, written: list[Tensor], others: list[Tensor]) -> None:
+    """Otherwise a backward pass would go through the written tensors as if nothing had changed."""
+    sources = [tensor for tensor in others if tensor.requires_grad]
+    for target in written:
+        if (
+            torch.is_grad_enabled()
+            and target.is_floating_point()
+            and (sources or target.requires_grad)
+        ):
+            _Overwritten.apply(name, target, *sources)

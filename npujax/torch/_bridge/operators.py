@@ -109,6 +109,8 @@ def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
         arguments |= operator.from_formats(**{n: _format_of(t) for n, t in tensors.items()})
     marked = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     call, written, others = _split_written(schema.name, arguments, marked)
+    if operator.differentiable == 0:
+        dispatch.stop_gradients(schema.name, written, others)
     with torch.no_grad():
         torch.ops.npujax.update(call.text(), written, others)
     results = list(written)
