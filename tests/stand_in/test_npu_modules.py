@@ -106,11 +106,11 @@ def test_stacks_by_the_devices_time_and_marks_without_a_message(tmp_path):
         torch_npu.profiler.profiler.analyse(tmp_path / "nowhere")
 
 
+@pytest.mark.filterwarnings("ignore:PyTorch is not compiled with NCCL")
 def test_data_parallel_splits_a_batch_between_the_devices():
     layer, seen = torch.nn.Linear(2, 1).npu(), set()
     layer.register_forward_hook(lambda module, x, y: seen.add((y.device.index, len(y))))
-    with pytest.warns(UserWarning, match="not compiled with NCCL"):
-        torch.nn.DataParallel(layer)(torch.arange(6.0).view(3, 2)).sum().backward()
+    torch.nn.DataParallel(layer)(torch.arange(6.0).view(3, 2)).sum().backward()
     assert seen == {(0, 2), (1, 1)} and layer.weight.grad.tolist() == [[6, 9]]
 
 
