@@ -67,16 +67,17 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
     bias = _bias(given, batch, query_axes.heads)
 
     # The most queries and keys that a sequence may have.
-    key_room = key.shape[-3] if table is None else table.shape[1] * key.shape[1]
-    room = [query.shape[-3], key_room]
+    most_queries = query.shape[-3]
+    most_keys = key.shape[-3] if table is None else table.shape[1] * key.shape[1]
     for name, corner in (("atten_mask", mask), ("pse_shift", bias)):
         if corner is not None:
-            lengths = query_lengths, key_lengths
-            room = _within_corner(given.name_of(name), corner, lengths, room)
+            name, (rows, columns) = given.name_of(name), corner.shape[2:]
+            most_queries = _covered(name, rows, "queries", query_lengths, most_queries)
+            most_keys = _covered(name, columns, "keys", key_lengths, most_keys)
     if is_packed:
-        room[0] = sequences.room_for(query_lengths, room[0])
+        most_queries = sequences.room_for(query_lengths, most_queries)
     if is_packed and table is None:
-        room[1] = sequences.room_for(key_lengths, room[1])
+        most_keys = sequences.room_for(key_lengths, most_keys)
 
     if arrays.learnable_sink is not None:
         checks.floats(learnable_sink=arrays.learnable_sink)
@@ -90,7 +91,7 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
         query_axes,
         key_axes,
         out_axes,
-        (room[0], room[1]) if route is routes.side_by_side else (0, 0),
+        (most_queries, most_keys) if route is routes.side_by_side else (0, 0),
         known_of(Window(), scale),
     )
     return routes.run(plan, routes.Operands(arrays, scale, pattern, bias, table))
@@ -255,14 +256,10 @@ def _bias(given: Arguments, batch: int, heads: int) -> Any:
     return bias
 
 
-def _within_corner(name: str, corner: Any, lengths: tuple[Any, Any], room: list[int]) -> list[int]:
-    """Each sequence reads the top left corner of that array, which must cover it."""
-    sizes = corner.shape[2:]
-    for own_lengths, most, size, what in zip(
-        lengths, room, sizes, ("queries", "keys"), strict=True
-    ):
-        if not checks.is_traced(own_lengths):
-            longest = most if own_lengths is None else np.asarray(own_lengths).max(initial=0)
-            if longest > size:
-                raise ValueError(f"{name} must cover a sequence's {longest} {what}, got {size}")
-    return list(map(min, room, sizes))
+def _covered(name: str, size: int, what: str, lengths: Any, most: int) -> int:
+    """Each sequence reads the top left corner of that array, whose `size` must cover it."""
+    if not checks.is_traced(lengths):
+        longest = most if lengths is None else np.asarray(lengths).max(initial=0)
+        if longest > size:
+            raise ValueError(f"{name} must cover a sequence's {longest} {what}, got {size}")
+    return min(most, size)
