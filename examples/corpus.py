@@ -15,7 +15,10 @@ def read_string(path: Path | None, errors: str) -> str:
         # Topics repeat one another's paragraphs, which would put held-out text in training.
         paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
         return "\n\n".join(dict.fromkeys(paragraphs))
-    return path.read_text(encoding="utf-8-sig", errors=errors)
+    try:
+        return path.read_text(encoding="utf-8-sig", errors=errors)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8: {error}") from None
 
 
 def name_of(path: Path | None) -> str:

@@ -130,7 +130,7 @@ def parse() -> argparse.Namespace:
 
 
 def finetune(args: argparse.Namespace) -> None:
-    text, source = corpus.read_string(args.text, errors="replace"), corpus.name_of(args.text)
+    text, source = corpus.read_string(args.text, errors="strict"), corpus.name_of(args.text)
     model = Pretrained(args.model)
     config, tokenizer = model.config, model.tokenizer()
     tokens = np.array(tokenizer.encode(text).ids, np.int32)

@@ -123,7 +123,7 @@ def answer(args: argparse.Namespace) -> None:
     model = Pretrained(args.model)
     tokenizer = model.tokenizer()
     prompts = [prompt_tokens(model, tokenizer, prompt) for prompt in args.prompts]
-    context = model.stored_settings.get("max_position_embeddings", 2048)
+    context = model.most_tokens
     vocabulary = model.layout["embedding"].shape[0]
     for number, tokens in enumerate(prompts, 1):
         if not 0 < len(tokens) < context:

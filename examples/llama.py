@@ -98,7 +98,8 @@ def block(config: Config, layer: Params, x: jax.Array, context: Context | None =
 def hidden(
     config: Config, params: Params, tokens: jax.Array, context: Context | None = None
 ) -> jax.Array:
-    x = params["embedding"][tokens]
+    # This is `embedding[tokens]`, with its gradient summed in float32. A bfloat16 sum would stall.
+    x = npujax.moe_unpermute(params["embedding"], tokens.ravel()).reshape(*tokens.shape, -1)
     if config.pad_token is not None:  # As in PyTorch, its row is not trained by being looked up.
         x = jnp.where(tokens[..., None] == config.pad_token, jax.lax.stop_gradient(x), x)
     for layer in params["layers"]:

@@ -10,9 +10,10 @@ Settings = dict[str, Any]
 
 # The values that transformers gives to what a file leaves out, other than the main sizes.
 DEFAULTS: dict[str, Settings] = {
-    "llama": {},
-    "qwen3": {"head_dim": 128, "num_key_value_heads": 32},
+    "llama": {"max_position_embeddings": 2048},
+    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128, "num_key_value_heads": 32},
     "qwen3_moe": {
+        "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
         "num_experts": 128,
         "num_experts_per_tok": 8,
@@ -83,7 +84,9 @@ def _frequencies(settings: Settings) -> np.ndarray:
     if kind == "default":
         return frequencies
     # Llama 3 slows the waves that turn only a few times within its original context.
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    original = "original_max_position_embeddings"
+    context = settings.get(original) or rope.get(original) or settings["max_position_embeddings"]
+    turns = context * frequencies / (2 * np.pi)
     bounds = rope["low_freq_factor"], rope["high_freq_factor"]
     return frequencies * np.interp(turns, bounds, (1 / rope["factor"], 1))
 

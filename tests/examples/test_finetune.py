@@ -166,6 +166,8 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(setting, tmp_path)
     ("file", "content", "message"),
     [
         ("text.txt", "Too short.", "text.txt is too short"),
+        ("text.txt", TEXT.encode("utf-16"), "text.txt is not UTF-8"),
+        ("text.txt", ("字符串" * 99).encode("gbk"), "text.txt is not UTF-8"),
         ("text.txt", None, "No such file.*text.txt"),
         ("tiny/model.safetensors", "Cut", "model.safetensors cannot be read"),
         ("tiny/model.safetensors", None, "model.safetensors"),
@@ -173,9 +175,12 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(setting, tmp_path)
         ("tiny/config.json", "{", "config.json is not JSON"),
         ("tiny/config.json", json.dumps({"model_type": "llama", **SIZES}), "needs a model.layers"),
     ],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,
 )
 def test_a_bad_file_gets_one_line(file, content, message, run, tmp_path):
-    (tmp_path / file).unlink() if content is None else (tmp_path / file).write_text(content)
+    (tmp_path / file).unlink()
+    if content is not None:
+        (tmp_path / file).write_bytes(content.encode() if isinstance(content, str) else content)
     with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
         run("text.txt")
     assert not (tmp_path / "runs").exists()

@@ -107,8 +107,9 @@ void Finish(const Call& call, Shape shape, int64_t slabs, Matrix sums) {
     const auto of_slab = [&](int64_t slab) { return Load(sums[slab * shape.rows + r] + c, count); };
     if (out.dtype == Dtype::kInt32) {
       Bits sum{};  // It wraps, as XLA's does.
-      for (int64_t slab = 0; slab < slabs; ++slab)
+      for (int64_t slab = 0; slab < slabs; ++slab) {
         sum += (Bits) __builtin_convertvector(of_slab(slab), Ints);
+      }
       std::memcpy(out.As<int32_t>() + r * shape.columns + c, &sum, count * sizeof(int32_t));
       return;
     }
