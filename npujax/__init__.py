@@ -13,6 +13,7 @@ from npujax._ops.gating.api import moe_gate
 from npujax._ops.grouped.api import grouped_matmul
 from npujax._ops.linear.api import linear
 from npujax._ops.loss.api import cross_entropy
+from npujax._ops.loss.fused import linear_cross_entropy
 from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
 from npujax._ops.moe.api import moe_permute, moe_unpermute
 from npujax._ops.norm.api import add_rms_norm, rms_norm
@@ -47,6 +48,7 @@ __all__ = [
     "index_top_k",
     "kernels",
     "linear",
+    "linear_cross_entropy",
     "merge_attention",
     "mhc_head",
     "mhc_post",

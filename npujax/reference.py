@@ -10,7 +10,7 @@ from npujax._ops.attention.reference import attention, packed_attention
 from npujax._ops.gating.reference import moe_gate
 from npujax._ops.grouped.reference import grouped_matmul
 from npujax._ops.linear.reference import linear
-from npujax._ops.loss.reference import cross_entropy
+from npujax._ops.loss.reference import cross_entropy, linear_cross_entropy
 from npujax._ops.mhc.reference import mhc_head, mhc_post, mhc_pre
 from npujax._ops.moe.reference import moe_permute, moe_unpermute
 from npujax._ops.norm.reference import add_rms_norm, rms_norm
@@ -39,6 +39,7 @@ __all__ = [
     "grouped_matmul",
     "index_top_k",
     "linear",
+    "linear_cross_entropy",
     "merge_attention",
     "mhc_head",
     "mhc_post",

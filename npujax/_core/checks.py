@@ -6,7 +6,7 @@ Most run at every call, and a small operator takes only microseconds, so they ar
 import math
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -226,6 +226,14 @@ def choice(name: str, value: Any, *allowed: str) -> str:
     if not (isinstance(value, str) and value in allowed):
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
     return value
+
+
+def mesh_axes(axis_name: Any) -> tuple[Hashable, ...]:
+    axes = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
+    # `psum` would take an integer for an axis of the array.
+    if not all(isinstance(axis, Hashable) and not isinstance(axis, int) for axis in axes):
+        raise TypeError(f"axis_name must name one mesh axis or several, got {axis_name!r}")
+    return () if axis_name is None else axes
 
 
 def none_if_empty(value: Any) -> Any:

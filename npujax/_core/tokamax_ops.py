@@ -16,15 +16,15 @@ ATTENTION_VJP = pallas_mosaic_gpu_vjp.PallasMosaicGpuFlashAttentionVjp()
 RAGGED_DOT = "mosaic"
 
 
-def attention(*arrays: jax.Array, mask: Any, scale: float) -> tuple[jax.Array, Any]:
+def attention(*arrays: jax.Array, **options: Any) -> tuple[jax.Array, Any]:
     """From the query, key and value, the result and its `(largest, total)`, each `[B, N, Sq]`."""
-    return ATTENTION(*arrays, mask=mask, logits_scale=scale, return_residuals=True)
+    return ATTENTION(*arrays, **options, return_residuals=True)
 
 
 def attention_gradients(
-    statistics: Any, out: jax.Array, dout: jax.Array, *arrays: jax.Array, mask: Any, scale: float
+    statistics: Any, out: jax.Array, dout: jax.Array, *arrays: jax.Array, **options: Any
 ) -> tuple[jax.Array, ...]:
-    options = dict(ATTENTION.bind(*arrays, mask=mask, logits_scale=scale).kwargs)
+    options = dict(ATTENTION.bind(*arrays, **options).kwargs)
     del options["return_residuals"]
     gradients = ATTENTION_VJP(statistics, out, dout, *arrays, **options)
     return gradients["q"], gradients["k"], gradients["v"]

@@ -78,6 +78,15 @@ INLINE Vec Exp(Vec a) {
 #endif
 }
 
+// Near 0 the quotient would lose digits, so there it is the Taylor series.
+INLINE Vec Tanh(Vec a) {
+  const Vec square = a * a, small = Exp(-2 * Abs(a));
+  const Vec tail = (square * (-1382.f / 155925) + 62.f / 2835) * square - 17.f / 315;
+  const Vec series = a + a * square * ((tail * square + 2.f / 15) * square - 1.f / 3);
+  const Vec size = (1 - small) / (1 + small);
+  return Abs(a) < 0.375f ? series : a < 0 ? -size : size;
+}
+
 // What the compilers' generic vectors lack, or compile badly. The AVX-512 forms have a full mask
 // because GCC 12 warns falsely about those that have none.
 #if defined(__AVX512F__)

@@ -235,7 +235,7 @@ def _decay_schedule(weight_decay: Schedule) -> Callable[[jax.Array], Scalar | No
 
 def _clipping(max_grad_norm: Number | None, axis_name: Any) -> Callable[[list[jax.Array]], Scalar]:
     """From the gradients' leaves, their factor."""
-    axes = _axes(axis_name)
+    axes = checks.mesh_axes(axis_name)
     if max_grad_norm is None:
         return lambda grads: 1.0
     limit = number("max_grad_norm", max_grad_norm)
@@ -261,14 +261,6 @@ def _beta(name: str, value: Number) -> Scalar:
             )
         raise ValueError(message)
     return beta
-
-
-def _axes(axis_name: Any) -> tuple[Hashable, ...]:
-    axes = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
-    # `psum` would take an integer for an axis of the array.
-    if not all(isinstance(axis, Hashable) and not isinstance(axis, int) for axis in axes):
-        raise TypeError(f"axis_name must name one mesh axis or several, got {axis_name!r}")
-    return () if axis_name is None else axes
 
 
 def _bias_corrections(beta1: Scalar, beta2: Scalar, t: jax.Array) -> tuple[jax.Array, jax.Array]:

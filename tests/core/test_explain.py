@@ -19,6 +19,7 @@ from tests.helpers import kernels_in, run_python
 from tests.ops.table import OPERATORS
 
 TOO_SMALL = "is slower than the formula at this size"
+TOO_NARROW = "is slower than XLA with so few rows or columns"
 X, GAMMA = jnp.ones((2, 4)), jnp.ones(4)
 
 
@@ -39,6 +40,7 @@ def test_each_pass_gets_one_line_and_a_second_call_gets_them_again(capsys):
                 "rms_norm: the CPU's kernel",
                 "activation: formula, because the CPU's kernel has no exact GELU",
                 f"linear: formula, because the CPU's kernel {TOO_SMALL}",
+                f"linear: formula, because the CPU's kernel {TOO_NARROW}",  # The backward product.
                 "activation, backward: formula, because the CPU's kernel has no exact GELU",
                 "rms_norm, backward: the CPU's kernel",
             ]

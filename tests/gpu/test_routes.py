@@ -56,6 +56,7 @@ def with_nan(array, rows):
 
 
 CAUSAL, KEYS = {"is_causal": True}, np.arange(10) % 3 > 0
+LENGTHS = {"query_seq_lengths": [9, 4], "key_value_seq_lengths": [3, 10]}
 # The options, the number of keys for 10 queries, and the libraries that take the call.
 DENSE = {
     "plain": ({}, 14, "cuDNN tokamax"),
@@ -70,6 +71,9 @@ DENSE = {
     "queries past every key": ({"local_window_size": (1, 0)}, 6, "tokamax"),
     "a mask of keys": (CAUSAL | {"mask": KEYS}, 10, "tokamax"),
     "a whole mask": (CAUSAL | {"mask": normal(5, (2, 1, 10, 10)) > 0}, 10, "cuDNN"),
+    "a soft cap": (CAUSAL | {"logits_soft_cap": 1.5}, 10, "tokamax"),
+    "each row's lengths": (CAUSAL | LENGTHS, 10, "tokamax"),
+    "lengths, bottom right": (CAUSAL | LENGTHS | {"align": "bottom_right"}, 10, "tokamax"),
     "a bias": ({"bias": normal(5, (10, 10))}, 10, ""),
 }
 

@@ -202,6 +202,57 @@ def test_cross_entropy_with_the_classes_split_gathers_nothing(mode):
     assert not MOVES_DATA.search(check(mode, f, [normal(0, (4, 10))], [P("a", "b")], P("a")))
 
 
+SPLIT_LABELS = np.array([0, 599, 600, -100, 1199, 7], np.int32)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("axis", ["b", ALL])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_cross_entropy_with_the_classes_split_by_hand(reduction, axis):
+    def f(logits, weight, **split):
+        options = {"weight": weight, "label_smoothing": 0.1, "reduction": reduction}
+        return npujax.cross_entropy(logits, SPLIT_LABELS, **options, **split)
+
+    arrays, specs = [normal(0, (6, 1200), scale=3), abs(normal(1, 1200))], [P(None, axis), P(axis)]
+    assert not MOVES_DATA.search(check("manual", f, arrays, specs, P(), partial(f, axis_name=axis)))
+
+
+@pytest.mark.parametrize("kind", [np.float32, jnp.bfloat16])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_the_fused_loss_with_tokens_and_classes_split(kind):
+    f = partial(npujax.linear_cross_entropy, label_smoothing=0.1, logits_soft_cap=5)
+    arrays = [normal(0, (6, 4), kind), normal(1, (1200, 4), kind), SPLIT_LABELS]
+    specs, local = [P("a"), P("b"), P("a")], partial(f, axis_name="b")
+    assert not MOVES_DATA.search(check("manual", f, arrays, specs, P("a"), local))
+
+
+def test_the_fused_loss_in_a_shard_map_that_checks_no_types():
+    f = partial(npujax.linear_cross_entropy, labels=SPLIT_LABELS, reduction="mean")
+    how = {"mesh": make_mesh("auto"), "in_specs": (P(), P("b")), "out_specs": P()}
+    split = jax.shard_map(partial(f, axis_name="b"), **how, check_vma=False)
+    arrays = normal(0, (6, 4)), normal(1, (1200, 4))
+    expected = jax.tree.map(f64, both_ways(f, *arrays))
+    assert_near(jax.jit(partial(both_ways, split))(*arrays), expected, 8)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("spec", [P(), P("b")])
+def test_the_fused_loss_left_to_the_compiler(mode, spec):
+    arrays = [normal(0, (6, 4)), normal(1, (1200, 4)), SPLIT_LABELS]
+    program = check(mode, npujax.linear_cross_entropy, arrays, [P("a"), spec, P("a")], P("a"))
+    assert spec != P() or not MOVES_DATA.search(program)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_rows_lengths_are_split_with_the_batch(mode):
+    def f(query, key, value, lengths):
+        options = {"is_causal": True, "align": "bottom_right", "logits_soft_cap": 2}
+        return npujax.attention(query, key, value, key_value_seq_lengths=lengths, **options)
+
+    arrays = [*(normal(seed, (4, 6, 2, 4)) for seed in range(3)), np.int32([6, 0, 3, 5])]
+    assert not MOVES_DATA.search(check(mode, f, arrays, [P(ALL)] * 4, P(ALL)))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_layer_of_experts_with_tokens_split(mode):
     def f(tokens, weights, probs, ids):

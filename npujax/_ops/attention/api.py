@@ -34,6 +34,9 @@ def attention(
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     return_residual: bool = False,
+    logits_soft_cap: float | None = None,
+    query_seq_lengths: Indices | None = None,
+    key_value_seq_lengths: Indices | None = None,
 ) -> Any:
     """Softmax attention with `jax.nn.dot_product_attention`'s conventions, in linear memory.
 
@@ -63,6 +66,12 @@ def attention(
         dropout_rate: The share of the weights to drop. It is static.
         dropout_key: A JAX random key, which a positive rate needs.
         return_residual: Also gives `lse`.
+        logits_soft_cap: A static `cap`. Each logit becomes `cap * tanh(s / cap)`, after the scale
+            and before the bias and the mask.
+        query_seq_lengths: `[B]` counts of each row's queries. The later ones give zeros. Traced
+            counts are cut to fit.
+        key_value_seq_lengths: The same for the keys. The later ones are not seen, and may hold NaN.
+            "bottom_right" aligns each row by its own two lengths.
 
     Returns:
         `out`, which is `[B, Sq, N, Dv]`, or `(out, lse)`, with `lse` as `[B, Sq, N]` in at least
@@ -91,7 +100,13 @@ def attention(
     stream = _stream(dropout_rate, dropout_key, inputs.scale.dtype)
     band = checked_band(is_causal, local_window_size, align)
     pattern = Pattern(band_array(band), mask, stream=stream)
-    known = known_of(dense_window(band, query.shape[-3], key.shape[-3]), inputs.scale)
+    window = dense_window(band, query.shape[-3], key.shape[-3])
+    if query_seq_lengths is not None or key_value_seq_lengths is not None:
+        of_queries = _row_lengths("query_seq_lengths", query_seq_lengths, query)
+        of_keys = _row_lengths("key_value_seq_lengths", key_value_seq_lengths, key)
+        pattern = pattern._replace(row_lengths=(of_queries, of_keys))
+        window = Window() if band.bottom_right else window._replace(is_exact=False)
+    known = known_of(window, inputs.scale, logits_soft_cap)
     with_lse = checks.flag("return_residual", return_residual)
     return jitted_attention(inputs, pattern, known, with_lse)
 
@@ -113,6 +128,7 @@ def packed_attention(
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     return_residual: bool = False,
+    logits_soft_cap: float | None = None,
 ) -> Any:
     """`attention` within each of several sequences, which lie end to end.
 
@@ -158,8 +174,9 @@ def packed_attention(
     # With the same lengths, every sequence's diagonal lies on that of the whole array.
     are_alike = key_lengths is None and query.shape[0] == key.shape[0]
     window = Window(band.left, band.right) if are_alike else Window()
+    known = known_of(window, inputs.scale, logits_soft_cap)
     with_lse = checks.flag("return_residual", return_residual)
-    return jitted_attention(inputs, pattern, known_of(window, inputs.scale), with_lse)
+    return jitted_attention(inputs, pattern, known, with_lse)
 
 
 def check_heads(query: Any, key: Any, value: Any, *axes: str) -> None:
@@ -208,6 +225,22 @@ def checked_inputs(query: Any, key: Any, value: Any, bias: Any, sink: Any, scale
 
 def _with_batch(query: Array, key: Array) -> tuple[int, ...]:
     return (1, *logits_shape(query, key))[-4:]
+
+
+def _row_lengths(name: str, given: Any, array: Array) -> Array:
+    """`[B]`, where an absent batch is one row. None means that each row of `array` is full."""
+    rows, size = (1, *array.shape)[-4:-2]
+    if given is None:
+        return jnp.full(rows, size, jnp.int32)
+    lengths = checks.integers(name, given)
+    if array.ndim == 3 and lengths.ndim == 0:
+        lengths = lengths.reshape(1)
+    checks.shape(name, lengths, (rows,), "[B]")
+    if not checks.is_traced(lengths) and checks.is_static(size):
+        longest = np.asarray(lengths).max(initial=0)
+        if longest > size:
+            raise ValueError(f"{name} must be at most the {size} tokens of a row, got {longest}")
+    return checks.naturals(name, lengths)
 
 
 def checked_band(is_causal: Any, window: Any, align: Any) -> Band:

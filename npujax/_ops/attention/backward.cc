@@ -152,6 +152,8 @@ class Worker {
     SetProduct(dweights_, {count, strip.size}, block_.ValuesOf(keys).AsLeft(),
                strip.douts_transposed, value_width);
     ThroughSoftmax(strip, keys, weights, dlogits);
+    if (strip.is_owned && dlogits_.data) WriteDlogits(strip, keys, dlogits);
+    logits_.ThroughCap(strip, keys, dlogits);
     strip.ForRuns(keys, [&](Span columns, Span part) {
       const int64_t top = part.begin - keys.begin, first = columns.begin;
       const Strided run_weights = weights.From(top, first).AsLeft();
@@ -168,7 +170,10 @@ class Worker {
                    block_.KeysOf(part), part.Size());
       }
     });
-    if (!strip.is_owned || !dlogits_.data) return;
+  }
+
+  void WriteDlogits(const Running& strip, Span keys, Matrix dlogits) const {
+    const int64_t count = keys.Size();
     Transpose(dlogits, {count, strip.size}, dlogits_by_column_);
     for (int64_t c = 0; c < strip.size; ++c) {
       const Slice row = DlogitsOf(strip.columns[c]).From(0, keys.begin);

@@ -15,6 +15,7 @@ from jax import lax
 
 from npujax._core import checks
 from npujax._core.sharding import vary_as
+from npujax._core.soft_cap import capped
 from npujax._ops.attention.dropout import is_kept
 from npujax._ops.attention.known import Known
 from npujax._ops.attention.operands import Inputs
@@ -39,7 +40,7 @@ class Block:
 
     inputs: Inputs
     spans: KeySpans
-    precision: lax.PrecisionLike
+    known: Known
     first: Any
     size: Any
     first_key: Any
@@ -85,8 +86,8 @@ class Block:
 
     def product(self, equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(self.inputs.key.dtype), b.astype(self.inputs.key.dtype)
-        dtype = self.inputs.scale.dtype
-        return jnp.einsum(equation, a, b, precision=self.precision, preferred_element_type=dtype)
+        precision, dtype = self.known.precision, self.inputs.scale.dtype
+        return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=dtype)
 
     def grouped(self, array: jax.Array, axis: int) -> jax.Array:
         """The query heads' `axis` as `h` and `g`."""
@@ -110,7 +111,8 @@ class Block:
         return self.product("bhgqk,bhgqd->bhkd", *operands)
 
     def of_each_query(self, values: jax.Array) -> jax.Array:
-        return self.rows(values, 0)[None, None, :, None]
+        """This block's part of `[Sq]` or `[B, Sq]`, as `[B or 1, 1, q, 1]`."""
+        return self.rows(jnp.atleast_2d(values))[:, None, :, None]
 
     def key_numbers(self) -> jax.Array:
         within_block = jnp.arange(self.key_count, dtype=jnp.int32)
@@ -134,19 +136,24 @@ class Block:
     def sees_a_key(self) -> jax.Array:
         """`[B or 1, q, N or 1, 1]`."""
         if self.spans.mask is None and self.inputs.bias is None:
-            return self.rows(self.spans.begin < self.spans.end, 0)[None, :, None, None]
+            return self.of_each_query(self.spans.begin < self.spans.end).swapaxes(1, 2)
         return self.is_seen.any(-1, keepdims=True).swapaxes(1, 2)
 
     def rows_without_padding(self, array: jax.Array) -> jax.Array:
         """These rows, but zero for a query that sees no key, since padding may hold NaN."""
         return jnp.where(self.sees_a_key, self.rows(array), 0)
 
+    @cached_property
+    def scores(self) -> jax.Array:
+        """The logits before the bias and the mask."""
+        products = self.with_keys(self.rows_without_padding(self.inputs.query), self.key)
+        return capped(self.inputs.scale * products, self.known.soft_cap)
+
     def logits(self) -> jax.Array:
         """`[B, N, q, k]`, and -inf where hidden."""
-        query, _, _, bias, _, scale = self.inputs
-        logits = scale * self.with_keys(self.rows_without_padding(query), self.key)
+        logits, bias = self.scores, self.inputs.bias
         if bias is not None:
-            logits += self.tile(bias).astype(scale.dtype)
+            logits += self.tile(bias).astype(logits.dtype)
         return jnp.where(self.is_seen, logits, -jnp.inf)
 
     def largest(self, logits: jax.Array) -> jax.Array:
@@ -190,7 +197,7 @@ def over_blocks(
         if left is not None and key_count != keys:
             bounded_left = min(max(left, -keys), queries)  # So that it fits in int32.
             first_key = jnp.clip(first - bounded_left, 0, keys - key_count)
-        block = Block(inputs, spans, known.precision, first, size, first_key, key_count)
+        block = Block(inputs, spans, known, first, size, first_key, key_count)
         return step(block, state)
 
     def advance_through(stage: Stage, state: Any) -> Any:
@@ -211,5 +218,6 @@ def over_blocks(
 
 def without_unseen_keys(array: jax.Array, spans: KeySpans) -> jax.Array:
     """Keys or values, with zeros past the last that is seen, where padding may hold NaN."""
-    is_used = jnp.arange(array.shape[1], dtype=jnp.int32) < spans.end.max(initial=0)
-    return jnp.where(is_used[None, :, None, None], array, 0)
+    last_end = jnp.atleast_2d(spans.end).max(1, keepdims=True, initial=0)
+    is_used = jnp.arange(array.shape[1], dtype=jnp.int32)[None, :] < last_end
+    return jnp.where(is_used[:, :, None, None], array, 0)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import gpu
-from npujax._ops.attention.known import Window
+from npujax._ops.attention.known import Known
 from npujax._ops.attention.libraries import Library, Problem
 from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans
@@ -21,9 +21,14 @@ from npujax._ops.attention.spans import KeySpans
 attend = partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
-def _declines(inputs: Inputs, spans: KeySpans, window: Window) -> str | None:
+def _declines(inputs: Inputs, spans: KeySpans, known: Known) -> str | None:
+    window = known.window
+    if spans.begin.ndim == 2:
+        return "is not given each row's lengths"
     if not window.is_exact:
         return "does not take packed sequences"
+    if known.soft_cap is not None:
+        return "has no soft cap"
     if reason := beyond_its_kernels(inputs, spans):
         return reason
     queries, keys = inputs.query.shape[1], inputs.key.shape[1]

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from npujax._core import gpu
-from npujax._ops.attention.known import Window
+from npujax._ops.attention.known import Known
 from npujax._ops.attention.libraries import Library, Problem
 from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans
@@ -13,7 +13,7 @@ from npujax._ops.attention.spans import KeySpans
 _WIDEST = 256
 
 
-def _declines(inputs: Inputs, spans: KeySpans, window: Window) -> str | None:
+def _declines(inputs: Inputs, spans: KeySpans, known: Known) -> str | None:
     if reason := gpu.why_no_tokamax(inputs.query.dtype):
         return reason
     if max(inputs.query.shape[3], inputs.value.shape[3]) > _WIDEST:
@@ -30,16 +30,28 @@ def _mask(problem: Problem) -> Any:
 
     spans = problem.spans
     # Its backward pass skips the blocks that a causal mask hides, and no others.
-    if problem.window.right == 0:
+    is_causal = problem.window.right == 0
+    if spans.begin.ndim == 2:  # Each row has its own spans, which its heads share.
+        begin, end = spans.begin[:, None], spans.end[:, None]
+        return Mask(spans.mask, k_start=begin, k_end=end, is_causal=is_causal)
+    if is_causal:
         return Mask(spans.mask, k_start=spans.begin, is_causal=True)
     return Mask(spans.mask, k_start=spans.begin, k_end=spans.end)
+
+
+def _options(problem: Problem) -> dict[str, Any]:
+    return {
+        "mask": _mask(problem),
+        "logits_scale": problem.scale,
+        "logits_soft_cap": problem.soft_cap,
+    }
 
 
 def _forward(problem: Problem) -> Results:
     from npujax._core import tokamax_ops
 
     arrays = problem.query, problem.key, problem.value
-    out, (largest, total) = tokamax_ops.attention(*arrays, mask=_mask(problem), scale=problem.scale)
+    out, (largest, total) = tokamax_ops.attention(*arrays, **_options(problem))
     return Results(out, largest.swapaxes(1, 2), total.swapaxes(1, 2))
 
 
@@ -49,7 +61,7 @@ def _backward(problem: Problem, results: Results, dout: jax.Array) -> tuple[jax.
     arrays = problem.query, problem.key, problem.value
     statistics = results.largest.swapaxes(1, 2), results.total.swapaxes(1, 2)
     return tokamax_ops.attention_gradients(
-        statistics, results.out, dout, *arrays, mask=_mask(problem), scale=problem.scale
+        statistics, results.out, dout, *arrays, **_options(problem)
     )
 
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from npujax._core.soft_cap import through_cap
 from npujax._ops.attention.blocks import FOR_CPUS, Block, BlockPlan, over_blocks
 from npujax._ops.attention.known import Known
 from npujax._ops.attention.operands import Gradients, Inputs, Results, logits_shape
@@ -78,8 +79,9 @@ def attention_backward(
         # The sink's gradient needs the mean of a query that sees no key, and no logit's does.
         mean_for_logits = jnp.where(block.sees_a_key[..., 0], mean, 0)
         dlogits = weights * (dweights - _by_head(mean_for_logits))
-        unscaled = block.over_keys(dlogits, block.key)
-        dkey = scale * block.over_queries(dlogits, queries)
+        dscores = through_cap(dlogits, block.scores, known.soft_cap)
+        unscaled = block.over_keys(dscores, block.key)
+        dkey = scale * block.over_queries(dscores, queries)
         dvalue = block.over_queries(block.dropped_out(weights), douts)
         return Gradients(
             dquery=block.written(gradients.dquery, scale * unscaled),

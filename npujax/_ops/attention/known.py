@@ -8,6 +8,7 @@ from jax import lax
 
 from npujax._core import checks, gpu
 from npujax._core.products import resolve_precision
+from npujax._core.soft_cap import checked_cap
 
 
 class Band(NamedTuple):
@@ -30,14 +31,15 @@ class Known(NamedTuple):
     precision: lax.PrecisionLike
     window: Window
     scale: float | None  # It is None on a CPU, so that another value compiles nothing there.
+    soft_cap: float | None
 
 
-def known_of(window: Window, scale: Any) -> Known:
-    """`scale` is a checked number."""
+def known_of(window: Window, scale: Any, logits_soft_cap: Any = None) -> Known:
+    """`scale` is a checked number, and `logits_soft_cap` is as the user gave it."""
     # A library's scale is static. A traced one costs a pass over the query, and a rounding of it.
     is_static = not isinstance(scale, jax.Array) and 0 < scale < math.inf
     static_scale = float(scale) if is_static and gpu.compute_capability() else None
-    return Known(resolve_precision(None), window, static_scale)
+    return Known(resolve_precision(None), window, static_scale, checked_cap(logits_soft_cap))
 
 
 def dense_window(band: Band, queries: Any, keys: Any) -> Window:

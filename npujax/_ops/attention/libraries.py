@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     sees_a_key: jax.Array | None  # `[B or 1, Sq, N or 1]`, or None if every query does.
     window: Window
     scale: float
+    soft_cap: float | None
 
 
 class Library(NamedTuple):
@@ -30,7 +31,7 @@ class Library(NamedTuple):
     # From the results and `dout`, the gradients of the problem's query, key and value.
     backward: Callable[[Problem, Results, jax.Array], tuple[jax.Array, ...]]
     # Why the library's kernels cannot serve a call, or None if they can.
-    declines: Callable[[Inputs, KeySpans, Window], str | None]
+    declines: Callable[[Inputs, KeySpans, Known], str | None]
 
 
 def declines(
@@ -45,7 +46,7 @@ def declines(
     wants_dlogits: bool = False,
 ) -> str | None:
     """For either pass."""
-    if reason := library.declines(inputs, spans, known.window):
+    if reason := library.declines(inputs, spans, known):
         return reason
     if inputs.scale.dtype != jnp.float32:
         return "does not compute in float64"
@@ -107,7 +108,8 @@ def _problem(inputs: Inputs, spans: KeySpans, known: Known) -> Problem:
     if known.scale is None:
         query = _scaled(query, inputs.scale)
     sees_a_key = _sees_a_key(spans, window, queries, keys)
-    problem = Problem(query, key, value, spans, sees_a_key, window, known.scale or 1.0)
+    scale = known.scale or 1.0
+    problem = Problem(query, key, value, spans, sees_a_key, window, scale, known.soft_cap)
     return problem._replace(query=_where_seeing(problem, query, 0))
 
 
@@ -116,16 +118,17 @@ def _scaled(array: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def _sees_a_key(spans: KeySpans, window: Window, queries: int, keys: int) -> jax.Array | None:
+    begin, end = (jnp.atleast_2d(bound)[:, :, None] for bound in (spans.begin, spans.end))
     if spans.mask is not None:
-        key_numbers = jnp.arange(keys, dtype=jnp.int32)[None, :]
-        in_span = (spans.begin[:, None] <= key_numbers) & (key_numbers < spans.end[:, None])
-        return (spans.mask & in_span[None, None]).any(-1).swapaxes(1, 2)
+        key_numbers = jnp.arange(keys, dtype=jnp.int32)[None, None, :]
+        in_span = (begin <= key_numbers) & (key_numbers < end)
+        return (spans.mask & in_span[:, None]).any(-1).swapaxes(1, 2)
     # If the first query and the last see a key, so do all between them.
     first_sees = window.right is None or window.right >= 0
     last_sees = window.left is None or (window.left >= 0 and queries - 1 - window.left < keys)
     if window.is_exact and first_sees and last_sees:
         return None
-    return (spans.begin < spans.end)[None, :, None]
+    return begin < end
 
 
 def _where_seeing(problem: Problem, arrays: Any, otherwise: Any) -> Any:

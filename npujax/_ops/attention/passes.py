@@ -32,7 +32,7 @@ def _arrays(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
     return arrays
 
 
-def _sizes(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
+def _numbers(inputs: Inputs, spans: KeySpans, known: Known) -> dict[str, Any]:
     batch, queries, heads, width = inputs.query.shape
     _, keys, key_heads, value_width = inputs.value.shape
     sizes = {"batch": batch, "queries": queries, "heads": heads, "width": width}
@@ -40,15 +40,15 @@ def _sizes(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
     for name, array in (("bias", inputs.bias), ("mask", spans.mask)):
         shape = (1, 1, 1, keys) if array is None else array.shape
         sizes |= {f"{name}_{axis}": size for axis, size in enumerate(shape)}
-    return sizes
+    return sizes | {"soft_cap": known.soft_cap or 0}
 
 
 def _forward_kernel(run: Run, inputs: Inputs, spans: KeySpans, *, known: Known) -> Results:
     per_query = ShapeDtypeStruct(inputs.query.shape[:3], inputs.scale.dtype)
     out = ShapeDtypeStruct((*per_query.shape, inputs.value.shape[3]), inputs.query.dtype)
     results = {"out": out, "largest": per_query, "total": per_query}
-    arrays, sizes = _arrays(inputs, spans), _sizes(inputs, spans)
-    return Results(*run("attention_forward", inputs=arrays, results=results, **sizes))
+    arrays, numbers = _arrays(inputs, spans), _numbers(inputs, spans, known)
+    return Results(*run("attention_forward", inputs=arrays, results=results, **numbers))
 
 
 def _backward_kernel(
@@ -73,9 +73,8 @@ def _backward_kernel(
         "mean_dweight": dlse,
     }
     arrays = _arrays(inputs, spans) | results._asdict() | {"dout": dout, "dlse": dlse}
-    return Gradients(
-        *run("attention_backward", inputs=arrays, results=gradients, **_sizes(inputs, spans))
-    )
+    numbers = _numbers(inputs, spans, known)
+    return Gradients(*run("attention_backward", inputs=arrays, results=gradients, **numbers))
 
 
 def _forms(

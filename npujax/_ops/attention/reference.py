@@ -27,6 +27,9 @@ def attention(
     dropout_rate: float = 0.0,
     keep: ArrayLike = True,
     return_residual: bool = False,
+    logits_soft_cap: float | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
 ) -> Any:
     """`npujax.attention` in float64 NumPy.
 
@@ -45,15 +48,22 @@ def attention(
     keys = key.shape[-3]
     logits = np.einsum("...qhd,...khd->...hqk", query, key)
     logits *= width**-0.5 if scale is None else scale
+    if logits_soft_cap is not None:
+        logits = logits_soft_cap * np.tanh(logits / logits_soft_cap)
     if bias is not None:
         bias = f64(bias)
         logits = np.where(bias == -np.inf, bias, logits + bias).reshape(logits.shape)
 
     is_pair = isinstance(local_window_size, list | tuple)
     left, right = local_window_size if is_pair else (local_window_size, local_window_size)
-    shift = keys - queries if align == "bottom_right" else 0
-    ahead = np.arange(keys) - np.arange(queries)[:, None] - shift
-    seen = (left is None or ahead >= -left) & (right is None or ahead <= right)
+    query_count, key_count = (
+        size if lengths is None else np.reshape(lengths, (*query.shape[:-3], 1, 1, 1)).astype(int)
+        for lengths, size in [(query_seq_lengths, queries), (key_value_seq_lengths, keys)]
+    )
+    i, j = np.arange(queries)[:, None], np.arange(keys)
+    ahead = j - i - (key_count - query_count if align == "bottom_right" else 0)
+    seen = (i < query_count) & (j < key_count)
+    seen = seen & (left is None or ahead >= -left) & (right is None or ahead <= right)
     seen = seen & (not is_causal or ahead <= 0) & (mask is None or np.asarray(mask))
     logits = np.where(seen, logits, -np.inf).reshape(logits.shape)
 
@@ -65,6 +75,8 @@ def attention(
     divisor = np.where(total == 0, 1, total)
     weights /= divisor
     lse = np.where(total == 0, -np.inf, largest + np.log(divisor))[..., 0]
+    is_padding = j[:, None, None] >= key_count
+    value = np.where(is_padding, 0, value)
     out = np.einsum("...hqk,...khd->...qhd", weights * keep / (1 - dropout_rate), value)
     return (out, lse.swapaxes(-1, -2)) if return_residual else out
 

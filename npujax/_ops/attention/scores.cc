@@ -20,15 +20,22 @@ INLINE Vec Addend(const Problem& problem, const Column& column, int64_t first_ke
   return __builtin_convertvector(shown, Ints) != 0 ? addend : Splat(-kInfinity);
 }
 
-bool SeesAKey(const Problem& problem, const Column& column) {
-  for (int64_t first = column.seen.begin; first < column.seen.end; first += kLanes) {
-    const int64_t count = std::min(kLanes, column.seen.end - first);
-    const Vec addend = Addend(problem, column, first, count);
-    const Vec is_shown = addend == -kInfinity ? Vec{} : Splat(1);
-    const Ints is_in_span = Numbered(LaneNumbers()) < static_cast<int32_t>(count);
-    if (Sum(is_in_span ? is_shown : Vec{}) > 0) return true;
+bool ShowsAny(const Problem& problem, const Column& column, int64_t first_key, int64_t count) {
+  const Vec is_shown = Addend(problem, column, first_key, count) == -kInfinity ? Vec{} : Splat(1);
+  return Sum(FirstLanes(is_shown, count, 0)) > 0;
+}
+
+// The column's span without the hidden vectors of keys at its two ends. So a causal or padding mask
+// that comes as an array saves work too.
+Span ShownPart(const Problem& problem, const Column& column) {
+  Span part = column.seen;
+  while (part.Size() > 0 && !ShowsAny(problem, column, part.begin, std::min(kLanes, part.Size()))) {
+    part.begin += kLanes;
   }
-  return false;
+  while (part.Size() > kLanes && !ShowsAny(problem, column, part.end - kLanes, kLanes)) {
+    part.end -= kLanes;
+  }
+  return part.Size() > 0 ? part : Span{};
 }
 
 }  // namespace
@@ -62,11 +69,13 @@ Problem::Problem(const Call& call)
       begin(call["begin"].As<int32_t>()),
       end(call["end"].As<int32_t>()),
       mask_shift(call.Optional("mask_shift").As<int32_t>()),
+      span_stride(call["begin"].size == queries ? 0 : queries),
       stream_key(call.Optional("stream_key").As<uint32_t>()),
       head_stride(call.Optional("head_stride").As<uint32_t>()),
       place(call.Optional("place").As<uint32_t>()),
       sink(call.Optional("sink").As<float>()),
-      scale(*call["scale"].As<float>()) {
+      scale(*call["scale"].As<float>()),
+      soft_cap(static_cast<float>(call.Value("soft_cap"))) {
   if (!stream_key) return;
   keep_factor = 1 / *call["keep_prob"].As<float>();
   threshold = *call["threshold"].As<int32_t>();
@@ -78,13 +87,14 @@ Column Problem::ColumnOf(int64_t pair, int64_t index) const {
   const int64_t shift = mask_shift && !mask.HasOneColumn() ? mask_shift[position] : 0;
   const int64_t mask_keys = mask.HasOneColumn() ? keys : mask.shape[3];
   const Span in_arrays = Span{0, keys}.Within({shift, shift + mask_keys});
-  const Span seen = in_arrays.Within({begin[position], end[position]});
+  const int64_t span = element * span_stride + position;
+  const Span seen = in_arrays.Within({begin[span], end[span]});
   Column column{element, head, position, (element * queries + position) * heads + head, seen, 0, 0};
   if (!bias.array.data && !mask.array.data) return column;
 
   column.bias_row = bias.RowStart(column);
   column.mask_row = mask.RowStart(column) - shift;
-  if (!SeesAKey(*this, column)) column.seen = {};
+  column.seen = ShownPart(*this, column);
   return column;
 }
 
@@ -165,6 +175,7 @@ void KeyBlock::Load(const Problem& problem, int64_t pair, Span wanted) {
 Logits::Logits(const Problem& problem)
     : problem_(problem),
       logits_(kBlockKeys, kStripColumns),
+      cap_slopes_(kBlockKeys, kStripColumns),
       added_by_column_(kStripColumns, kBlockKeys + kLanes),
       added_(kBlockKeys, kStripColumns) {}
 
@@ -175,7 +186,8 @@ Matrix Logits::Of(const Strip& strip, const KeyBlock& block, Span keys) {
   if (adds) ReadBiasAndMask(strip, keys);
   const bool hides = strip.seen_by_all.Within(keys).Size() < keys.Size();
   const Matrix logits = logits_.From(0, 0), added = added_.From(0, 0);
-  const float scale = problem_.scale;
+  if (problem_.soft_cap != 0) Cap(strip, keys);
+  const float scale = problem_.soft_cap != 0 ? problem_.soft_cap : problem_.scale;
   for (int64_t v = 0; v < strip.Vectors(); ++v) {
     const Ints begin = strip.begin[v], end = strip.end[v];
     for (int64_t j = 0; j < shape.rows; ++j) {
@@ -193,6 +205,28 @@ Matrix Logits::Of(const Strip& strip, const KeyBlock& block, Span keys) {
     }
   }
   return logits;
+}
+
+// Replaces each product by `tanh(scale * product / soft_cap)`, and keeps the slope there.
+void Logits::Cap(const Strip& strip, Span keys) {
+  const float factor = problem_.scale / problem_.soft_cap;
+  const Matrix logits = logits_.From(0, 0), slopes = cap_slopes_.From(0, 0);
+  for (int64_t j = 0; j < keys.Size(); ++j) {
+    for (int64_t c = 0; c < strip.size; c += kLanes) {
+      const Vec tanh = Store(logits[j] + c, kLanes, Tanh(factor * Load(logits[j] + c, kLanes)));
+      Store(slopes[j] + c, kLanes, (1 - tanh) * (1 + tanh));
+    }
+  }
+}
+
+void Logits::ThroughCap(const Strip& strip, Span keys, Matrix gradients) const {
+  if (problem_.soft_cap == 0) return;
+  for (int64_t j = 0; j < keys.Size(); ++j) {
+    for (int64_t c = 0; c < strip.size; c += kLanes) {
+      const Vec slope = Load(cap_slopes_[j] + c, kLanes);
+      Store(gradients[j] + c, kLanes, slope * Load(gradients[j] + c, kLanes));
+    }
+  }
 }
 
 // Fills `added_` with the bias, or -inf where the mask hides, for what each column has in its span.

@@ -64,9 +64,10 @@ struct Problem {
   Array query, key, value;
   Broadcast bias, mask;
   const int32_t *begin, *end, *mask_shift;
+  int64_t span_stride;  // From one batch element's `begin` and `end` to the next one's.
   const uint32_t *stream_key, *head_stride, *place;
   const float* sink;
-  float scale, keep_factor = 1;
+  float scale, soft_cap, keep_factor = 1;  // A `soft_cap` of 0 is none.
   int32_t threshold = 0;
 };
 
@@ -117,12 +118,15 @@ class Logits {
   explicit Logits(const Problem& problem);
   // The result has a row for each of `keys`, and -inf for what is hidden.
   Matrix Of(const Strip& strip, const KeyBlock& block, Span keys);
+  // Turns gradients of the last `Of`'s logits into those before the soft cap.
+  void ThroughCap(const Strip& strip, Span keys, Matrix gradients) const;
 
  private:
+  void Cap(const Strip& strip, Span keys);
   void ReadBiasAndMask(const Strip& strip, Span keys);
 
   const Problem& problem_;
-  Block logits_, added_by_column_, added_;
+  Block logits_, cap_slopes_, added_by_column_, added_;
 };
 
 // `dropout.py`'s hash.

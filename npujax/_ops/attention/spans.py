@@ -1,5 +1,6 @@
 """Windows, causality and packing all come to one thing: each query may see one span of keys."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ class Pattern(NamedTuple):
     key_lengths: Any = None
     stream: Stream | None = None
     counts: Any = None  # Of queries and of keys, where unpacked sequences end in padding.
+    row_lengths: Any = None  # The same for each row of the batch: two arrays of `[B]`.
 
 
 def band_array(band: Band) -> np.ndarray:
@@ -34,6 +36,7 @@ def band_array(band: Band) -> np.ndarray:
 class KeySpans(NamedTuple):
     """Query `i` sees key `j` if `begin[i] <= j < end[i]` and `mask[b, h, i, j - mask_shift[i]]`.
 
+    Where the rows of the batch have lengths of their own, `begin` and `end` are `[B, Sq]`.
     Their weight's place in dropout's stream is `(b * N + h) * head_stride[i] + place[i] + j`.
     """
 
@@ -54,9 +57,14 @@ def key_spans(pattern: Pattern, query: jax.Array, key: jax.Array) -> KeySpans:
     row = jnp.arange(queries, dtype=jnp.int32)
     counts = (queries, keys) if pattern.counts is None else pattern.counts
     query_count, key_count = (jnp.full_like(row, count) for count in counts)
-    begin, end = key_span(pattern.band, row, query_count, key_count)
-    if pattern.counts is not None:
-        end = jnp.where(row < query_count, end, begin)
+    if pattern.row_lengths is not None:
+        of_queries, of_keys = pattern.row_lengths
+        lengths = jnp.clip(of_queries, 0, queries), jnp.clip(of_keys, 0, keys)
+        begin, end = jax.vmap(partial(_span_before_padding, pattern.band, row))(*lengths)
+    elif pattern.counts is not None:
+        begin, end = _span_before_padding(pattern.band, row, query_count, key_count)
+    else:
+        begin, end = key_span(pattern.band, row, query_count, key_count)
     mask = None if pattern.mask is None else with_four_axes(pattern.mask)
     return KeySpans(
         begin, end, mask, None, pattern.stream, query_count * key_count, row * key_count
@@ -73,6 +81,13 @@ def key_span(
     left, right, bottom_right = band
     diagonal = row + bottom_right * (key_count - query_count)
     return jnp.clip(diagonal - left, 0, key_count), jnp.clip(diagonal + right + 1, 0, key_count)
+
+
+def _span_before_padding(
+    band: jax.Array, row: jax.Array, query_count: jax.Array, key_count: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    begin, end = key_span(band, row, query_count, key_count)
+    return begin, jnp.where(row < query_count, end, begin)
 
 
 def _packed(pattern: Pattern, queries: Any, keys: Any, heads: int) -> KeySpans:

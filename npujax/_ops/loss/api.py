@@ -1,12 +1,14 @@
 """`cross_entropy`, as PyTorch defines it."""
 
 import operator
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from npujax._core import checks
@@ -14,7 +16,8 @@ from npujax._core.checks import Array, Indices, Number
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.loss import formula, passes
-from npujax._ops.loss.formula import Losses
+from npujax._ops.loss.formula import Sums
+from npujax._ops.loss.parts import Options, Weights, counted_labels, loss_from
 
 
 @takes_wrapped_arrays
@@ -26,6 +29,7 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: Number = 0.0,
     reduction: str = "none",
+    axis_name: Hashable | None = None,
 ) -> jax.Array:
     """PyTorch's cross-entropy of logits and integer labels.
 
@@ -40,13 +44,16 @@ def cross_entropy(
         label_smoothing: `e`.
         reduction: "none", "sum" or "mean". The mean divides the sum by that of `weight[y]` for the
             labels that count, and is NaN if there are none.
+        axis_name: Inside `shard_map`, the mesh axis over which the classes of `logits` and `weight`
+            are split, in equal runs. Labels keep their numbers among all the classes, and every
+            device gets the whole loss.
 
     Returns:
         The `[...]` losses, or one number, in at least float32.
 
     Raises:
         IndexError: A concrete label is outside `[0, C)`, and is not `ignore_index`.
-        ValueError: The shapes do not fit one another, or the reduction is another.
+        ValueError: The shapes do not fit one another, or an option is out of range.
         TypeError: An array has the wrong dtype.
 
     Examples:
@@ -56,9 +63,8 @@ def cross_entropy(
         [0.288 0.   ]
     """
     names = "logits", "labels"
-    return jitted_cross_entropy(
-        *checked(names, logits, labels, weight, ignore_index, label_smoothing, reduction)
-    )
+    options = ignore_index, label_smoothing, reduction, axis_name
+    return jitted_cross_entropy(*checked(names, logits, labels, weight, *options))
 
 
 def checked(
@@ -69,6 +75,7 @@ def checked(
     ignore_index: int,
     label_smoothing: Number,
     reduction: str,
+    axis_name: Hashable | None = None,
 ) -> tuple:
     """The arguments of `jitted_cross_entropy`. `names` are the caller's for the first two."""
     logits_name, labels_name = names
@@ -79,26 +86,45 @@ def checked(
     if weight is not None:
         checks.floats(weight=weight)
         checks.shape("weight", weight, logits.shape[-1:], "[C]", **{logits_name: logits})
-    smoothing = checks.number("label_smoothing", label_smoothing)
-    if not checks.is_traced(smoothing) and not 0 <= float(smoothing) <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
-    ignore_index, classes = checks.whole("ignore_index", ignore_index), logits.shape[-1]
+    options = checked_options(reduction, axis_name)
+    classes = options.all_classes(logits.shape[-1])
+    labels, ignored = checked_labels(labels_name, labels, ignore_index, classes, logits_name)
+    smoothing = checked_smoothing(label_smoothing, checks.compute_dtype(logits, weight))
+    return logits, labels, weight, ignored, smoothing, options
+
+
+def checked_options(reduction: Any, axis_name: Any) -> Options:
+    axes = checks.mesh_axes(axis_name)
+    try:
+        lax.axis_size(axes)
+    except NameError:
+        raise ValueError(
+            f"axis_name must name an axis of an enclosing shard_map, got {axis_name!r}"
+        ) from None
+    return Options(checks.choice("reduction", reduction, "none", "sum", "mean"), axes)
+
+
+def checked_labels(
+    name: str, labels: Array, ignore_index: Any, classes: Any, of: str
+) -> tuple[Array, np.int32]:
+    """The labels and `ignore_index`, as int32. `of` names the array that has the classes."""
+    ignore_index = checks.whole("ignore_index", ignore_index)
     if not checks.is_traced(labels) and checks.is_static(classes):
         host = np.asarray(labels)
         outside = host[((host < 0) | (host >= classes)) & (host != ignore_index)]
         if outside.size:
             raise IndexError(
-                f"{labels_name} holds {outside[0]}, which is neither one of the {classes} classes"
-                f" of {logits_name} nor the ignore_index, {ignore_index}"
+                f"{name} holds {outside[0]}, which is neither one of the {classes} classes"
+                f" of {of} nor the ignore_index, {ignore_index}"
             )
-    return (
-        logits,
-        checks.as_int32(labels),
-        weight,
-        np.int32(min(max(ignore_index, -(2**31)), 2**31 - 1)),
-        checks.narrow(smoothing, checks.compute_dtype(logits, weight)),
-        checks.choice("reduction", reduction, "none", "sum", "mean"),
-    )
+    return checks.as_int32(labels), np.int32(min(max(ignore_index, -(2**31)), 2**31 - 1))
+
+
+def checked_smoothing(label_smoothing: Any, dtype: np.dtype) -> Any:
+    smoothing = checks.number("label_smoothing", label_smoothing)
+    if not checks.is_traced(smoothing) and not 0 <= float(smoothing) <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    return checks.narrow(smoothing, dtype)
 
 
 @partial(jax.jit, static_argnums=5)
@@ -108,44 +134,36 @@ def jitted_cross_entropy(
     weight: jax.Array | None,
     ignore_index: jax.Array,
     smoothing: jax.Array,
-    reduction: str,
+    options: Options,
 ) -> jax.Array:
     classes, dtype = logits.shape[-1], smoothing.dtype
-    is_ignored = labels == ignore_index
-    is_class = (labels >= 0) & (labels < classes)
-    labels = jnp.where(is_class & ~is_ignored, labels, -1)
+    run = options.run_on_this_device(classes)
+    counted = counted_labels(labels, ignore_index, options.all_classes(classes))
+    own_labels = run.own_numbers(counted)
     if weight is None or classes == 0:
         weight, label_weight = jnp.ones(classes, dtype), jnp.ones_like(labels, dtype)
     else:
         weight, spec = weight.astype(dtype), PartitionSpec(*spec_of(labels))
-        label_weight = automatically_sharded(operator.getitem, spec, weight, labels)
-    label_weight = jnp.where(labels >= 0, label_weight, 0)
-
-    of_label, of_all = _losses(*vary_alike((logits, labels, weight)))
-    # Without smoothing, a logit of -inf off the label must not give 0 * inf.
-    of_all = jnp.where((smoothing == 0) & ~jnp.isfinite(of_all), 0, of_all)
-    share = smoothing / jnp.maximum(jnp.asarray(classes, dtype), 1)
-    loss = (1 - smoothing) * label_weight * of_label + share * of_all
-    loss = jnp.where(is_class | is_ignored, loss, jnp.nan)
-    if reduction == "none":
-        return loss
-    return loss.sum() if reduction == "sum" else loss.sum() / label_weight.sum()
+        label_weight = automatically_sharded(operator.getitem, spec, weight, own_labels)
+    weights = Weights(jnp.where(run.holds(counted), label_weight, 0), weight.sum())
+    sums = _sums(*vary_alike((logits, own_labels, weight)))
+    return loss_from(sums, weights, run, labels, ignore_index, smoothing, options)
 
 
 @jax.custom_vjp
-def _losses(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Losses:
-    return passes.forward(logits, labels, weight)[0]
+def _sums(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Sums:
+    return passes.forward(logits, labels, weight)
 
 
-def _losses_and_save(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> tuple[Losses, Any]:
-    losses, normalizer = passes.forward(logits, labels, weight)
-    return losses, (logits, labels, weight, normalizer)
+def _sums_and_save(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> tuple[Sums, Any]:
+    sums = passes.forward(logits, labels, weight)
+    return sums, (logits, labels, weight, sums.largest)
 
 
-def _pullback(saved: Any, grads: Losses) -> tuple[jax.Array, None, jax.Array]:
-    logits, labels, weight, normalizer = saved
-    dlogits = passes.backward(logits, labels, weight, normalizer, grads)
-    return dlogits, None, formula.weight_gradient(logits, labels, weight, normalizer, grads)
+def _pullback(saved: Any, grads: Sums) -> tuple[jax.Array, None, jax.Array]:
+    logits, labels, weight, largest = saved
+    dlogits = passes.backward(logits, labels, weight, largest, grads)
+    return dlogits, None, formula.weight_gradient(logits, labels, weight, largest, grads)
 
 
-_losses.defvjp(_losses_and_save, _pullback)
+_sums.defvjp(_sums_and_save, _pullback)

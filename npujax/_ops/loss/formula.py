@@ -1,6 +1,7 @@
 """The passes of cross-entropy over the logits, in plain JAX. They compute in `weight`'s dtype.
 
-A label of -1 marks a row that does not count.
+The logits may be those of only some of the classes. A label of -1 marks a row that does not count,
+and a label past the last of these classes marks one whose class is among the others.
 """
 
 from typing import NamedTuple
@@ -12,18 +13,16 @@ from jax import lax
 from npujax._core.sharding import broadcast_param_like, gradient_of
 
 
-class Losses(NamedTuple):
-    """The two terms of each row's loss."""
+class Sums(NamedTuple):
+    """What the loss needs of a row, where `shifted = logits - largest`. All are 0 if it is ignored.
 
-    of_label: jax.Array  # -log_prob[label]
-    of_all: jax.Array  # -sum(weight * log_prob), which label smoothing mixes in.
+    The loss does not depend on `largest`, so its derivatives take that for a constant.
+    """
 
-
-class Normalizer(NamedTuple):
-    """`log_prob = (logits - largest) - log_sum`. Added up, the two would lose the second."""
-
-    largest: jax.Array
-    log_sum: jax.Array
+    largest: jax.Array  # At least the lowest finite number.
+    total: jax.Array  # sum(exp(shifted))
+    of_label: jax.Array  # shifted[label], or 0 if the label is elsewhere.
+    weighted: jax.Array  # sum(weight * shifted), which label smoothing needs.
 
 
 def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -32,39 +31,36 @@ def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return classes == labels[..., None]
 
 
-def log_probabilities(logits: jax.Array, normalizer: Normalizer) -> jax.Array:
-    largest, log_sum = normalizer
-    return (logits.astype(largest.dtype) - largest[..., None]) - log_sum[..., None]
+def _shifted(logits: jax.Array, labels: jax.Array, largest: jax.Array) -> jax.Array:
+    """It is 0 in a row that does not count, which may hold NaN."""
+    shifted = logits.astype(largest.dtype) - lax.stop_gradient(largest)[..., None]
+    return jnp.where(labels[..., None] >= 0, shifted, 0)
 
 
-def cross_entropy_forward(
-    logits: jax.Array, labels: jax.Array, weight: jax.Array
-) -> tuple[Losses, Normalizer]:
-    wide = logits.astype(weight.dtype)
-    largest = lax.stop_gradient(jnp.max(wide, -1, initial=-jnp.inf))
-    shifted = wide - largest[..., None]
-    log_sum = jnp.log(jnp.sum(jnp.exp(shifted), -1))
-    of_label = log_sum - jnp.sum(jnp.where(_is_label(logits, labels), shifted, 0), -1)
-    of_all = log_sum * weight.sum() - jnp.sum(shifted * broadcast_param_like(weight, wide), -1)
-    losses = Losses(*(jnp.where(labels >= 0, loss, 0) for loss in (of_label, of_all)))
-    return losses, Normalizer(largest, log_sum)
+def cross_entropy_forward(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Sums:
+    wide = lax.stop_gradient(logits).astype(weight.dtype)
+    largest = jnp.max(wide, -1, initial=jnp.finfo(weight.dtype).min)
+    shifted = _shifted(logits, labels, largest)
+    return Sums(
+        largest=jnp.where(labels >= 0, largest, 0),
+        total=jnp.where(labels >= 0, jnp.sum(jnp.exp(shifted), -1), 0),
+        of_label=jnp.sum(jnp.where(_is_label(logits, labels), shifted, 0), -1),
+        weighted=jnp.sum(shifted * broadcast_param_like(weight, shifted), -1),
+    )
 
 
 def cross_entropy_backward(
-    logits: jax.Array, labels: jax.Array, weight: jax.Array, normalizer: Normalizer, grads: Losses
+    logits: jax.Array, labels: jax.Array, weight: jax.Array, largest: jax.Array, grads: Sums
 ) -> jax.Array:
-    probabilities = jnp.exp(log_probabilities(logits, normalizer))
-    dlog_sum = grads.of_label + grads.of_all * weight.sum()
-    dlogits = probabilities * dlog_sum[..., None]
-    dlogits -= grads.of_all[..., None] * broadcast_param_like(weight, logits)
-    dlogits -= jnp.where(_is_label(logits, labels), grads.of_label[..., None], 0)
+    dlogits = jnp.exp(_shifted(logits, labels, largest)) * grads.total[..., None]
+    dlogits += grads.weighted[..., None] * broadcast_param_like(weight, logits)
+    dlogits += jnp.where(_is_label(logits, labels), grads.of_label[..., None], 0)
     return jnp.where(labels[..., None] >= 0, dlogits, 0).astype(logits.dtype)
 
 
 def weight_gradient(
-    logits: jax.Array, labels: jax.Array, weight: jax.Array, normalizer: Normalizer, grads: Losses
+    logits: jax.Array, labels: jax.Array, weight: jax.Array, largest: jax.Array, grads: Sums
 ) -> jax.Array:
-    log_prob, dof_all = log_probabilities(logits, normalizer), grads.of_all[..., None]
-    is_harmless = (dof_all == 0) & jnp.isinf(log_prob)
-    counts = (labels[..., None] >= 0) & ~is_harmless
-    return gradient_of(weight, -dof_all * jnp.where(counts, log_prob, 0))
+    shifted, dweighted = _shifted(logits, labels, largest), grads.weighted[..., None]
+    is_harmless = (dweighted == 0) & jnp.isinf(shifted)
+    return gradient_of(weight, dweighted * jnp.where(is_harmless, 0, shifted))

@@ -1,5 +1,5 @@
 // `formula.py`'s passes, a row at a time.
-#include <cmath>
+#include <cfloat>
 
 #include "npujax/_core/vector.h"
 
@@ -9,17 +9,10 @@ namespace {
 // A long sum in float32 drops its small terms, so each stretch of this many is added in double.
 constexpr int64_t kStretch = 2048;
 
-float TotalWeight(const Array& weight) {
-  double total = 0;
-  const float* values = weight.As<float>();
-  for (int64_t i = 0; i < weight.size; ++i) total += values[i];
-  return static_cast<float>(total);
-}
-
 template <class T>
 float Largest(const T* row, int64_t classes) {
   // Two run side by side, as a comparison waits on the last.
-  Vec largest = Splat(-kInfinity), other = largest;
+  Vec largest = Splat(-FLT_MAX), other = largest;
   ForVectors(0, classes, [&](int64_t i, int64_t count) {
     const Vec next = Max(FirstLanes(Load(row + i, count), count, -kInfinity), other);
     other = largest;
@@ -34,11 +27,15 @@ template <class T>
 void Forward(const Call& call, const T* logits) {
   const int64_t classes = call["weight"].size, rows = call["labels"].size;
   const int32_t* labels = call["labels"].As<int32_t>();
-  const float *weight = call["weight"].As<float>(), total_weight = TotalWeight(call["weight"]);
-  float *of_label = call["of_label"].As<float>(), *of_all = call["of_all"].As<float>();
-  float *largests = call["largest"].As<float>(), *log_sums = call["log_sum"].As<float>();
+  const float* weight = call["weight"].As<float>();
+  float *largests = call["largest"].As<float>(), *totals = call["total"].As<float>();
+  float *of_label = call["of_label"].As<float>(), *weighted_sums = call["weighted"].As<float>();
   call.threads.ForChunks(rows, ItemsPerChunk(classes / 8 + 16), [=](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
+      if (labels[r] < 0) {
+        largests[r] = totals[r] = of_label[r] = weighted_sums[r] = 0;
+        continue;
+      }
       const T *row = logits + r * classes, *next = logits + std::min(r + 1, end - 1) * classes;
       const float largest = Largest(row, classes);
       double sum = 0, weighted = 0;
@@ -53,12 +50,10 @@ void Forward(const Call& call, const T* logits) {
         sum += Sum(sums);
         weighted += Sum(weighteds);
       }
-      const auto log_sum = static_cast<float>(std::log(sum));
-      const bool counts = 0 <= labels[r] && labels[r] < classes;
       largests[r] = largest;
-      log_sums[r] = log_sum;
-      of_label[r] = counts ? log_sum - (Load(row + labels[r], 1)[0] - largest) : 0;
-      of_all[r] = counts ? log_sum * total_weight - static_cast<float>(weighted) : 0;
+      totals[r] = static_cast<float>(sum);
+      of_label[r] = labels[r] < classes ? Load(row + labels[r], 1)[0] - largest : 0;
+      weighted_sums[r] = static_cast<float>(weighted);
     }
   });
 }
@@ -67,26 +62,25 @@ template <class T>
 void Backward(const Call& call, const T* logits) {
   const int64_t classes = call["weight"].size, rows = call["labels"].size;
   const int32_t* labels = call["labels"].As<int32_t>();
-  const float *weight = call["weight"].As<float>(), total_weight = TotalWeight(call["weight"]);
-  const float *dof_labels = call["dof_label"].As<float>(), *dof_alls = call["dof_all"].As<float>();
-  const float *largests = call["largest"].As<float>(), *log_sums = call["log_sum"].As<float>();
+  const float* weight = call["weight"].As<float>();
+  const float *dof_labels = call["dof_label"].As<float>(), *dtotals = call["dtotal"].As<float>();
+  const float *largests = call["largest"].As<float>(), *dweighteds = call["dweighted"].As<float>();
   T* dlogits = call["dlogits"].As<T>();
   call.threads.ForChunks(rows, ItemsPerChunk(classes / 8 + 16), [=](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       const T* row = logits + r * classes;
       T* drow = dlogits + r * classes;
-      if (labels[r] < 0 || labels[r] >= classes) {
+      if (labels[r] < 0) {
         std::fill_n(drow, classes, T{});
         continue;
       }
-      const float largest = largests[r], dof_all = dof_alls[r];
-      const float factor = (dof_labels[r] + dof_all * total_weight) * std::exp(-log_sums[r]);
+      const float largest = largests[r], dtotal = dtotals[r], dweighted = dweighteds[r];
       const auto gradient = [=](int64_t i, int64_t count) {
-        return Exp(Load(row + i, count) - largest) * factor - dof_all * Load(weight + i, count);
+        return Exp(Load(row + i, count) - largest) * dtotal + dweighted * Load(weight + i, count);
       };
       ForVectors(0, classes,
                  [=](int64_t i, int64_t count) { Store(drow + i, count, gradient(i, count)); });
-      Store(drow + labels[r], 1, gradient(labels[r], 1) - dof_labels[r]);
+      if (labels[r] < classes) Store(drow + labels[r], 1, gradient(labels[r], 1) + dof_labels[r]);
     }
   });
 }

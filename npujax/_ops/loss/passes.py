@@ -8,19 +8,13 @@ from npujax._core.dispatch import Pass
 from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.loss import formula
-from npujax._ops.loss.formula import Losses, Normalizer
+from npujax._ops.loss.formula import Sums
 
 
-def _forward_kernel(
-    run: Run, logits: jax.Array, labels: jax.Array, weight: jax.Array
-) -> tuple[Losses, Normalizer]:
-    per_row = ShapeDtypeStruct(labels.shape, weight.dtype)
-    of_label, of_all, largest, log_sum = run(
-        "cross_entropy_forward",
-        inputs={"logits": logits, "labels": labels, "weight": weight},
-        results=dict.fromkeys(Losses._fields + Normalizer._fields, per_row),
-    )
-    return Losses(of_label, of_all), Normalizer(largest, log_sum)
+def _forward_kernel(run: Run, logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Sums:
+    inputs = {"logits": logits, "labels": labels, "weight": weight}
+    results = dict.fromkeys(Sums._fields, ShapeDtypeStruct(labels.shape, weight.dtype))
+    return Sums(*run("cross_entropy_forward", inputs=inputs, results=results))
 
 
 def _backward_kernel(
@@ -28,11 +22,11 @@ def _backward_kernel(
     logits: jax.Array,
     labels: jax.Array,
     weight: jax.Array,
-    normalizer: Normalizer,
-    grads: Losses,
+    largest: jax.Array,
+    grads: Sums,
 ) -> jax.Array:
-    inputs = {"logits": logits, "labels": labels, "weight": weight, **normalizer._asdict()}
-    inputs |= {"dof_label": grads.of_label, "dof_all": grads.of_all}
+    inputs = {"logits": logits, "labels": labels, "weight": weight, "largest": largest}
+    inputs |= {"dtotal": grads.total, "dof_label": grads.of_label, "dweighted": grads.weighted}
     (dlogits,) = run("cross_entropy_backward", inputs=inputs, results={"dlogits": logits})
     return dlogits
 

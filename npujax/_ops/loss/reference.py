@@ -1,4 +1,6 @@
-"""`cross_entropy` in float64 NumPy."""
+"""The losses in float64 NumPy."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,3 +40,26 @@ def cross_entropy(
     if reduction == "none":
         return loss
     return loss.sum() if reduction == "sum" else loss.sum() / weight[labels[counts]].sum()
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    logits_soft_cap: float | None = None,
+    **options: Any,
+) -> np.ndarray:
+    """`npujax.linear_cross_entropy` in float64 NumPy.
+
+    Args:
+        **options: Its other keywords, but for `axis_name`.
+
+    Examples:
+        >>> print(linear_cross_entropy([[1]], [[2], [2]], [1]).round(4))
+        [0.6931]
+    """
+    logits = f64(x) @ f64(weight).T
+    if logits_soft_cap is not None:
+        logits = logits_soft_cap * np.tanh(logits / logits_soft_cap)
+    return cross_entropy(logits, labels, **options)

@@ -51,10 +51,11 @@ def add_rms_norm(
     The other arguments are those of `npujax.rms_norm`.
 
     Args:
-        residual: In the shape and dtype of `x`.
+        residual: In the shape and dtype of `x`. Beside a 16-bit `x` it may also be float32.
 
     Returns:
-        `(rms_norm(total, gamma), total)`, where `total` is the rounded `x + residual`.
+        `(rms_norm(total, gamma), total)`, where `total` is `x + residual`, rounded to
+        `residual`'s dtype. The first has `x`'s dtype.
 
     Raises:
         ValueError: The shapes do not fit one another.
@@ -67,7 +68,9 @@ def add_rms_norm(
         [ 1. -1.] [ 2. -2.]
     """
     checks.alike(x=x, residual=residual)
-    checks.same_dtype("residual", residual, "x", x)
+    is_kept_wide = x.dtype.itemsize == 2 and checks.dtype_of(residual) == jnp.float32
+    if not is_kept_wide:
+        checks.same_dtype("residual", residual, "x", x)
     y, _, total = normalize("x", x, residual, gamma, epsilon)
     return y, total
 
@@ -96,8 +99,8 @@ def gradients(
     dtype = checks.compute_dtype(x, gamma)
     gamma, rstd = gamma.astype(dtype), rstd.astype(dtype)
     x, wide_gamma, rstd, dy = vary_alike((x, gamma, rstd, dy))
-    dx, dgamma, _ = passes.backward(x, wide_gamma, rstd, Results(dy, jnp.zeros_like(rstd), None))
-    return dx, gradient_of(gamma, dgamma)
+    terms = passes.backward(x, wide_gamma, rstd, Results(dy, jnp.zeros_like(rstd), None))
+    return terms.dx, gradient_of(gamma, terms.dgamma)
 
 
 @jax.custom_vjp
@@ -116,8 +119,10 @@ def _norm_and_save(
 
 def _norm_pullback(saved: Any, grads: Results) -> tuple:
     normalized, gamma, rstd, epsilon = saved
-    dx, dgamma, depsilon = passes.backward(normalized, gamma, rstd, grads)
-    return dx, None if grads.total is None else dx, dgamma, gradient_of(epsilon, depsilon)
+    dx, dresidual, dgamma, depsilon = passes.backward(normalized, gamma, rstd, grads)
+    if grads.total is not None and dresidual is None:
+        dresidual = dx
+    return dx, dresidual, dgamma, gradient_of(epsilon, depsilon)
 
 
 _norm.defvjp(_norm_and_save, _norm_pullback)

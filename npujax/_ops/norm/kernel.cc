@@ -9,14 +9,15 @@ namespace {
 // `dgamma` is summed in at most this many parts, each over consecutive rows.
 constexpr int64_t kMostParts = 64;
 
-template <class T>
-void Forward(const Call& call, const T* x) {
+// `T` is the type of `x`, and `Total` that of what is normalized: the same, or float.
+template <class T, class Total>
+void Forward(const Call& call, const T* x, const Total* normalized) {
   const int64_t width = call["gamma"].size, size = call["x"].size;
   const float *gamma = call["gamma"].As<float>(), epsilon = *call["epsilon"].As<float>();
-  const T* residual = call.Optional("residual").As<T>();
-  T *y = call["y"].As<T>(), *total = call.Optional("total").As<T>();
+  const Total* residual = call.Optional("residual").As<Total>();
+  Total* total = call.Optional("total").As<Total>();
+  T* y = call["y"].As<T>();
   float* rstds = call["rstd"].As<float>();
-  const T* normalized = residual ? total : x;
   call.threads.ForChunks(size / width, ItemsPerChunk(width), [=](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const int64_t first = row * width, next = std::min(row + 1, end - 1) * width;
@@ -37,12 +38,23 @@ void Forward(const Call& call, const T* x) {
   });
 }
 
-template <class T>
-void BackwardRows(const Call& call, const T* x, int64_t begin, int64_t end, float* dgamma) {
+// Calls `f(data, normalized)` with the data of both arrays, each as a pointer to its own type.
+template <class F>
+void WithTypes(const Array& array, const Array& normalized, F f) {
+  WithData(array, [&](auto* data) {
+    if (normalized.dtype == Dtype::kFloat32) return f(data, normalized.As<float>());
+    f(data, normalized.As<std::remove_pointer_t<decltype(data)>>());
+  });
+}
+
+template <class T, class Total>
+void BackwardRows(const Call& call, const T* dy, const Total* x, int64_t begin, int64_t end,
+                  float* dgamma) {
   const int64_t width = call["gamma"].size;
   const float *gamma = call["gamma"].As<float>(), *rstds = call["rstd"].As<float>();
   const float* drstd = call["drstd"].As<float>();
-  const T *dy = call["dy"].As<T>(), *dtotal = call.Optional("dtotal").As<T>();
+  const Total* dtotal = call.Optional("dtotal").As<Total>();
+  float* dwide_residual = call.Optional("dwide_residual").As<float>();
   T* dx = call["dx"].As<T>();
   float* depsilon = call["depsilon"].As<float>();
   for (int64_t row = begin; row < end; ++row) {
@@ -64,6 +76,7 @@ void BackwardRows(const Call& call, const T* x, int64_t begin, int64_t end, floa
       Vec gradient = rstd * (dnormalized - Load(x + first + i, count) * rstd * mean);
       if (dtotal) gradient += Load(dtotal + first + i, count);
       Store(dx + first + i, count, gradient);
+      if (dwide_residual) Store(dwide_residual + first + i, count, gradient);
     });
   }
 }
@@ -77,7 +90,8 @@ void Backward(const Call& call) {
   call.threads.ForChunks(rows, part_rows, [&](int64_t begin, int64_t end) {
     const Matrix dgamma = dgammas.From(begin / part_rows, 0);
     Fill(dgamma, {1, width}, 0);
-    WithData(call["x"], [&](auto* x) { BackwardRows(call, x, begin, end, dgamma[0]); });
+    WithTypes(call["dy"], call["x"],
+              [&](auto* dy, auto* x) { BackwardRows(call, dy, x, begin, end, dgamma[0]); });
   });
   float* dgamma = call["dgamma"].As<float>();
   ForVectors(0, width, [&](int64_t i, int64_t count) {
@@ -88,7 +102,9 @@ void Backward(const Call& call) {
 }
 
 const Kernel kForward("rms_norm_forward", [](const Call& call) {
-  WithData(call["x"], [&](auto* x) { Forward(call, x); });
+  const Array x = call["x"], total = call.Optional("total");
+  WithTypes(x, total.data ? total : x,
+            [&](auto* data, auto* normalized) { Forward(call, data, normalized); });
 });
 const Kernel kBackward("rms_norm_backward", Backward);
 

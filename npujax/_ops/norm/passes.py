@@ -7,7 +7,7 @@ from npujax._core.dispatch import Pass
 from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.norm import formula
-from npujax._ops.norm.formula import Results
+from npujax._ops.norm.formula import Gradients, Results
 
 
 def _forward_kernel(
@@ -21,13 +21,12 @@ def _forward_kernel(
 
 def _backward_kernel(
     run: Run, x: jax.Array, gamma: jax.Array, rstd: jax.Array, grads: Results
-) -> tuple[jax.Array, ...]:
+) -> Gradients:
     dy, drstd, dtotal = grads
-    return run(
-        "rms_norm_backward",
-        inputs={"x": x, "gamma": gamma, "rstd": rstd, "dy": dy, "drstd": drstd, "dtotal": dtotal},
-        results={"dx": x, "dgamma": gamma, "depsilon": rstd},
-    )
+    inputs = {"x": x, "gamma": gamma, "rstd": rstd, "dy": dy, "drstd": drstd, "dtotal": dtotal}
+    dwide_residual = None if x.dtype == dy.dtype else x
+    results = {"dx": dy, "dwide_residual": dwide_residual, "dgamma": gamma, "depsilon": rstd}
+    return Gradients(*run("rms_norm_backward", inputs=inputs, results=results))
 
 
 forward = Pass(

@@ -40,6 +40,7 @@ def paged_attention(
     local_window_size: attention.WindowSize = None,
     sink: Array | None = None,
     return_residual: bool = False,
+    logits_soft_cap: float | None = None,
 ) -> Any:
     """`packed_attention` on the keys and values in a paged cache, aligned "bottom_right".
 
@@ -85,9 +86,8 @@ def paged_attention(
     band = attention.checked_band(is_causal, local_window_size, "bottom_right")
     pattern = Pattern(band_array(band), None, query_lengths, key_lengths)
     with_lse = checks.flag("return_residual", return_residual)
-    return jitted_paged_attention(
-        inputs, table, pattern, known_of(Window(), inputs.scale), with_lse
-    )
+    known = known_of(Window(), inputs.scale, logits_soft_cap)
+    return jitted_paged_attention(inputs, table, pattern, known, with_lse)
 
 
 def check_arrays(query: Any, **caches: Any) -> None:
@@ -119,7 +119,8 @@ def jitted_paged_attention(
         room = table.shape[1] * inputs.key.shape[1]
         pattern = pattern._replace(key_lengths=jnp.clip(pattern.key_lengths, 0, room))
         if is_decoding:
-            return passes.decode(inputs, vary_alike(_seen_keys(table, pattern, tokens)))
+            seen = vary_alike(_seen_keys(table, pattern, tokens))
+            return passes.decode(inputs, seen, soft_cap=known.soft_cap)
         return _from_copies(inputs, table, pattern, known, sequences * room)
 
     per_query = PartitionSpec(*spec_of(inputs.query)[:2])

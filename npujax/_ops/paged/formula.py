@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from npujax._core.soft_cap import capped
 from npujax._ops.attention.formula import inverse
 from npujax._ops.attention.operands import Inputs
 from npujax._ops.pages.formula import read_slots, slots_of
@@ -20,7 +21,9 @@ class SeenKeys(NamedTuple):
     end: jax.Array
 
 
-def decode(inputs: Inputs, seen: SeenKeys) -> tuple[jax.Array, jax.Array]:
+def decode(
+    inputs: Inputs, seen: SeenKeys, *, soft_cap: float | None
+) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`. The keys and values of `inputs` are pages. It reads the whole table."""
     query, key_pages, value_pages, _, sink, scale = inputs
     tokens, heads, width = query.shape
@@ -38,7 +41,7 @@ def decode(inputs: Inputs, seen: SeenKeys) -> tuple[jax.Array, jax.Array]:
     queries = jnp.where(sees_a_key, query, 0).astype(scale.dtype)
     grouped = queries.reshape(tokens, key_heads, heads // key_heads, width)
     logits = scale * jnp.einsum("tkgd,tjkd->tkgj", grouped, keys, precision="highest")
-    logits = jnp.where(is_seen[:, None, None, :], logits, -jnp.inf)
+    logits = jnp.where(is_seen[:, None, None, :], capped(logits, soft_cap), -jnp.inf)
     sinks = jnp.full(heads, -jnp.inf, scale.dtype) if sink is None else sink.astype(scale.dtype)
     sinks = sinks.reshape(1, *grouped.shape[1:3])
     largest = jnp.maximum(logits.max(-1, initial=jnp.finfo(scale.dtype).min), sinks)

@@ -123,12 +123,13 @@ INLINE void ForTiles(const Sizes& sizes, const Rows<T>& rows, F f) {
 }
 
 // Turns a row of unscaled logits into weights. Returns the largest logit and the weights' sum.
-std::pair<float, float> ToWeights(float* logits, int64_t keys, float scale) {
+// A `cap` of 0 is none.
+std::pair<float, float> ToWeights(float* logits, int64_t keys, float scale, float cap) {
   Vec most = Splat(std::numeric_limits<float>::lowest()), totals{};
   ForVectors(0, keys, [&](int64_t j, int64_t count) {
-    most = Max(
-        FirstLanes(Store(logits + j, count, scale * Load(logits + j, count)), count, -kInfinity),
-        most);
+    Vec logit = scale * Load(logits + j, count);
+    if (cap != 0) logit = cap * Tanh(logit / cap);
+    most = Max(FirstLanes(Store(logits + j, count, logit), count, -kInfinity), most);
   });
   float largest = most[0];
   for (int64_t lane = 1; lane < kLanes; ++lane) largest = std::max(largest, most[lane]);
@@ -229,8 +230,9 @@ class Decoder {
     });
 
     const float scale = *call_["scale"].As<float>();
+    const auto cap = static_cast<float>(call_.Value("soft_cap"));
     for (int64_t h = 0; h < heads; ++h) {
-      statistics_[index * heads + h] = ToWeights(weights[h], keys.count, scale);
+      statistics_[index * heads + h] = ToWeights(weights[h], keys.count, scale, cap);
     }
     const Matrix sums = sums_.From(index * heads, 0);
     Fill(sums, {heads, value_width + kLanes}, 0);

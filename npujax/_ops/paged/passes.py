@@ -11,7 +11,9 @@ from npujax._ops.attention.operands import Inputs
 from npujax._ops.paged import formula
 
 
-def _kernel(run: Run, inputs: Inputs, seen: formula.SeenKeys) -> tuple[jax.Array, ...]:
+def _kernel(
+    run: Run, inputs: Inputs, seen: formula.SeenKeys, *, soft_cap: float | None
+) -> tuple[jax.Array, ...]:
     query, key_pages, value_pages, _, sink, scale = inputs
     tokens, heads, _ = query.shape
     count, page_size, key_heads, value_width = value_pages.shape
@@ -34,6 +36,7 @@ def _kernel(run: Run, inputs: Inputs, seen: formula.SeenKeys) -> tuple[jax.Array
         table_width=seen.table.shape[1],
         heads=heads,
         key_heads=key_heads,
+        soft_cap=soft_cap or 0,
     )
 
 

@@ -120,8 +120,8 @@ def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     inputs = _inputs(operands, of_queries, of_keys if operands.table is None else from_pages)
     bias = None if operands.bias is None else operands.bias[..., :queries, :keys]
     mask = None if pattern.mask is None else ~pattern.mask[..., :queries, :keys].astype(bool)
-    counts = jnp.stack([query_lengths, key_lengths], 1)
-    out, lse = _each_sequence(inputs._replace(bias=bias), pattern.band, mask, counts, plan.known)
+    by_rows = Pattern(pattern.band, mask, row_lengths=(query_lengths, key_lengths))
+    out, lse = jitted_attention(inputs._replace(bias=bias), by_rows, plan.known, True)
     lse = sequences.without_padding(lse, query_lengths, -jnp.inf)
 
     if is_packed:
@@ -129,18 +129,3 @@ def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
         return out, sequences.to_packed(lse, query_lengths, query_shape[0], -jnp.inf)
     missing = (0, 0), (0, query_shape[1] - queries), (0, 0)
     return jnp.pad(out, (*missing, (0, 0))), jnp.pad(lse, missing, constant_values=-jnp.inf)
-
-
-def _each_sequence(inputs: Inputs, band: Any, mask: Any, counts: Any, known: Known) -> Any:
-    def of_one(inputs: Inputs, mask: Any, counts: Any) -> Any:
-        return jitted_attention(inputs, Pattern(band, mask, counts=counts), known, True)
-
-    def axis_and_array(array: Any) -> tuple[int | None, Any]:
-        """A batch of 1 is shared."""
-        if array is None:
-            return None, None
-        return (None, array[0]) if len(array) == 1 else (0, array)
-
-    (bias_axis, bias), (mask_axis, mask) = axis_and_array(inputs.bias), axis_and_array(mask)
-    axes: Any = 0, 0, 0, bias_axis, None, None
-    return jax.vmap(of_one, (Inputs(*axes), mask_axis, 0))(inputs._replace(bias=bias), mask, counts)

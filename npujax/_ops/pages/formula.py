@@ -1,13 +1,11 @@
 """Writing and reading a paged cache in plain JAX."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from npujax._core.bits import on_bits
 from npujax._core.segments import segments
 
 
@@ -21,7 +19,7 @@ def write_pages(pages: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Arra
 
     if 0 in pages.shape:
         return pages
-    return _on_bits(write, slots, pages, rows).reshape(pages.shape)
+    return on_bits(write, slots, pages, rows).reshape(pages.shape)
 
 
 def read_pages(
@@ -54,26 +52,4 @@ def read_slots(pages: jax.Array, slots: jax.Array) -> jax.Array:
     def read(slots: jax.Array, pages: jax.Array) -> jax.Array:
         return by_slot(pages).at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    return _on_bits(read, slots, pages)
-
-
-def _on_bits(move: Callable[..., jax.Array], slots: jax.Array, *arrays: jax.Array) -> jax.Array:
-    """`move(slots, *arrays)`, which only copies values. XLA would widen narrow floats for it."""
-    dtype = arrays[0].dtype
-    if dtype.itemsize > 2 or not jnp.issubdtype(dtype, jnp.floating):
-        return move(slots, *arrays)
-
-    @jax.custom_jvp
-    def moved(slots: jax.Array, *arrays: jax.Array) -> jax.Array:
-        bits = [lax.bitcast_convert_type(a, f"uint{8 * dtype.itemsize}") for a in arrays]
-        return lax.bitcast_convert_type(move(slots, *bits), dtype)
-
-    @moved.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        # A page that many sequences share sums their gradients, which must be done in float32.
-        wide_arrays = [array.astype(jnp.float32) for array in primals[1:]]
-        wide_tangents = [tangent.astype(jnp.float32) for tangent in tangents[1:]]
-        _, tangent = jax.jvp(partial(move, primals[0]), wide_arrays, wide_tangents)
-        return moved(*primals), tangent.astype(dtype)
-
-    return moved(slots, *arrays)
+    return on_bits(read, slots, pages)

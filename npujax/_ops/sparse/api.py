@@ -72,6 +72,7 @@ def sparse_attention(
     scale: Number | None = None,
     is_causal: bool = False,
     return_residual: bool = False,
+    logits_soft_cap: float | None = None,
 ) -> Any:
     """`attention` in which each query sees only the keys that it lists.
 
@@ -114,7 +115,7 @@ def sparse_attention(
     return _jitted_sparse_attention(
         inputs,
         indices,
-        known_of(Window(), inputs.scale),
+        known_of(Window(), inputs.scale, logits_soft_cap),
         checks.flag("is_causal", is_causal),
         checks.flag("return_residual", return_residual),
     )

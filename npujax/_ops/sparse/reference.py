@@ -40,6 +40,7 @@ def sparse_attention(
     scale: float | None = None,
     is_causal: bool = False,
     return_residual: bool = False,
+    logits_soft_cap: float | None = None,
 ) -> Any:
     """`npujax.sparse_attention` in float64 NumPy.
 
@@ -55,5 +56,7 @@ def sparse_attention(
         last = i + keys - queries if is_causal else keys
         listed = [j for j in takewhile(lambda j: j >= 0, indices[*batch, i]) if j <= last]
         own = query[*batch, i : i + 1], key[*batch, listed], value[*batch, listed]
-        (out[*batch, i],), (lse[*batch, i],) = attention(*own, scale=scale, return_residual=True)
+        (out[*batch, i],), (lse[*batch, i],) = attention(
+            *own, scale=scale, return_residual=True, logits_soft_cap=logits_soft_cap
+        )
     return (out, lse) if return_residual else out

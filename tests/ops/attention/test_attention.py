@@ -28,10 +28,11 @@ from tests.helpers import (
 )
 
 
-def torch_attention(query, key, value, bias, sink, scale, seen, kept=1.0):
+def torch_attention(query, key, value, bias, sink, scale, seen, kept=1.0, cap=None):
     """`(out, lse)`, where `seen` says which keys each query sees."""
     key, value = (a.repeat_interleave(query.shape[-2] // a.shape[-2], -2) for a in (key, value))
-    logits = scale * torch.einsum("...qhd,...khd->...hqk", query, key) + bias
+    logits = scale * torch.einsum("...qhd,...khd->...hqk", query, key)
+    logits = (logits if cap is None else cap * torch.tanh(logits / cap)) + bias
     logits = logits.masked_fill(~torch.as_tensor(seen), -torch.inf)
     logits = torch.cat([logits, sink[:, None, None].expand(*logits.shape[:-1], 1)], -1)
     weights = logits.softmax(-1)[..., :-1] * torch.as_tensor(kept)
@@ -49,7 +50,7 @@ def inputs(lead, queries, keys, heads=4, key_heads=2, width=5, value_width=3, dt
     return [normal(seed, (*lead, *shape), dtype) for seed, shape in enumerate(shapes)]
 
 
-def check(f, arrays, seen, bias_shape=None, kept=1.0):
+def check(f, arrays, seen, bias_shape=None, kept=1.0, cap=None):
     """Results and gradients. `f` takes the arrays, a bias if there is one, `sink` and `scale`."""
     query, _, value = arrays
     dtype, wide = query.dtype, np.float64 if query.dtype == np.float64 else np.float32
@@ -65,7 +66,7 @@ def check(f, arrays, seen, bias_shape=None, kept=1.0):
         return f(query, key, value, **biases, sink=sink, scale=scale, return_residual=True)
 
     got = with_gradients(ours, grads, *arguments)
-    exact = in_pytorch(partial(torch_attention, seen=seen, kept=kept), grads, *arguments)
+    exact = in_pytorch(partial(torch_attention, seen=seen, kept=kept, cap=cap), grads, *arguments)
     assert [a.dtype for a in jax.tree.leaves(got)] == [dtype, wide, *(a.dtype for a in arguments)]
     # On accelerators the weights are rounded. The backward pass reads the rounded result.
     assert_near(got[: 5 if bias_shape else 4], exact[: 5 if bias_shape else 4], 8, True)

@@ -87,6 +87,23 @@ def test_the_rounded_sum_is_what_is_normalized(kind):
     assert (y.dtype, dx.dtype, dgamma.dtype) == (kind, kind, np.float32)
 
 
+@pytest.mark.parametrize("kind", NATIVE_DTYPES[1:])
+@pytest.mark.usefixtures("implementation")
+def test_any_float32_residual_keeps_the_sum_in_float32(kind):
+    x, dy = (normal(seed, (64, 33), kind) for seed in range(2))
+    residual, dtotal, gamma = normal(2, (64, 33)), normal(3, (64, 33)), normal(4, 33)
+    add = partial(npujax.add_rms_norm, epsilon=0.01)
+    got = with_gradients(add, (dy, dtotal), x, residual, gamma)
+
+    def in_torch(x, residual, gamma):
+        return torch_norm(x + residual, gamma), x + residual
+
+    assert_near(got, in_pytorch(in_torch, (dy, dtotal), x, residual, gamma))
+    assert [a.dtype for a in jax.tree.leaves(got)] == [kind, np.float32, kind, *[np.float32] * 2]
+    with pytest.raises(TypeError, match="residual must have the dtype of x"):
+        add(residual, x, gamma)
+
+
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_the_backward_operator_sums_dgamma_in_float32():
     ones = jnp.ones((1001, 2), jnp.bfloat16)

@@ -1,0 +1,34 @@
+"""Moves 16-bit and 8-bit floats as integers.
+
+To update or gather part of such an array of floats, XLA's CPU code widens the whole of it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def on_bits(move: Callable[..., jax.Array], places: jax.Array, *arrays: jax.Array) -> jax.Array:
+    """`move(places, *arrays)`, which only copies values."""
+    dtype = arrays[0].dtype
+    if dtype.itemsize > 2 or not jnp.issubdtype(dtype, jnp.floating):
+        return move(places, *arrays)
+
+    @jax.custom_jvp
+    def moved(places: jax.Array, *arrays: jax.Array) -> jax.Array:
+        bits = [lax.bitcast_convert_type(a, f"uint{8 * dtype.itemsize}") for a in arrays]
+        return lax.bitcast_convert_type(move(places, *bits), dtype)
+
+    @moved.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        # A value that is copied many times sums those gradients, which must be done in float32.
+        wide_arrays = [array.astype(jnp.float32) for array in primals[1:]]
+        wide_tangents = [tangent.astype(jnp.float32) for tangent in tangents[1:]]
+        _, tangent = jax.jvp(partial(move, primals[0]), wide_arrays, wide_tangents)
+        return moved(*primals), tangent.astype(dtype)
+
+    return moved(places, *arrays)
