@@ -14,13 +14,22 @@ from jax.typing import DTypeLike
 from npujax._core import checks
 from npujax._core.checks import Array, Indices
 from npujax._core.sharding import append_axis_spec, explicit_out_sharding, spec_of
+from npujax._flax import RMSNorm, dot_product_attention
 from npujax._ops.linear.api import linear
 from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
 from npujax._ops.renorm.api import embedding_renorm
 from npujax._ops.renorm.formula import row_numbers
 from npujax._ops.sinkhorn.api import MOST_ITERATIONS, mhc_sinkhorn
 
-__all__ = ["Embed", "HyperConnection", "HyperHead", "Linear", "expand_streams"]
+__all__ = [
+    "Embed",
+    "HyperConnection",
+    "HyperHead",
+    "Linear",
+    "RMSNorm",
+    "dot_product_attention",
+    "expand_streams",
+]
 
 
 def _lecun_normal(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:

@@ -16,7 +16,7 @@ def case(kind, input_for, formula, **options):
         return layer(input_for(layer))
 
     def exact(**arguments):
-        flags = {"use_bias": True} if "use_bias" in arguments else {}
+        flags = dict.fromkeys(arguments.keys() & {"use_bias", "use_scale"}, True)
         layer = kind(**arguments | flags, rngs=nnx.Rngs(0))
         parameters = {name: f64(p[...]) for name, p in nnx.state(layer, nnx.Param).items()}
         return formula(input_for(layer), parameters, **arguments)
@@ -48,6 +48,16 @@ def head(x, parameters, features, num_streams):
     return reference.mhc_head(x, **parameters)
 
 
+def norm(x, parameters, num_features, epsilon, use_scale, **_):
+    assert parameters["scale"].shape == (num_features,)
+    return reference.rms_norm(x, parameters["scale"], epsilon=epsilon)
+
+
+def attention(query, key, value, bias, mask, is_causal, **_):
+    shown = None if mask is None else np.asarray(mask) != 0
+    return reference.attention(query, key, value, bias, shown, is_causal=is_causal)
+
+
 def streams(layer):
     return normal(0, (layer.num_streams, layer.features))
 
@@ -69,5 +79,13 @@ LAYERS = {
         layers.HyperConnection, streams, connection, sublayer=jnp.sin, features=3, num_streams=2
     ),
     "HyperHead": case(layers.HyperHead, streams, head, features=3, num_streams=2),
+    "RMSNorm": case(
+        layers.RMSNorm, lambda layer: normal(0, layer.num_features), norm, num_features=3
+    ),
+    "dot_product_attention": Case(
+        layers.dot_product_attention,
+        attention,
+        {"query": "t,4,2,3", "key": "t,5,2,3", "value": "t,5,2,3", "bias": "2,4,5"},
+    ),
     "expand_streams": Case(layers.expand_streams, expanded, {"x": "t,5"}, {}, {"num_streams": 2}),
 }
