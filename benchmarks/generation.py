@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import decoding
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from generate import with_int8_weights
-from llama_settings import Settings, Stored, completed, config_of, layout_of
+from llama_settings import Settings, completed, config_of, layout_of
 
 from benchmarks import language_model
 from benchmarks.case import Run, nbytes, on_gpu
@@ -114,11 +113,7 @@ def _llama_cpp(settings: Settings, kind: str, prompt: np.ndarray, flash: bool) -
 def rows_of(weights: str, count: int, scale: float, rounds: int) -> list[dict[str, Any]]:
     settings = completed(language_model.settings_of(scale))
 
-    def param(stored: Stored) -> jax.Array:
-        tensors = [language_model.weight(name, stored.shape) for name in stored.names]
-        return jnp.array(stored.join(tensors), jnp.bfloat16)
-
-    params = jax.tree.map(param, layout_of(settings))
+    params = language_model.params_of(settings, "bfloat16")
     params = with_int8_weights(params) if weights == "int8" else params
     prompts = np.random.default_rng(0).integers(settings["vocab_size"], size=(count, PROMPT))
     contenders = {"npujax": _ours(settings, params, prompts)}

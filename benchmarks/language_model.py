@@ -2,8 +2,9 @@
 
 import os
 import zlib
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import finetune
@@ -52,12 +53,15 @@ def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return 0.04 * values + (len(shape) == 1)
 
 
-def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
+def params_of(settings: Settings, dtype: str) -> llama.Params:
     def param(stored: Stored) -> jax.Array:
         return jnp.array(stored.join([weight(name, stored.shape) for name in stored.names]), dtype)
 
-    config = config_of(completed(settings))
-    params = jax.tree.map(param, layout_of(completed(settings)))
+    return jax.tree.map(param, layout_of(completed(settings)))
+
+
+def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
+    config, params = config_of(completed(settings)), params_of(settings, dtype)
     if contender == "npujax":
         optimizer = npujax.optim.adamw(_LR, weight_decay=_DECAY, moment_dtype=dtype)
         step = finetune.training_step(config, optimizer)
@@ -118,35 +122,43 @@ def build(contender: str, dtype: str, scale: float) -> Run:
     return in_framework(contender, settings, dtype, windows.astype(np.int32))
 
 
-def _times(dtype: str, scale: float, rounds: int) -> dict[str, list[float]]:
-    runs = {contender: build(contender, dtype, scale) for contender in CONTENDERS}
-    for _ in range(2):  # The second loss shows the gradients and the update too.
-        check_agreement(runs, 1e-3 if dtype == "float32" else 2e-2)
-    return take_turns(runs, rounds)
+class Steps(NamedTuple):
+    """The time and the peak memory of training steps. The first contender is npujax."""
 
+    name: str
+    build: Callable[[str, str, float], Run]  # From a contender, a variant and the scale.
+    contenders: tuple[str, ...]
 
-def _peak_bytes(contender: str, dtype: str, scale: float) -> int:
-    run = build(contender, dtype, scale)
-    for _ in range(3):
-        run()
-    if not on_gpu():
-        return peak_bytes()
-    if contender.startswith("pytorch"):
-        return torch.cuda.max_memory_allocated()
-    statistics: Any = jax.devices()[0].memory_stats()
-    return statistics["peak_bytes_in_use"]
-
-
-def study(scale: float, rounds: int) -> list[dict[str, Any]]:
-    """The ratio is npujax's time over the fastest peer's."""
-    rows = []
-    # Without bfloat16 instructions, PyTorch's step in that dtype takes many seconds.
-    for dtype, its_rounds in (("float32", rounds), ("bfloat16", max(1, rounds // 3))):
-        seconds = apart(_times, dtype, scale, its_rounds)
-        ratio = max(median_ratio(seconds["npujax"], seconds[peer]) for peer in CONTENDERS[1:])
-        rows.append(study_row(f"language_model/{dtype}", seconds, ratio))
+    def row(self, variant: str, scale: float, rounds: int) -> dict[str, Any]:
+        """The ratio is npujax's time over the fastest peer's."""
+        seconds = apart(self.times, variant, scale, rounds)
+        ours, *peers = seconds.values()
+        ratio = max(median_ratio(ours, peer) for peer in peers)
         # Memory is measured with the allocator's defaults, since the benchmark's never returns any.
         environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
         with mock.patch.dict(os.environ, environment, clear=True):
-            rows[-1]["peak_bytes"] = {c: apart(_peak_bytes, c, dtype, scale) for c in CONTENDERS}
-    return rows
+            peaks = {c: apart(self.peak, c, variant, scale) for c in self.contenders}
+        return study_row(f"{self.name}/{variant}", seconds, ratio) | {"peak_bytes": peaks}
+
+    def times(self, variant: str, scale: float, rounds: int) -> dict[str, list[float]]:
+        runs = {contender: self.build(contender, variant, scale) for contender in self.contenders}
+        for _ in range(2):  # The second loss shows the gradients and the update too.
+            check_agreement(runs, 2e-2 if variant == "bfloat16" else 1e-3)
+        return take_turns(runs, rounds)
+
+    def peak(self, contender: str, variant: str, scale: float) -> int:
+        run = self.build(contender, variant, scale)
+        for _ in range(3):
+            run()
+        if not on_gpu():
+            return peak_bytes()
+        if contender.startswith("pytorch"):
+            return torch.cuda.max_memory_allocated()
+        statistics: Any = jax.devices()[0].memory_stats()
+        return statistics["peak_bytes_in_use"]
+
+
+def study(scale: float, rounds: int) -> list[dict[str, Any]]:
+    steps = Steps("language_model", build, CONTENDERS)
+    # Without bfloat16 instructions, PyTorch's step in that dtype takes many seconds.
+    return [steps.row("float32", scale, rounds), steps.row("bfloat16", scale, max(1, rounds // 3))]

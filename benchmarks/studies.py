@@ -211,6 +211,41 @@ def language_model(scale: float, rounds: int) -> Rows:
     return language_model.study(scale, rounds)
 
 
+def instruction_tuning(scale: float, rounds: int) -> Rows:
+    from benchmarks import instruction_tuning  # It imports transformers, which takes seconds.
+
+    return instruction_tuning.study(scale, rounds)
+
+
+def flax_model(scale: float, rounds: int) -> Rows:
+    from benchmarks import flax_model  # The module has this function's name.
+
+    return [flax_model.row_of(dtype, scale, rounds) for dtype in ("float32", "bfloat16")]
+
+
+def fused_loss(scale: float, rounds: int) -> Rows:
+    """`linear_cross_entropy` and its gradients, over `linear` followed by `cross_entropy`."""
+    tokens, classes = count(scale, 4096, 16384), 1 + count(scale, 151_935, 151_935)
+    x, weight = normal((tokens, 1024), "bfloat16"), normal((classes, 1024), "bfloat16") / 32
+    labels = jnp.arange(tokens) * 37 % classes
+
+    def in_two_steps(
+        x: jax.Array, weight: jax.Array, labels: jax.Array, reduction: str
+    ) -> jax.Array:
+        return npujax.cross_entropy(npujax.linear(x, weight), labels, reduction=reduction)
+
+    losses: dict[str, Any] = {"fused": npujax.linear_cross_entropy, "two_steps": in_two_steps}
+    runs: dict[str, Any] = {
+        name: Jitted(jax.value_and_grad(partial(f, reduction="mean"), (0, 1)), x, weight, labels)
+        for name, f in losses.items()
+    }
+    check_agreement(runs, 2e-2)
+    seconds = take_turns(runs, max(1, rounds // 5))  # On two cores a call takes half a minute.
+    row = study_row("fused_loss/bfloat16", seconds, median_ratio(*seconds.values()))
+    memory = {name: run.f.memory_analysis().temp_size_in_bytes for name, run in runs.items()}
+    return [row | {"temporary_bytes": memory}]
+
+
 def decoding(scale: float, rounds: int) -> Rows:
     from benchmarks import decoding_cases
 
@@ -234,6 +269,9 @@ STUDIES: dict[str, Callable[[float, int], Rows]] = {
     for study in (
         transformer,
         language_model,
+        instruction_tuning,
+        flax_model,
+        fused_loss,
         decoding,
         generation,
         skipped_work,

@@ -42,17 +42,17 @@ def forward(config: Config, params: Params, cache: Cache, batch: Batch) -> tuple
     """The cache with the new tokens in it, and the scores for each sequence's next token."""
     written: Cache = []
 
-    def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
         key_pages, value_pages = cache[len(written)]
         key_pages = npujax.write_pages(key_pages, key[0], batch.slots)
         value_pages = npujax.write_pages(value_pages, value[0], batch.slots)
         written.append((key_pages, value_pages))
         where = batch.page_table, batch.key_lengths, batch.query_lengths
-        return npujax.paged_attention(query[0], key_pages, value_pages, *where, is_causal=True)
+        return npujax.paged_attention(query[0], key_pages, value_pages, *where, **options)
 
     x = llama.hidden(config, params, batch.tokens[None], llama.Context(batch.positions, attend))
     last_tokens = jnp.cumsum(batch.query_lengths) - 1
-    return written, llama.head(params, x[0, last_tokens]).astype(jnp.float32)
+    return written, llama.head(config, params, x[0, last_tokens]).astype(jnp.float32)
 
 
 def sample(scores: jax.Array, sampling: Sampling, lengths: jax.Array) -> jax.Array:

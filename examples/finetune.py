@@ -1,72 +1,85 @@
-"""Fine-tunes a Llama, Qwen3 or Qwen3-MoE model on a text file, and saves it for transformers."""
+"""Fine-tunes a Llama, Mistral, Qwen or Gemma 3 model on a text or on conversations."""
 
 import argparse
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import corpus
+import decoding
 import jax
 import jax.numpy as jnp
 import llama
+import lora
 import numpy as np
 import optax
-from llama import Config, Params
+import tuning_data
+from llama import Config, Pack, Params
 from matplotlib.figure import Figure
 from pretrained import Pretrained
 from safetensors import SafetensorError
 from tqdm import tqdm, trange
+from tuning_data import Training
+from tuning_data import split as split
 
 import npujax
 
-MOST_STEPS, MOST_READINGS, MOST_HELD_OUT_WINDOWS = 40, 2, 16
-PROMPT_TOKENS, SAMPLE_TOKENS, TEMPERATURE = 16, 48, 0.7
+MOST_STEPS, MOST_READINGS = 40, 2
+SAMPLE_TOKENS, TEMPERATURE = 48, 0.7
+FOR_TEXT = {"model": "HuggingFaceTB/SmolLM2-135M", "batch": 2, "length": 256}
+FOR_CONVERSATIONS = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch": 1, "length": 1024}
+
+# From the arrays that are trained to the model's parameters. It is a tree of the frozen ones, so
+# that `jit` takes those as arguments and does not build them into the program.
+Assemble = jax.tree_util.Partial
+WHOLE_MODEL = Assemble(lambda params: params)
 
 
-def split(tokens: np.ndarray, length: int, source: str) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens to train on, and windows of the last tenth, which is held out."""
-    window = length + 1
-    if len(tokens) < 2 * window:
-        raise ValueError(
-            f"{source} is too short: {len(tokens)} tokens, and --length {length} needs {2 * window}"
-        )
-    training, rest = np.split(tokens, [len(tokens) - max(window, len(tokens) // 10)])
-    count = min(MOST_HELD_OUT_WINDOWS, len(rest) // window)
-    starts = np.linspace(0, len(rest) - window, count, dtype=int)
-    return training, corpus.windows(rest, starts, length)
+def with_adapters(layout: Params, frozen: Params, rank: int, seed: int) -> tuple[Any, Assemble]:
+    assemble = Assemble(lambda frozen, adapters: lora.attached(layout, frozen, adapters), frozen)
+    return lora.initial(layout, rank, seed), assemble
+
+
+def batch_loss(config: Config, params: Params, batch: jax.Array | Pack) -> jax.Array:
+    if isinstance(batch, Pack):
+        return llama.packed_loss(config, params, batch)
+    return llama.loss(config, params, batch)
 
 
 def training_step(config: Config, optimizer: Any) -> Callable[..., Any]:
-    """From `(params, state)`, which it uses up, and windows, to the next pair and the loss."""
+    """From `(trained, state)`, which it uses up, and a batch, to the next pair and the loss."""
 
     @partial(jax.jit, donate_argnums=0)
-    def step(carry: Any, windows: jax.Array) -> Any:
-        params, state = carry
-        loss, grads = jax.value_and_grad(partial(llama.loss, config))(params, windows)
-        return optimizer.step(grads, state, params), loss
+    def step(carry: Any, batch: Any, assemble: Assemble = WHOLE_MODEL) -> Any:
+        trained, state = carry
+        loss, grads = jax.value_and_grad(lambda t: batch_loss(config, assemble(t), batch))(trained)
+        return optimizer.step(grads, state, trained), loss
 
     return step
 
 
 def train(
-    config: Config, params: Params, tokens: np.ndarray, args: argparse.Namespace
+    config: Config,
+    params: Params,
+    tokens: Training,
+    args: argparse.Namespace,
+    assemble: Assemble = WHOLE_MODEL,
 ) -> tuple[Params, list[float]]:
     """The new parameters, for which `params` gives up its memory, and each step's loss."""
     # Past a few readings the model learns its text by heart, and the held-out loss rises.
-    for_readings = math.ceil(MOST_READINGS * len(tokens) / (args.batch * args.length))
+    for_readings = math.ceil(MOST_READINGS * tuning_data.batches_in_a_reading(tokens, args))
     steps = args.steps or min(MOST_STEPS, for_readings)
     schedule = optax.warmup_cosine_decay_schedule(args.lr / 10, args.lr, steps // 10, steps + 1)
     # Small updates would be lost in rounding to bfloat16.
-    optimizer = npujax.optim.adamw(schedule, compensated=args.dtype == "bfloat16")
-    step = training_step(config, optimizer)
+    is_narrow = jax.tree.leaves(params)[0].dtype == jnp.bfloat16
+    optimizer = npujax.optim.adamw(schedule, compensated=is_narrow)
+    step, batches = training_step(config, optimizer), tuning_data.batches(tokens, args)
     carry, losses = (params, optimizer.init(params)), []
-    random = np.random.default_rng(args.seed)
     for _ in (bar := trange(steps, desc="training")):
-        starts = random.integers(len(tokens) - args.length, size=args.batch)
-        carry, loss = step(carry, corpus.windows(tokens, starts, args.length))
+        carry, loss = step(carry, next(batches), assemble)
         losses.append(float(loss))
         bar.set_postfix_str(f"loss {losses[-1]:.3f}")
         if not math.isfinite(losses[-1]):
@@ -74,27 +87,27 @@ def train(
     return carry[0], losses
 
 
-window_loss = jax.jit(llama.loss, static_argnums=0)
+window_loss = jax.jit(batch_loss, static_argnums=0)
 
 
-def held_out_loss(config: Config, params: Params, windows: np.ndarray) -> float:
-    bar = tqdm(windows, desc="held out", leave=False)
-    return float(np.mean([float(window_loss(config, params, window[None])) for window in bar]))
+def held_out_loss(config: Config, params: Params, windows: np.ndarray | list[Pack]) -> float:
+    """The mean over all the tokens that count."""
+    losses, counts = [], []
+    for held_out in tqdm(windows, desc="held out", leave=False):
+        is_pack = isinstance(held_out, Pack)
+        losses.append(float(window_loss(config, params, held_out if is_pack else held_out[None])))
+        counts.append(np.sum(held_out.labels >= 0) if is_pack else len(held_out))
+    return float(np.average(losses, weights=counts))
 
 
-def generate(config: Config, params: Params, prompt: np.ndarray, seed: int) -> list[int]:
-    """It has no cache of keys: each token takes a forward pass over the whole sample."""
-
-    @jax.jit
-    def with_next(params: Params, tokens: jax.Array, position: jax.Array) -> jax.Array:
-        scores = llama.logits(config, params, tokens[None])[0, position - 1].astype(jnp.float32)
-        key = jax.random.fold_in(jax.random.key(seed), position)
-        return tokens.at[position].set(jax.random.categorical(key, scores / TEMPERATURE))
-
-    tokens = jnp.pad(prompt, (0, SAMPLE_TOKENS))
-    for position in trange(len(prompt), len(tokens), desc="sampling", leave=False):
-        tokens = with_next(params, tokens, position).block_until_ready()
-    return tokens.tolist()
+def generate(
+    config: Config, params: Params, prompt: np.ndarray, seed: int, stop_tokens: Collection[int] = ()
+) -> list[int]:
+    """The prompt, and what the model adds to it."""
+    tokens, sampling = np.asarray(prompt).tolist(), decoding.Sampling(TEMPERATURE, seed=seed)
+    longest = [len(tokens) + SAMPLE_TOKENS]
+    events = decoding.generate(config, params, [tokens], longest, sampling, stop_tokens)
+    return tokens + [token for _, token in events if token is not None]
 
 
 def plot(title: str, losses: list[float], before: float, after: float) -> Figure:
@@ -111,45 +124,67 @@ def plot(title: str, losses: list[float], before: float, after: float) -> Figure
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("text", nargs="?", type=Path, help="default: Python's own help topics")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a folder, or a name on the hub")
+    add(
+        "text",
+        nargs="?",
+        type=Path,
+        help="a text, or a .jsonl file of conversations; default: Python's own help topics",
+    )
+    add(
+        "--model",
+        help="a folder, or a hub's name; default: SmolLM2-135M or its Instruct model",
+    )
     add("--dtype", choices=("float32", "bfloat16"), default="float32")
-    add("--steps", type=int, help=f"default: {MOST_STEPS}, or fewer for a short text")
-    add("--batch", type=int, default=2, help="windows in a step")
-    add("--length", type=int, default=256, help="tokens in a window")
-    add("--lr", type=float, default=2e-4, help="the peak learning rate")
+    add("--steps", type=int, help=f"default: {MOST_STEPS}, or fewer for a short file")
+    add(
+        "--batch",
+        type=int,
+        help="a step has this times --length tokens; default: 2, or 1 for conversations",
+    )
+    add("--length", type=int, help="tokens in a window (256), or the most in a conversation (1024)")
+    add("--lora-rank", type=int, help="train adapters of this rank, and freeze the model")
+    add("--lr", type=float, help="the peak learning rate; default: 2e-4, or 1e-3 for adapters")
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("runs/finetune"), help="folder to write to")
     args = parser.parse_args()
-    for name in ("steps", "batch", "length", "lr"):
+    usual = FOR_CONVERSATIONS if tuning_data.holds_conversations(args.text) else FOR_TEXT
+    parser.set_defaults(**usual, lr=1e-3 if args.lora_rank else 2e-4)
+    args = parser.parse_args()
+    for name in ("steps", "batch", "length", "lr", "lora_rank"):
         if (value := getattr(args, name)) is not None and not 0 < value < math.inf:
-            parser.error(f"--{name} must be positive, got {value}")
+            parser.error(f"--{name.replace('_', '-')} must be positive, got {value}")
     if not 0 <= args.seed < 2**32:
         parser.error(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
     return args
 
 
 def finetune(args: argparse.Namespace) -> None:
-    text, source = corpus.read_string(args.text, errors="strict"), corpus.name_of(args.text)
-    model = Pretrained(args.model)
+    if args.text:
+        args.text.stat()  # A missing file should not wait for a download.
+    model, folder = Pretrained(args.model), args.out / "model"
+    lora_rank = getattr(args, "lora_rank", None)
+    if lora_rank and (model.adapter_settings or model.folder.resolve() == folder.resolve()):
+        raise ValueError(f"--lora-rank needs a --model that is whole, and is not {folder}")
     config, tokenizer = model.config, model.tokenizer()
-    tokens = np.array(tokenizer.encode(text).ids, np.int32)
-    training, held_out = split(tokens, args.length, source)
-    vocabulary = model.layout["embedding"].shape[0]
-    if tokens.max() >= vocabulary:
-        raise ValueError(f"the tokenizer gave token {tokens.max()}, and the model has {vocabulary}")
-    params = model.load(jnp.dtype(args.dtype))
-    (args.out / "model").mkdir(parents=True, exist_ok=True)
+    data, vocabulary = tuning_data.read(args, model, tokenizer), model.layout["embedding"].shape[0]
+    if data.largest_token >= vocabulary:
+        raise ValueError(
+            f"the tokenizer gave token {data.largest_token}, and the model has {vocabulary}"
+        )
+    trained, assemble = model.load(jnp.dtype(args.dtype)), WHOLE_MODEL
+    if lora_rank:
+        trained, assemble = with_adapters(model.layout, trained, lora_rank, args.seed)
+    folder.mkdir(parents=True, exist_ok=True)
 
-    before = held_out_loss(config, params, held_out)
-    params, losses = train(config, params, training, args)
-    after = held_out_loss(config, params, held_out)
-    model.save(params, args.out / "model")
+    before = held_out_loss(config, assemble(trained), data.held_out)
+    trained, losses = train(config, trained, data.training, args, assemble)
+    after = held_out_loss(config, assemble(trained), data.held_out)
+    (model.save_adapters if lora_rank else model.save)(trained, folder)
 
-    generated = generate(config, params, held_out[0, :PROMPT_TOKENS], args.seed)
+    generated = generate(config, assemble(trained), data.prompt, args.seed, model.stop_tokens())
     sample = corpus.printable(tokenizer.decode(generated))
     (args.out / "sample.txt").write_text(sample + "\n", encoding="utf-8")
-    title = f"{corpus.name_of(Path(args.model))} on {source}"
+    title = f"{corpus.name_of(Path(args.model))} on {corpus.name_of(args.text)}"
     plot(title, losses, before, after).savefig(args.out / "loss.png", dpi=120)
     print(f"\n{sample}\n")
     print(f"held-out loss before: {before:.3f} nats per token")

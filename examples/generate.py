@@ -1,17 +1,15 @@
-"""Answers prompts with a Llama, Qwen3 or Qwen3-MoE model, and streams the answers."""
+"""Answers prompts with a Llama, Mistral, Qwen or Gemma 3 model, and streams the answers."""
 
 import argparse
 import math
 import sys
-import time
 from collections.abc import Iterable
 from typing import Any
 
+import chat
 import corpus
 import decoding
 import jax.numpy as jnp
-import jinja2
-import jinja2.sandbox
 from llama import Params
 from pretrained import Pretrained
 from tokenizers import Tokenizer
@@ -36,49 +34,14 @@ def with_int8_weights(params: Params) -> Params:
     return quantized(params | {"head": {"weight": params.get("head", params["embedding"])}})
 
 
-def chat_template(model: Pretrained) -> str | None:
-    file = model.folder / "chat_template.jinja"
-    if file.exists():
-        return file.read_text(encoding="utf-8")
-    stored = model.settings_in("tokenizer_config.json").get("chat_template")
-    if isinstance(stored, list):
-        return {entry["name"]: entry["template"] for entry in stored}.get("default")
-    return stored
-
-
 def prompt_tokens(model: Pretrained, tokenizer: Tokenizer, prompt: str) -> list[int]:
     """As a user's message if the model has a chat template, and otherwise as text to continue."""
     prompt.encode("utf-8")  # An argument in another encoding fails here, with a plain message.
-    template = chat_template(model)
+    template = chat.template_of(model)
     if template is None:
         return tokenizer.encode(prompt).ids
-
-    def raise_exception(message: str) -> None:
-        raise ValueError(f"the chat template refuses the prompt: {message}")
-
-    special_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in model.settings_in("tokenizer_config.json").items()
-        if name.endswith("_token") and token is not None
-    }
-    # A template comes with a download, and so runs in the sandbox.
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    text = sandbox.from_string(template).render(
-        messages=[{"role": "user", "content": prompt}],
-        add_generation_prompt=True,
-        raise_exception=raise_exception,
-        strftime_now=time.strftime,
-        **special_tokens,
-    )
+    text = template.prompt([{"role": "user", "content": prompt}])
     return tokenizer.encode(text, add_special_tokens=False).ids
-
-
-def stop_tokens(model: Pretrained) -> set[int]:
-    settings = model.stored_settings | model.settings_in("generation_config.json")
-    tokens = settings.get("eos_token_id")
-    return set(tokens if isinstance(tokens, list) else [tokens]) - {None}
 
 
 def stream(
@@ -137,7 +100,9 @@ def answer(args: argparse.Namespace) -> None:
         params = with_int8_weights(params)
     longest = [min(len(tokens) + args.tokens, context) for tokens in prompts]
     sampling = decoding.Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-    events = decoding.generate(model.config, params, prompts, longest, sampling, stop_tokens(model))
+    events = decoding.generate(
+        model.config, params, prompts, longest, sampling, model.stop_tokens()
+    )
     headings = [f"\n> {prompt}\n" for prompt in args.prompts] if len(prompts) > 1 else [""]
     stream(events, tokenizer, headings)
 
@@ -145,8 +110,6 @@ def answer(args: argparse.Namespace) -> None:
 def main() -> None:
     try:
         answer(parse())
-    except jinja2.TemplateError as error:
-        sys.exit(f"error: the model's chat template failed: {error}")
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,4 +1,4 @@
-"""Llama, Qwen3 and Qwen3-MoE, as plain functions of npujax's operators.
+"""Llama, Mistral, Qwen and Gemma 3, as plain functions of npujax's operators.
 
 The parameters are a nested dict, with `[out, in]` weights. `pretrained.py` reads and writes them.
 """
@@ -26,20 +26,47 @@ class Config:
     pad_token: int | None = None
     experts_per_token: int = 0
     normalizes_router: bool = False
+    scale: float | None = None  # Of attention's logits. None means `head_dim ** -0.5`.
+    window: int | None = None  # How many earlier tokens a token sees. None means all.
+    is_gemma: bool = False
+    soft_cap: float | None = None  # Of the final logits.
+    layers: tuple["Config", ...] = ()  # Each layer's own, if their windows or frequencies differ.
 
 
 class Context(NamedTuple):
-    """For tokens that follow earlier ones: their positions, and attention over all of them."""
+    """For a row that is not just one whole sequence, but several or the rest of one."""
 
     positions: jax.Array
-    attend: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # Called once for each layer.
+    attend: Callable[..., jax.Array]  # Each layer calls it in place of `npujax.attention`.
+
+
+class Pack(NamedTuple):
+    """Sequences end to end, and then padding."""
+
+    tokens: Any
+    labels: Any  # The token that follows each, or -100 where the model is not to learn it.
+    positions: Any  # Each token's, within its sequence.
+    lengths: Any  # Each sequence's, and then zeros.
 
 
 def linear(layer: Params, x: jax.Array) -> jax.Array:
     if "scale" in layer:  # `generate.py` has quantized the weight, which is then `[in, out]`.
         weight, scale, bias = layer["weight"], layer["scale"], layer.get("bias")
         return npujax.quantized_matmul(x, weight, None, scale, bias, dtype=x.dtype)
-    return npujax.linear(x, layer["weight"], layer.get("bias"))
+    y = npujax.linear(x, layer["weight"], layer.get("bias"))
+    if "adapters" in layer:  # `lora.py` has given each part of the weight two thin matrices.
+        updates = [npujax.linear(npujax.linear(x, a), b) for a, b in layer["adapters"]]
+        y += jnp.concatenate(updates, -1)
+    return y
+
+
+def gain(config: Config, weight: jax.Array) -> jax.Array:
+    """Gemma stores a norm's weight as its difference from 1."""
+    return 1 + weight.astype(jnp.float32) if config.is_gemma else weight
+
+
+def norm(config: Config, weight: jax.Array, x: jax.Array) -> jax.Array:
+    return npujax.rms_norm(x, gain(config, weight), epsilon=config.epsilon)
 
 
 def rotation(config: Config, positions: Any) -> tuple[Any, Any]:
@@ -58,19 +85,20 @@ def attention(
         linear(layer[name], x).reshape(batch, length, -1, config.head_dim) for name in "qkv"
     )
     if "q_norm" in layer:
-        query = npujax.rms_norm(query, layer["q_norm"], epsilon=config.epsilon)
-        key = npujax.rms_norm(key, layer["k_norm"], epsilon=config.epsilon)
+        query, key = norm(config, layer["q_norm"], query), norm(config, layer["k_norm"], key)
     cos, sin = rotation(config, context.positions if context else np.arange(length))
     query, key = npujax.rotary_mul(query, cos, sin), npujax.rotary_mul(key, cos, sin)
-    if context:
-        out = context.attend(query, key, value)
-    else:
-        out = npujax.attention(query, key, value, is_causal=True)
+    attend = context.attend if context else npujax.attention
+    out = attend(
+        query, key, value, is_causal=True, scale=config.scale, local_window_size=config.window
+    )
     return linear(layer["o"], out.reshape(batch, length, -1))
 
 
-def mlp(layer: Params, x: jax.Array) -> jax.Array:
-    return linear(layer["down"], npujax.swiglu(linear(layer["gate_up"], x)))
+def mlp(layer: Params, x: jax.Array, is_gemma: bool = False) -> jax.Array:
+    gate_up = linear(layer["gate_up"], x)
+    gated = npujax.geglu(gate_up, activate_left=True) if is_gemma else npujax.swiglu(gate_up)
+    return linear(layer["down"], gated)
 
 
 def experts(config: Config, layer: Params, x: jax.Array) -> jax.Array:
@@ -87,12 +115,17 @@ def experts(config: Config, layer: Params, x: jax.Array) -> jax.Array:
 
 
 def block(config: Config, layer: Params, x: jax.Array, context: Context | None = None) -> jax.Array:
-    normed = npujax.rms_norm(x, layer["attention_norm"], epsilon=config.epsilon)
-    attended = attention(config, layer["attention"], normed, context)
-    normed, x = npujax.add_rms_norm(attended, x, layer["mlp_norm"], epsilon=config.epsilon)
+    attended = attention(
+        config, layer["attention"], norm(config, layer["attention_norm"], x), context
+    )
+    if config.is_gemma:  # It also normalizes what each half of a block adds.
+        attended = norm(config, layer["attended_norm"], attended)
+    mlp_gain = gain(config, layer["mlp_norm"])
+    normed, x = npujax.add_rms_norm(attended, x, mlp_gain, epsilon=config.epsilon)
     if "experts" in layer:
         return x + experts(config, layer["experts"], normed)
-    return x + mlp(layer["mlp"], normed)
+    update = mlp(layer["mlp"], normed, config.is_gemma)
+    return x + (norm(config, layer["update_norm"], update) if config.is_gemma else update)
 
 
 def hidden(
@@ -102,22 +135,38 @@ def hidden(
     x = npujax.moe_unpermute(params["embedding"], tokens.ravel()).reshape(*tokens.shape, -1)
     if config.pad_token is not None:  # As in PyTorch, its row is not trained by being looked up.
         x = jnp.where(tokens[..., None] == config.pad_token, jax.lax.stop_gradient(x), x)
-    for layer in params["layers"]:
-        x = block(config, layer, x, context)
-    return npujax.rms_norm(x, params["norm"], epsilon=config.epsilon)
+    if config.is_gemma:
+        x *= x.shape[-1] ** 0.5
+    for index, layer in enumerate(params["layers"]):
+        x = block(config.layers[index] if config.layers else config, layer, x, context)
+    return norm(config, params["norm"], x)
 
 
-def head(params: Params, x: jax.Array) -> jax.Array:
-    weight = params["head" if "head" in params else "embedding"]
-    return linear(weight if isinstance(weight, dict) else {"weight": weight}, x)
+def head(config: Config, params: Params, x: jax.Array) -> jax.Array:
+    weight, cap = params.get("head", params["embedding"]), config.soft_cap
+    scores = linear(weight if isinstance(weight, dict) else {"weight": weight}, x)
+    return scores if cap is None else cap * jnp.tanh(scores / cap)
 
 
 def logits(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
     """`[batch, length]` tokens to `[batch, length, vocabulary]` scores for each one's successor."""
-    return head(params, hidden(config, params, tokens))
+    return head(config, params, hidden(config, params, tokens))
 
 
 def loss(config: Config, params: Params, windows: jax.Array) -> jax.Array:
     """The mean loss, in nats, of predicting each token of the windows from those before it."""
     scores = logits(config, params, windows[:, :-1])
     return npujax.cross_entropy(scores, windows[:, 1:], reduction="mean")
+
+
+def packed_loss(config: Config, params: Params, pack: Pack) -> jax.Array:
+    """The mean loss of the pack's labels. The scores of the whole vocabulary are never stored."""
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
+        return npujax.packed_attention(query[0], key[0], value[0], pack.lengths, **options)
+
+    (x,) = hidden(config, params, pack.tokens[None], Context(pack.positions, attend))
+    weight = params["head" if "head" in params else "embedding"]
+    return npujax.linear_cross_entropy(
+        x, weight, pack.labels, logits_soft_cap=config.soft_cap, reduction="mean"
+    )

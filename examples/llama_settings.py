@@ -1,17 +1,28 @@
 """What a Hugging Face `config.json` means for `llama.py`: its `Config`, and its weights' names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from llama import Config, Params
+from rope import rope_of
 
 Settings = dict[str, Any]
 
+GEMMA = "gemma3_text"
+
 # The values that transformers gives to what a file leaves out, other than the main sizes.
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
+_QWEN |= {"sliding_window": 4096, "max_window_layers": 28}
 DEFAULTS: dict[str, Settings] = {
     "llama": {"max_position_embeddings": 2048},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128, "num_key_value_heads": 32},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,  # Qwen2.5 has this type too.
+    "qwen3": _QWEN | {"head_dim": 128},
     "qwen3_moe": {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
@@ -19,16 +30,27 @@ DEFAULTS: dict[str, Settings] = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     },
+    GEMMA: {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "tie_word_embeddings": True,
+        "pad_token_id": 0,
+    },
 }
 # Settings that change the model or its training, and the one value of each that is implemented.
 FIXED = {
-    "hidden_act": "silu",
     "attention_dropout": 0,
-    "use_sliding_window": False,
+    "use_bidirectional_attention": False,
     "output_router_logits": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
     "quantization_config": None,
+    "per_layer_config": None,
+    "transformers_weights": None,
     "is_causal": True,
 }
 SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -43,12 +65,16 @@ def _require(name: str, value: Any, *implemented: Any) -> None:
 def completed(stored: Settings) -> Settings:
     """With the defaults filled in. It refuses what `llama.py` does not implement."""
     _require("model_type", stored.get("model_type"), *DEFAULTS)
-    settings = DEFAULTS[stored["model_type"]] | stored
-    for name, value in FIXED.items():
+    family = stored["model_type"]
+    settings = DEFAULTS[family] | stored
+    fixed = FIXED | (
+        {"hidden_activation": "gelu_pytorch_tanh"} if family == GEMMA else {"hidden_act": "silu"}
+    )
+    if family in ("llama", "qwen3_moe"):
+        fixed["use_sliding_window"] = False
+    for name, value in fixed.items():
         if settings.get(name) is not None:
             _require(name, settings[name], value)
-    for kind in settings.get("layer_types") or []:
-        _require("layer_types", kind, "full_attention")
     for name in SIZES:
         if not (isinstance(settings.get(name), int) and settings[name] > 0):
             raise ValueError(f"the model's {name} must be a positive integer: {settings.get(name)}")
@@ -61,34 +87,44 @@ def completed(stored: Settings) -> Settings:
 
 
 def config_of(settings: Settings) -> Config:
-    pad_token = settings.get("pad_token_id")
-    return Config(
-        head_dim=settings["head_dim"],
-        frequencies=tuple(_frequencies(settings).tolist()),
-        epsilon=settings.get("rms_norm_eps", 1e-6),
-        pad_token=None if pad_token is None else pad_token % settings["vocab_size"],
-        experts_per_token=settings.get("num_experts_per_tok", 0),
-        normalizes_router=settings.get("norm_topk_prob", False),
-    )
+    """transformers does not apply Gemma 3's `attn_logit_softcapping`, and so neither does this."""
+    pad_token, is_gemma = settings.get("pad_token_id"), settings["model_type"] == GEMMA
+
+    def with_window(window: int | None) -> Config:
+        rope = rope_of(settings, is_sliding=window is not None)
+        width = settings["query_pre_attn_scalar" if is_gemma else "head_dim"]
+        return Config(
+            head_dim=settings["head_dim"],
+            frequencies=tuple(rope.frequencies.tolist()),
+            epsilon=settings.get("rms_norm_eps", 1e-6),
+            pad_token=None if pad_token is None else pad_token % settings["vocab_size"],
+            experts_per_token=settings.get("num_experts_per_tok", 0),
+            normalizes_router=settings.get("norm_topk_prob", False),
+            scale=rope.amplitude**2 * width**-0.5,
+            window=None if window is None else window - 1,  # Theirs counts the token itself.
+            is_gemma=is_gemma,
+            soft_cap=settings.get("final_logit_softcapping") if is_gemma else None,
+        )
+
+    layers = tuple(map(with_window, _windows(settings)))
+    return layers[0] if len(set(layers)) == 1 else replace(layers[0], layers=layers)
 
 
-def _frequencies(settings: Settings) -> np.ndarray:
-    name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    rope = settings.get(name) or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    _require(f"{name}.rope_type", kind, "default", "llama3")
-    _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
-    base = rope.get("rope_theta") or settings.get("rope_theta") or 10000
-    width = settings["head_dim"]
-    frequencies = float(base) ** -(np.arange(0, width, 2) / width)
-    if kind == "default":
-        return frequencies
-    # Llama 3 slows the waves that turn only a few times within its original context.
-    original = "original_max_position_embeddings"
-    context = settings.get(original) or rope.get(original) or settings["max_position_embeddings"]
-    turns = context * frequencies / (2 * np.pi)
-    bounds = rope["low_freq_factor"], rope["high_freq_factor"]
-    return frequencies * np.interp(turns, bounds, (1 / rope["factor"], 1))
+def _windows(settings: Settings) -> list[int | None]:
+    """Each layer's sliding window, or None."""
+    family, layers = settings["model_type"], range(settings["num_hidden_layers"])
+    has_window = family in ("mistral", GEMMA) or settings.get("use_sliding_window")
+    window = settings.get("sliding_window") if has_window else None
+    if kinds := settings.get("layer_types"):
+        _require("count of layer_types", len(kinds), len(layers))
+        implemented = ["full_attention", "sliding_attention"] if window else ["full_attention"]
+        for kind in kinds:
+            _require("layer_types", kind, *implemented)
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    if family == GEMMA:
+        return [window if (i + 1) % settings["sliding_window_pattern"] else None for i in layers]
+    first = 0 if family == "mistral" else settings.get("max_window_layers", 0)
+    return [window if i >= first else None for i in layers]
 
 
 @dataclass
@@ -129,7 +165,7 @@ def layout_of(settings: Settings) -> Params:
 
 def _layer(settings: Settings, index: int) -> Params:
     width, head_dim = settings["hidden_size"], settings["head_dim"]
-    is_llama = settings["model_type"] == "llama"
+    family = settings["model_type"]
 
     def stored(modules: list[str], *shape: int, kind: str = "weight", experts: int = 0) -> Stored:
         return Stored([f"model.layers.{index}.{m}.{kind}" for m in modules], shape, experts)
@@ -140,14 +176,15 @@ def _layer(settings: Settings, index: int) -> Params:
 
     query_width = settings["num_attention_heads"] * head_dim
     key_width = settings["num_key_value_heads"] * head_dim
-    has_bias = settings.get("attention_bias")
+    output_has_bias = family not in ("mistral", "qwen2") and settings.get("attention_bias")
+    has_bias = output_has_bias or family == "qwen2"
     attention: Params = {
         "q": linear(["self_attn.q_proj"], query_width, width, has_bias),
         "k": linear(["self_attn.k_proj"], key_width, width, has_bias),
         "v": linear(["self_attn.v_proj"], key_width, width, has_bias),
-        "o": linear(["self_attn.o_proj"], width, query_width, has_bias),
+        "o": linear(["self_attn.o_proj"], width, query_width, output_has_bias),
     }
-    if not is_llama:
+    if family in ("qwen3", "qwen3_moe", GEMMA):
         attention |= {
             name: stored([f"self_attn.{name}"], head_dim) for name in ("q_norm", "k_norm")
         }
@@ -156,6 +193,10 @@ def _layer(settings: Settings, index: int) -> Params:
         "attention": attention,
         "mlp_norm": stored(["post_attention_layernorm"], width),
     }
+    if family == GEMMA:
+        layer["attended_norm"] = layer["mlp_norm"]
+        layer["mlp_norm"] = stored(["pre_feedforward_layernorm"], width)
+        layer["update_norm"] = stored(["post_feedforward_layernorm"], width)
     if _has_experts(settings, index):
         count, inner = settings["num_experts"], settings["moe_intermediate_size"]
         gate, up, down = (f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
@@ -165,7 +206,10 @@ def _layer(settings: Settings, index: int) -> Params:
             "down": stored([down], width, inner, experts=count),
         }
     else:
-        inner, has_bias = settings["intermediate_size"], is_llama and settings.get("mlp_bias")
+        inner, has_bias = (
+            settings["intermediate_size"],
+            family == "llama" and settings.get("mlp_bias"),
+        )
         layer["mlp"] = {
             "gate_up": linear(["mlp.gate_proj", "mlp.up_proj"], inner, width, has_bias),
             "down": linear(["mlp.down_proj"], width, inner, has_bias),

@@ -10,6 +10,7 @@ from typing import Any
 import huggingface_hub
 import jax
 import jax.numpy as jnp
+import lora
 import numpy as np
 import safetensors.numpy
 from llama import Params
@@ -29,36 +30,30 @@ COMPANIONS = [
 ]
 INDEX = "model.safetensors.index.json"
 WEIGHTS = ["model*.safetensors", INDEX]
+SETTINGS = ["config.json", lora.SETTINGS_FILE]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Pretrained:
-    """A model in a folder or on the hub. Its weights are not fetched until `load` is called."""
+    """A model in a folder or on the hub. Its weights are not fetched until `load` is called.
+
+    A folder with peft's adapters stands for the model that they were trained on, with them added.
+    """
 
     def __init__(self, source: str) -> None:
-        self.source = source
-        self.folder = self._fetch("config.json", *COMPANIONS)
-        self.stored_settings = self._json("config.json")
+        self.source = self.base = source
+        self.folder = base_folder = _fetch(source, *SETTINGS, *COMPANIONS)
+        self.adapter_settings = self.settings_in(lora.SETTINGS_FILE)
+        lora.check(self.adapter_settings)
+        if self.adapter_settings and not (self.folder / "config.json").exists():
+            self.base = str(self.adapter_settings.get("base_model_name_or_path"))
+            base_folder = _fetch(self.base, *SETTINGS, *COMPANIONS)
+            if not (self.folder / "tokenizer.json").exists():  # peft itself saves none.
+                self.folder = base_folder
+        self.stored_settings = _json(base_folder / "config.json")
         settings = completed(self.stored_settings)
         self.most_tokens = settings["max_position_embeddings"]
         self.config, self.layout = config_of(settings), layout_of(settings)
-
-    def _fetch(self, *patterns: str) -> Path:
-        if Path(self.source).is_dir():
-            return Path(self.source)
-        try:
-            return Path(huggingface_hub.snapshot_download(self.source, allow_patterns=[*patterns]))
-        except Exception as error:  # The hub's errors and its HTTP client's share no other base.
-            cause = " ".join(str(error).split())
-            raise ValueError(
-                f"{self.source} is no folder, and the hub gave none: {cause}"
-            ) from None
-
-    def _json(self, name: str) -> Any:
-        try:
-            return json.loads((self.folder / name).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{self.folder / name} is not JSON: {error}") from None
 
     def tokenizer(self) -> Tokenizer:
         path = self.folder / "tokenizer.json"
@@ -73,20 +68,18 @@ class Pretrained:
 
     def settings_in(self, name: str) -> dict[str, Any]:
         """Those of a JSON file that a model may lack."""
-        return self._json(name) if (self.folder / name).exists() else {}
+        return _json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def stop_tokens(self) -> set[int]:
+        settings = self.stored_settings | self.settings_in("generation_config.json")
+        tokens = settings.get("eos_token_id")
+        return set(tokens if isinstance(tokens, list) else [tokens]) - {None}
 
     def load(self, dtype: Any) -> Params:
-        self.folder = self._fetch(*WEIGHTS)
-        names = {"model.safetensors"}
-        if (self.folder / INDEX).exists() and not (self.folder / "model.safetensors").exists():
-            names = set(self._json(INDEX)["weight_map"].values())
-        tensors: dict[str, np.ndarray] = {}
-        for name in sorted(names):
-            try:
-                tensors |= safetensors.numpy.load_file(self.folder / name)
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"{self.folder / name} cannot be read: {error}") from None
-        tensors = dict(_under_the_usual_names(tensors))
+        tensors = dict(_under_the_usual_names(_weights_in(_fetch(self.base, *WEIGHTS))))
+        if self.adapter_settings:
+            adapters = _tensors(_fetch(self.source, lora.TENSORS_FILE) / lora.TENSORS_FILE)
+            tensors = lora.merged(tensors, self.adapter_settings, adapters)
         if "head" not in self.layout and HEAD in tensors:
             # As in transformers, tied weights may have either name, and two that differ stay apart.
             embedding = tensors.setdefault(EMBEDDING, tensors[HEAD])
@@ -113,27 +106,72 @@ class Pretrained:
         return named
 
     def save(self, params: Params, folder: Path) -> None:
-        """No file in `folder` changes until all the new ones are written."""
-        folder.mkdir(parents=True, exist_ok=True)
         settings = {k: v for k, v in self.stored_settings.items() if k != "torch_dtype"}
         settings["dtype"] = params["embedding"].dtype.name
+        self._write(folder, "config.json", settings, "model.safetensors", self.tensors(params))
+
+    def save_adapters(self, adapters: lora.Adapters, folder: Path) -> None:
+        is_local = Path(self.source).is_dir()
+        base = str(self.folder.resolve()) if is_local else self.source
+        settings, tensors = lora.as_stored(adapters, base)
+        self._write(folder, lora.SETTINGS_FILE, settings, lora.TENSORS_FILE, tensors)
+
+    def _write(
+        self, folder: Path, settings_name: str, settings: Any, tensors_name: str, tensors: Any
+    ) -> None:
+        """No file in `folder` changes until all the new ones are written."""
+        folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
             staging = Path(temporary)
-            (staging / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-            weights = staging / "model.safetensors"
-            safetensors.numpy.save_file(self.tensors(params), weights, {"format": "pt"})
-            shutil.copymode(staging / "config.json", weights)  # safetensors makes it private.
+            (staging / settings_name).write_text(json.dumps(settings, indent=2) + "\n")
+            safetensors.numpy.save_file(tensors, staging / tensors_name, {"format": "pt"})
+            # safetensors makes its file private.
+            shutil.copymode(staging / settings_name, staging / tensors_name)
             for path in _matching(self.folder, COMPANIONS):
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staging / path.name)
 
             new = list(staging.iterdir())
             # What an earlier model left there goes away with the staging folder.
             discarded = Path(tempfile.mkdtemp(dir=staging))
-            for path in _matching(folder, COMPANIONS + WEIGHTS):
+            for path in _matching(folder, [*SETTINGS, *COMPANIONS, *WEIGHTS, lora.TENSORS_FILE]):
                 if path.is_dir() or staging / path.name not in new:
                     path.replace(discarded / path.name)
             for path in new:
                 path.replace(folder / path.name)
+
+
+def _fetch(source: str, *patterns: str) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=[*patterns]))
+    except Exception as error:  # The hub's errors and its HTTP client's share no other base.
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{source} is no folder, and the hub gave none: {cause}") from None
+
+
+def _json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+
+
+def _tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+
+
+def _weights_in(folder: Path) -> dict[str, np.ndarray]:
+    names = {"model.safetensors"}
+    if (folder / INDEX).exists() and not (folder / "model.safetensors").exists():
+        names = set(_json(folder / INDEX)["weight_map"].values())
+    tensors: dict[str, np.ndarray] = {}
+    for name in sorted(names):
+        tensors |= _tensors(folder / name)
+    return tensors
 
 
 def _matching(folder: Path, patterns: list[str]) -> list[Path]:

@@ -7,11 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 
 from npujax._core import checks
-from npujax._core.checks import Array
 from npujax._core.sharding import explicit_out_sharding, spec_of
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.attention.api import attention
@@ -88,17 +86,17 @@ def _is_last(axes: Any, x: jax.Array) -> bool:
 
 @takes_wrapped_arrays
 def dot_product_attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    bias: Array | None = None,
-    mask: Array | None = None,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
     broadcast_dropout: bool = True,
-    dropout_rng: Array | None = None,
+    dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
-    precision: lax.PrecisionLike = None,
+    precision: Any = None,
     module: nnx.Module | None = None,
     promote_dtype: Callable[..., Any] | None = None,
     is_causal: bool = False,
@@ -166,10 +164,19 @@ def dot_product_attention(
     if not (module is None or isinstance(module, nnx.Module)):
         raise TypeError(f"module must be a Flax module or None, got {type(module).__name__}")
     if drops or module is not None:
-        arrays: Any = query, key, value, bias, is_shown
-        dropout: Any = broadcast_dropout, dropout_rng, rate, deterministic
         out = nnx.dot_product_attention(
-            *arrays, *dropout, query.dtype, precision, module, is_causal=is_causal
+            query,
+            key,
+            value,
+            bias,
+            is_shown,
+            broadcast_dropout=broadcast_dropout,
+            dropout_rng=dropout_rng,
+            dropout_rate=rate,
+            deterministic=deterministic,
+            precision=precision,
+            module=module,
+            is_causal=is_causal,
         )
         return _with_zeros_where_masked(out, is_shown, is_causal, logits_shape)
 

@@ -62,7 +62,16 @@ def test_growth(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["not_donated", "skipped_work", "numpy_out", "stand_in", "small_calls", "compile_leaves"],
+    [
+        "not_donated",
+        "skipped_work",
+        "numpy_out",
+        "stand_in",
+        "small_calls",
+        "compile_leaves",
+        "flax_model",
+        "fused_loss",
+    ],
 )
 def test_a_study_compares_two_times(name, standard_promotion):
     rows = STUDIES[name](0.005, 1)
@@ -82,6 +91,15 @@ def test_the_language_models_take_the_same_steps(standard_promotion):
     runs = {name: language_model.build(name, "float32", 0.01) for name in contenders}
     for _ in range(3):
         check_agreement(runs, 1e-4)
+
+
+@pytest.mark.parametrize("trains", ["whole", "lora"])
+def test_instruction_tuning_takes_the_same_steps(trains, standard_promotion):
+    from benchmarks.instruction_tuning import CONTENDERS, build
+
+    runs = {name: build(name, trains, 0.03) for name in CONTENDERS}
+    for _ in range(3):
+        check_agreement(runs, 1e-5)
 
 
 def test_decoding_and_generation_check_their_contenders_and_time_them(standard_promotion):

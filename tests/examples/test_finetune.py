@@ -33,12 +33,19 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 4.0, "low_freq_factor": 1.0}
 LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 5, "sliding_window": 7}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 2.0}
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True, "pad_token_id": 3}),
     "llama 3": ("llama", {"rope_parameters": LLAMA_3, "attention_bias": True, "mlp_bias": True}),
     "qwen3": ("qwen3", {"head_dim": 12, "rms_norm_eps": 0.01}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3_moe, sparse": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
+    "qwen2.5": ("qwen2", QWEN_WINDOW | {"rope_parameters": YARN | {"rope_theta": 50.0}}),
+    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 6}),
+    "gemma 3": ("gemma3_text", GEMMA | {"attn_logit_softcapping": 0.5}),
 }
 
 
@@ -147,10 +154,14 @@ def test_it_learns_and_transformers_loads_the_result(dtype, run, tmp_path):
         {"model_type": "gpt2"},
         {"hidden_act": "gelu"},
         {"use_sliding_window": True},
-        {"layer_types": ["sliding_attention"]},
+        {"layer_types": ["sliding_attention"] * 2},
         {"attention_dropout": 0.1},
         {"output_router_logits": True},
-        {"rope_scaling": {"type": "yarn", "factor": 4}},
+        {"rope_scaling": {"type": "dynamic", "factor": 4}},
+        {"rope_parameters": {"rope_type": "llama3"}},
+        {"use_bidirectional_attention": True, "model_type": "gemma3_text"},
+        {"hidden_activation": "relu", "model_type": "gemma3_text"},
+        {"per_layer_config": {"0": {"rms_norm_eps": 1}}},
         {"quantization_config": {"bits": 4}},
         {"hidden_size": None},
     ],

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+import chat
 import decoding
 import generate
 import jax
@@ -56,7 +57,7 @@ def random_prompts(*lengths):
     return [np.random.default_rng(length).integers(4, 300, length).tolist() for length in lengths]
 
 
-@pytest.mark.parametrize("name", ["llama 3", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["llama 3", "qwen3_moe", "gemma 3"])
 def test_a_batch_has_transformers_greedy_tokens(name, tmp_path):
     theirs, model = save_model(name, tmp_path).eval(), Pretrained(str(tmp_path))
     prompts = random_prompts(1, decoding.CHUNK + 30, 17)
@@ -143,7 +144,8 @@ def test_a_chat_template_leaves_the_prompt_as_text(is_a_file, tmp_path):
         (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
     model = Pretrained(str(tmp_path))
     tokens = generate.prompt_tokens(model, model.tokenizer(), "{{ 1 + 1 }}")
-    assert model.tokenizer().decode(tokens) == "<[user] {{ 1 + 1 }}[assistant]"
+    text = model.tokenizer().decode(tokens, skip_special_tokens=False)
+    assert text == "<[user] {{ 1 + 1 }}[assistant]"
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_a_real_model_in_float32_and_with_int8_weights():
     model, question = Pretrained(name), "Why is the sky blue?"
     tokenizer, params = model.tokenizer(), model.load(jnp.float32)
     prompt = generate.prompt_tokens(model, tokenizer, question)
-    if generate.chat_template(model):
+    if chat.template_of(model):
         messages = [{"role": "user", "content": question}]
         theirs = transformers.AutoTokenizer.from_pretrained(name)
         assert (

@@ -64,6 +64,45 @@ def test_llama_3s_original_context(is_at_the_top, tmp_path):
     assert_as_in_transformers(tmp_path)
 
 
+STRETCHED = {"rope_type": "yarn", "factor": 8.0, ORIGINAL: 128}
+# A model, and the settings that take the place of its `rope_parameters` and `layer_types`.
+OLDER_SETTINGS = {
+    "Qwen2.5's YaRN": (
+        "qwen2.5",
+        {"rope_theta": 30.0, "rope_scaling": {"type": "yarn", "factor": 4.0}},
+    ),
+    "YaRN's bounds": (
+        "llama",
+        {"rope_scaling": STRETCHED | {"beta_fast": 8, "beta_slow": 2, "truncate": False}},
+    ),
+    "YaRN's two scales": (
+        "qwen3",
+        {"rope_scaling": STRETCHED | {"mscale": 2, "mscale_all_dim": 0.5}},
+    ),
+    "YaRN's own amplitude": ("mistral", {"rope_scaling": STRETCHED | {"attention_factor": 0.7}}),
+    "Mistral with no window": ("mistral", {"sliding_window": None}),
+    "Mistral with a window in one layer": (
+        "mistral",
+        {"layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "Gemma's two bases": (
+        "gemma 3",
+        {"sliding_window_pattern": 2, "rope_theta": 90.0, "rope_local_base_freq": 20.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OLDER_SETTINGS)
+def test_settings_as_older_files_spell_them(case, tmp_path):
+    name, changes = OLDER_SETTINGS[case]
+    save_model(name, tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    kept = {key: settings[key] for key in settings.keys() - {"rope_parameters", "layer_types"}}
+    (tmp_path / "config.json").write_text(json.dumps(kept | changes))
+    assert_as_in_transformers(tmp_path)
+
+
 def test_saving_keeps_a_models_folders_and_replaces_another_models_files(tmp_path):
     first, second, out = (tmp_path / name for name in ("first", "second", "out"))
     extras = ["chat_template.jinja", "tokenizer/spm.txt", "additional_chat_templates/tools.jinja"]
