@@ -29,8 +29,9 @@ plugins:
           options:
             filters: public
             members_order: alphabetical
-            heading_level: 2
-            show_root_toc_entry: false
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
             show_source: false
             show_bases: false
             separate_signature: true
@@ -46,9 +47,10 @@ nav:
   - In JAX:
       - docs/api.md
       - docs/transformer.md
-      - docs/inference.md
-      - docs/optimizers.md
       - docs/layers.md
+      - docs/optimizers.md
+      - docs/fine-tuning.md
+      - docs/inference.md
       - docs/mhc.md
       - docs/sharding.md
       - docs/low-precision.md

@@ -1,10 +1,13 @@
-"""Writes `operators.md`, and the table of limits in `torch.md`, from the operators' docstrings."""
+"""Writes the manual's lists of operators, and the table of limits, from the docstrings."""
 
 import inspect
 import re
 from collections import defaultdict
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+import npujax
 from npujax import compat
 from npujax._core.card import Operator
 from npujax._ops import stand_in_operators
@@ -18,13 +21,36 @@ HEADER = """# Ascend's operators
 
 <!-- Written by docs/list_operators.py. Change the docstrings, and run it. -->
 
-Each is in [`npujax.compat`](reference/compat.md) with Ascend's signature, and in
+Each is in [`npujax.compat`](porting.md) with Ascend's signature, and in
 [the stand-in](torch.md). What is not implemented raises a `NotImplementedError` that names it.
 The integer arrays that Ascend's `npu_linear` also takes are a `TypeError`.
 
 | operator | in JAX | not implemented |
 |---|---|---|
 """
+REFERENCE = Path(__file__).with_name("reference")
+# The folders of `npujax/_ops` under each heading. One that is not here gets a heading of its own.
+FAMILIES = {
+    "Attention": ["attention", "softmax"],
+    "Norms, activations and positions": ["norm", "activation", "rotary", "positions"],
+    "Linear layers and embeddings": ["linear", "renorm"],
+    "Losses": ["loss"],
+    "Experts": ["gating", "moe", "grouped"],
+    "Adam": ["adam"],
+    "Generating text": ["paged", "pages", "sparse", "sampling"],
+    "Quantization": ["quantization"],
+    "Hyper-connections": ["mhc", "sinkhorn"],
+}
+REFERENCE_HEADER = """# `{module}`
+
+<!-- Written by docs/list_operators.py. Change the docstrings, and run it. -->
+
+In the repository this page has only a line for each function. The arguments are in the site that
+`make docs` builds, and in Python's `help`, as in `help({module}.{example})`.
+
+The other modules are {others}.
+"""
+MODULES = "npujax", "compat", "optim", "nnx", "torch", "reference"
 
 
 def on_one_line(documented: object) -> str:
@@ -69,6 +95,38 @@ def stand_in_page() -> str:
     return f"{before}{TABLE_START}\n{table}\n{TABLE_END}{after}"
 
 
+def family_of(function: Any) -> str:
+    _, package, folder, *_ = function.__module__.split(".")
+    if package != "_ops":
+        return "Tools"
+    return next((name for name, folders in FAMILIES.items() if folder in folders), folder.title())
+
+
+def reference_page(name: str, module: ModuleType) -> str:
+    functions = {key: getattr(module, key) for key in sorted(module.__all__)}
+    by_heading: dict[str, list[str]] = defaultdict(list, {heading: [] for heading in FAMILIES})
+    for key in filter(lambda key: callable(functions[key]), functions):
+        by_heading[family_of(functions[key])].append(key)
+
+    others = ", ".join(f"[`{other}`]({other}.md)" for other in MODULES if other != name)
+    example = "npu_rms_norm" if name == "compat" else "rms_norm"
+    text = REFERENCE_HEADER.format(module=module.__name__, example=example, others=others)
+    for heading, keys in by_heading.items():
+        text += f"\n## {heading}\n\n"
+        for key in keys:
+            summary, _, _ = (inspect.getdoc(functions[key]) or "").partition("\n\n")
+            text += f"- `{key}`: {' '.join(summary.split())}\n"
+        text += "\n" + "".join(f"::: {module.__name__}.{key}\n" for key in keys)
+    return text
+
+
+def pages() -> dict[Path, str]:
+    """Each file that this script writes, with its text."""
+    modules = {"npujax": npujax, "compat": npujax.compat, "reference": npujax.reference}
+    reference = {REFERENCE / f"{name}.md": reference_page(name, m) for name, m in modules.items()}
+    return {PAGE: page(), STAND_IN_PAGE: stand_in_page(), **reference}
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
-    STAND_IN_PAGE.write_text(stand_in_page())
+    for path, text in pages().items():
+        path.write_text(text)

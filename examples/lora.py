@@ -23,7 +23,7 @@ _UNDERSTOOD |= {"megatron_core", "qalora_group_size"}
 _ALLOWED: Settings = {
     "peft_type": ["LORA"],
     "bias": ["none"],
-    "init_lora_weights": [True, "gaussian"],
+    "init_lora_weights": [True, False, "gaussian"],
 }
 
 
@@ -67,7 +67,7 @@ def as_stored(adapters: Adapters, base: str) -> tuple[Settings, dict[str, np.nda
     for module, (a, b) in adapters.items():
         tensors[f"{_PREFIX}{module}.lora_A.weight"] = np.asarray(a)
         tensors[f"{_PREFIX}{module}.lora_B.weight"] = np.asarray(b)
-    rank = len(a)
+    (rank,) = {len(a) for a, _ in adapters.values()}
     settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base}
     targets = sorted({module.rpartition(".")[2] for module in adapters})
     return settings | {"r": rank, "lora_alpha": rank, "target_modules": targets}, tensors

@@ -63,10 +63,9 @@ def test_a_docstring_has_the_arguments_result_errors_and_an_example(name):
         assert section(f, "Returns") or inspect.isclass(f) or name == "npujax.torch.install"
 
 
-def test_the_list_of_operators_and_the_table_of_limits_are_current():
-    advice = "run docs/list_operators.py"
-    assert list_operators.PAGE.read_text() == list_operators.page(), advice
-    assert list_operators.STAND_IN_PAGE.read_text() == list_operators.stand_in_page(), advice
+def test_the_lists_of_operators_and_the_table_of_limits_are_current():
+    for path, text in list_operators.pages().items():
+        assert path.read_text() == text, "run docs/list_operators.py"
 
 
 @pytest.mark.parametrize("name", compat.__all__)
