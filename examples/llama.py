@@ -89,9 +89,8 @@ def attention(
     cos, sin = rotation(config, context.positions if context else np.arange(length))
     query, key = npujax.rotary_mul(query, cos, sin), npujax.rotary_mul(key, cos, sin)
     attend = context.attend if context else npujax.attention
-    out = attend(
-        query, key, value, is_causal=True, scale=config.scale, local_window_size=config.window
-    )
+    options: Any = {"is_causal": True, "scale": config.scale, "local_window_size": config.window}
+    out = attend(query, key, value, **options)
     return linear(layer["o"], out.reshape(batch, length, -1))
 
 
@@ -115,9 +114,8 @@ def experts(config: Config, layer: Params, x: jax.Array) -> jax.Array:
 
 
 def block(config: Config, layer: Params, x: jax.Array, context: Context | None = None) -> jax.Array:
-    attended = attention(
-        config, layer["attention"], norm(config, layer["attention_norm"], x), context
-    )
+    normed = norm(config, layer["attention_norm"], x)
+    attended = attention(config, layer["attention"], normed, context)
     if config.is_gemma:  # It also normalizes what each half of a block adds.
         attended = norm(config, layer["attended_norm"], attended)
     mlp_gain = gain(config, layer["mlp_norm"])

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from npujax._core import checks
+from npujax._core.bits import on_bits
 from npujax._core.checks import Array, Indices
 from npujax._core.sharding import append_axis_spec, explicit_out_sharding, spec_of
 from npujax._flax import RMSNorm, dot_product_attention
@@ -205,7 +206,13 @@ class Embed(nnx.Module):
             self.weight[...] = table
         ids = row_numbers(jnp.asarray(indices), len(table))
         spec = append_axis_spec(spec_of(ids), spec_of(table)[1])
-        rows = table.at[ids].get(mode="fill", out_sharding=explicit_out_sharding(spec, ids, table))
+        sharding = explicit_out_sharding(spec, ids, table)
+
+        def look_up(ids: jax.Array, table: jax.Array) -> jax.Array:
+            # Integers are filled with all ones, which as the bits of a float are NaN too.
+            return table.at[ids].get(mode="fill", out_sharding=sharding)
+
+        rows = on_bits(look_up, ids, table)  # So a frequent row's gradient is summed in float32.
         return rows if self.dtype is None else rows.astype(self.dtype)
 
     def attend(self, query: Array) -> jax.Array:

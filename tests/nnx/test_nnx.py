@@ -78,6 +78,14 @@ def test_embed_follows_pytorch(wrap):
     assert_same((got, ours.weight[...], grads["weight"][...]), tuple(expected))
 
 
+@pytest.mark.parametrize("kind", [BF16, jnp.float16])
+def test_a_frequent_rows_gradient_is_summed_in_float32(kind):
+    layer, ids = Embed(3, 2, param_dtype=kind, rngs=rngs()), np.ones(4096, np.int32)
+    grads = nnx.grad(lambda layer: layer(ids).sum(dtype=F32))(layer)
+    np.testing.assert_array_equal(f64(grads["weight"][...]), [[0, 0], [4096, 4096], [0, 0]])
+    assert np.isnan(f64(jax.jit(lambda ids: layer(ids))(np.int32([3])))).all()
+
+
 def test_embed_reads_no_other_row_than_the_one_named():
     layer = Embed(300, 2, rngs=rngs())
     np.testing.assert_array_equal(

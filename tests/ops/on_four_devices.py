@@ -442,6 +442,29 @@ def test_the_global_norm_is_summed_over_axis_name(tracked):
 
 
 @pytest.mark.parametrize("mode", MODES)
+def test_a_bfloat16_embedding(mode):
+    graph, params = nnx.split(layers.Embed(20, 8, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+
+    def look_up(table, ids):
+        return nnx.merge(graph, jax.tree.map(lambda _: table, params))(ids)
+
+    arrays = [*jax.tree.leaves(params), np.arange(24, dtype=np.int32) % 5]
+    check(mode, look_up, arrays, [P(), P(ALL)], P(ALL))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("batch", [(4,), (4, 3)])
+def test_the_layers_that_replace_flaxs(mode, batch):
+    norm = layers.RMSNorm(8, rngs=nnx.Rngs(0))
+
+    def f(x, mask):
+        return layers.dot_product_attention(norm(x), x, x, mask=mask)
+
+    arrays = [normal(0, (*batch, 5, 2, 8)), normal(1, (*batch, 1, 5, 5)) > -1]
+    assert not MOVES_DATA.search(check(mode, f, arrays, [P(ALL)] * 2, P(ALL)))
+
+
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_layers(mode):
     rngs = nnx.Rngs(0)
