@@ -58,9 +58,7 @@ def moe_permute(tokens: jax.Array, expert_ids: jax.Array, num_experts: int) -> A
     return tokens[order // expert_ids.shape[1]], positions, sizes
 
 
-def moe_unpermute(permuted: jax.Array, positions: jax.Array, probs: Any = None) -> jax.Array:
-    if probs is None:
-        return permuted[positions]
+def moe_unpermute(permuted: jax.Array, positions: jax.Array, probs: jax.Array) -> jax.Array:
     return (permuted[positions] * probs[..., None]).sum(1).astype(permuted.dtype)
 
 

@@ -129,8 +129,9 @@ def block(config: Config, layer: Params, x: jax.Array, context: Context | None =
 def hidden(
     config: Config, params: Params, tokens: jax.Array, context: Context | None = None
 ) -> jax.Array:
-    # This is `embedding[tokens]`, with its gradient summed in float32. A bfloat16 sum would stall.
-    x = npujax.moe_unpermute(params["embedding"], tokens.ravel()).reshape(*tokens.shape, -1)
+    # A token's gradients are added up in the dtype of this lookup, and a bfloat16 sum would stall.
+    table = params["embedding"]
+    x = table.astype(jnp.float32)[tokens].astype(table.dtype)
     if config.pad_token is not None:  # As in PyTorch, its row is not trained by being looked up.
         x = jnp.where(tokens[..., None] == config.pad_token, jax.lax.stop_gradient(x), x)
     if config.is_gemma:

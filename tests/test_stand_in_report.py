@@ -72,6 +72,7 @@ def test_what_it_holds(tmp_path):
 def test_however_the_script_ends(ending, status, tmp_path):
     program = f"""
 import os, signal, sys, time, npujax.torch
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts by ignoring it.
 npujax.torch.install(report=True, report_json="report.json")
 import torch, torch_npu
 torch_npu.npu_mish(torch.ones(1).npu())

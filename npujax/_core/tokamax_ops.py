@@ -11,7 +11,8 @@ from tokamax._src.ops.attention import base, pallas_mosaic_gpu, pallas_mosaic_gp
 
 Mask = base.Mask
 # Tests on a CPU put XLA's forms in the place of these three.
-ATTENTION = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
+# Left to itself, the first would not subtract the largest logit when there is a soft cap.
+ATTENTION = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention(use_stable_softmax=True)
 ATTENTION_VJP = pallas_mosaic_gpu_vjp.PallasMosaicGpuFlashAttentionVjp()
 RAGGED_DOT = "mosaic"
 

@@ -99,10 +99,10 @@ def by_tokamax(on_a_hopper, monkeypatch, standard_promotion):
         """It goes through tokamax's own checks and batching, as the kernel does."""
 
         @wraps(tokamax_ops.base.DotProductAttentionVjp._fwd)
-        def _fwd(self, residuals, out, dout, q, k, v, *, mask, logits_scale, **_):
+        def _fwd(self, residuals, out, dout, q, k, v, *, mask, logits_scale, logits_soft_cap, **_):
             def attend(*arrays):
                 options = {"mask": mask, "logits_scale": logits_scale, "return_residuals": True}
-                out, statistics = in_xla(*arrays, **options)
+                out, statistics = in_xla(*arrays, **options, logits_soft_cap=logits_soft_cap)
                 return out, lse_of(*statistics)
 
             gradients = from_saved(attend, logits_scale, (q, k, v), lse_of(*residuals), out, dout)

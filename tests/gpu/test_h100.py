@@ -109,12 +109,23 @@ def test_a_llamas_whole_step_has_cudnn_and_no_loop(devices):
     assert "while" not in lowered.as_text()
 
 
+def test_the_fused_loss_takes_little_memory():
+    f = both_ways(npujax.linear_cross_entropy, 2)
+    arrays = on_card((4096, 1024)), on_card((151_936, 1024)), on_card((4096,), "int32")
+    lowered, _ = h100.lower(f, *arrays)
+    assert h100.build(lowered).memory_analysis().temp_size_in_bytes < 0.3e9
+
+
 def packed(*arrays):
     return npujax.packed_attention(*arrays, is_causal=True)
 
 
 def with_key_mask(query, key, value, mask):
     return npujax.attention(query, key, value, mask=mask, local_window_size=(5, 5))
+
+
+def capped_with_lengths(query, key, value, lengths):
+    return CAUSAL(query, key, value, key_value_seq_lengths=lengths, logits_soft_cap=50)
 
 
 def grouped(lhs, rhs, bias, sizes):
@@ -127,9 +138,10 @@ def grouped(lhs, rhs, bias, sizes):
     [
         (packed, [(1021, 6, 80), (1021, 2, 80), (1021, 2, 40)], ((3,), "int32")),
         (with_key_mask, [(3, 13, 2, 5)] * 3, ((3, 1, 1, 13), "bool")),
+        (capped_with_lengths, [(3, 200, 2, 64)] * 3, ((3,), "int32")),
         (grouped, [(101, 192), (7, 192, 64), (7, 64)], ((7,), "int32")),
     ],
-    ids=["packed", "a mask of keys", "grouped"],
+    ids=["packed", "a mask of keys", "a cap and lengths", "grouped"],
 )
 def test_tokamax_compiles_at_awkward_sizes_inside_shard_map(f, shapes, last):
     mesh = Mesh(h100.cards(), ("data",))

@@ -113,6 +113,7 @@ dist.broadcast(x.cuda(), 0)
 dcp.save({"x": x.cuda()}, checkpoint_id="saved")
 dcp.load(state := {"x": torch.zeros(2, device="cuda")}, checkpoint_id="saved")
 assert state["x"].tolist() == [1, 1]
+dist.barrier()
 dist.destroy_process_group()
 
 for place, index in [(lambda s, _: s.cuda(), 0), (lambda s, _: s.cuda(1), 1)]:

@@ -58,4 +58,5 @@ if kind == "npu":
     results["FullyShardedDataParallel"] = losses(fsdp.FullyShardedDataParallel)
 if rank == 0:
     print(json.dumps(results))
+dist.barrier()
 dist.destroy_process_group()

@@ -31,3 +31,7 @@ if trainer.is_world_process_zero():
     optimizer = type(trainer.optimizer.optimizer).__name__
     run = {"device": model.device.type, "processes": arguments.world_size, "optimizer": optimizer}
     print(json.dumps({**run, "losses": histories}))
+if torch.distributed.is_initialized():
+    # Otherwise gloo's thread may still be freeing tensors when Python ends, and abort the process.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
