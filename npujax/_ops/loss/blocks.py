@@ -14,7 +14,6 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 
 from npujax._core import checks
-from npujax._core.bits import on_bits
 from npujax._core.sharding import gradient_of, vary_alike, vary_as, varying_axes
 from npujax._core.soft_cap import capped, through_cap
 from npujax._ops.linear.formula import Operands, Product
@@ -50,13 +49,6 @@ def _rows_of(weight: jax.Array, block: Run) -> jax.Array:
     # Otherwise XLA widens the whole of a 16-bit weight before the loop, and keeps that copy.
     weight, first = lax.optimization_barrier((weight, jnp.asarray(block.first)))
     return lax.dynamic_slice_in_dim(weight, first, block.size)
-
-
-def _with_rows(array: jax.Array, block: Run, rows: jax.Array) -> jax.Array:
-    def write(first: jax.Array, array: jax.Array, rows: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(array, rows, first, 0)
-
-    return on_bits(write, jnp.asarray(block.first), array, rows)
 
 
 def _loss_operands(
@@ -113,7 +105,8 @@ def _pullback(head: Head, saved: Any, grads: Sums) -> tuple[Any, Any, None]:
             dx += multiply((Operands(dlogits, rows), for_x))[0]
         if wants_dweight:
             (drows,) = multiply((Operands(dlogits, x), for_rows))
-            dweight = _with_rows(dweight, block, gradient_of(rows, drows))
+            first = vary_as(jnp.asarray(block.first, jnp.int32), weight)
+            dweight = passes.with_rows(dweight, gradient_of(rows, drows), first)
         return dx, dweight
 
     dx = vary_as(jnp.zeros(x.shape, wide), largest) if wants_dx else None

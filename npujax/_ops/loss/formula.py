@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from npujax._core.bits import on_bits
 from npujax._core.sharding import broadcast_param_like, gradient_of
 
 
@@ -64,3 +65,12 @@ def weight_gradient(
     shifted, dweighted = _shifted(logits, labels, largest), grads.weighted[..., None]
     is_harmless = (dweighted == 0) & jnp.isinf(shifted)
     return gradient_of(weight, dweighted * jnp.where(is_harmless, 0, shifted))
+
+
+def with_rows(array: jax.Array, rows: jax.Array, first: jax.Array) -> jax.Array:
+    """For `linear_cross_entropy`, which writes the weight's gradient a block at a time."""
+
+    def write(first: jax.Array, array: jax.Array, rows: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(array, rows, first, 0)
+
+    return on_bits(write, first, array, rows)

@@ -9,6 +9,7 @@ from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.loss import formula
 from npujax._ops.loss.formula import Sums
+from npujax._ops.pages.passes import write_kernel
 
 
 def _forward_kernel(run: Run, logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Sums:
@@ -31,6 +32,11 @@ def _backward_kernel(
     return dlogits
 
 
+def _rows_kernel(run: Run, array: jax.Array, rows: jax.Array, first: jax.Array) -> jax.Array:
+    """In 16 bits, XLA's own code would pass over the whole array for each block."""
+    return write_kernel(run, array, rows, first + jnp.arange(len(rows), dtype=jnp.int32))
+
+
 _DTYPES = (*FLOATS, jnp.int32)
 
 forward = Pass(
@@ -46,4 +52,7 @@ backward = Pass(
     name="cross_entropy, backward",
     tokenwise=True,
     parameters=("weight",),
+)
+with_rows = Pass(
+    formula.with_rows, [cpu_kernel(_rows_kernel, _DTYPES)], name="linear_cross_entropy, writing"
 )

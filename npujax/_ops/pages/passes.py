@@ -9,7 +9,7 @@ from npujax._core.native import Run
 from npujax._ops.pages import formula
 
 
-def _kernel(run: Run, pages: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:
+def write_kernel(run: Run, pages: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:
     (written,) = run(
         "write_pages",
         updates={"pages": pages},
@@ -19,5 +19,5 @@ def _kernel(run: Run, pages: jax.Array, rows: jax.Array, slots: jax.Array) -> ja
     return written
 
 
-write = Pass(formula.write_pages, [cpu_kernel(_kernel, native.DTYPES)], name="write_pages")
+write = Pass(formula.write_pages, [cpu_kernel(write_kernel, native.DTYPES)], name="write_pages")
 read = Pass(formula.read_pages, name="read_pages")

@@ -39,7 +39,7 @@ OPERATORS = [
         {"logits_soft_cap": 3.0},
         per_token={"labels": labels},
         forward_kernels=("linear_products", "cross_entropy_forward"),
-        backward_kernels=("cross_entropy_backward",),
+        backward_kernels=("cross_entropy_backward", "write_pages"),
     ),
 ]
 ASCEND = [
