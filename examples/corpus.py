@@ -18,7 +18,8 @@ def read_string(path: Path | None, errors: str) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors=errors)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8: {error}") from None
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise ValueError(f"{path} is not UTF-8, at line {line}: {error}") from None
 
 
 def name_of(path: Path | None) -> str:

@@ -259,6 +259,12 @@ def test_a_bad_line_is_an_error_with_its_number(line, message, run, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_line_in_another_encoding_is_named_too(model, tmp_path):
+    (tmp_path / "chats.jsonl").write_bytes("\r\n".join([*LINES[:2], '"é"']).encode("latin-1"))
+    with pytest.raises(ValueError, match="is not UTF-8, at line 3"):
+        conversations.read(tmp_path / "chats.jsonl", chat.template_of(model), model.tokenizer())
+
+
 def test_what_cannot_be_trained_is_refused(run, tmp_path):
     with pytest.raises(SystemExit, match="has 0 conversations with an answer within --length 3"):
         run(LINES, "--length=3")
