@@ -45,10 +45,8 @@ def _shared_length(first: str, second: str) -> int:
 
 
 def template_of(model: Pretrained) -> "Template | None":
-    settings, file = (
-        model.settings_in("tokenizer_config.json"),
-        model.folder / "chat_template.jinja",
-    )
+    settings = model.settings_in("tokenizer_config.json")
+    file = model.folder / "chat_template.jinja"
     source = file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")

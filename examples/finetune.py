@@ -23,7 +23,7 @@ from pretrained import Pretrained
 from safetensors import SafetensorError
 from tqdm import tqdm, trange
 from tuning_data import Training
-from tuning_data import split as split
+from tuning_data import split as split  # Programs call it as `finetune.split`.
 
 import npujax
 

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 from llama import Config, Params
-from rope import rope_of
+from rope import GEMMA, rope_of
 
 Settings = dict[str, Any]
-
-GEMMA = "gemma3_text"
 
 # The values that transformers gives to what a file leaves out, other than the main sizes.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
@@ -42,7 +40,7 @@ DEFAULTS: dict[str, Settings] = {
     },
 }
 # Settings that change the model or its training, and the one value of each that is implemented.
-FIXED = {
+FIXED: Settings = {
     "attention_dropout": 0,
     "use_bidirectional_attention": False,
     "output_router_logits": False,
@@ -67,9 +65,11 @@ def completed(stored: Settings) -> Settings:
     _require("model_type", stored.get("model_type"), *DEFAULTS)
     family = stored["model_type"]
     settings = DEFAULTS[family] | stored
-    fixed = FIXED | (
-        {"hidden_activation": "gelu_pytorch_tanh"} if family == GEMMA else {"hidden_act": "silu"}
-    )
+    fixed = dict(FIXED)
+    if family == GEMMA:
+        fixed["hidden_activation"] = "gelu_pytorch_tanh"
+    else:
+        fixed["hidden_act"] = "silu"
     if family in ("llama", "qwen3_moe"):
         fixed["use_sliding_window"] = False
     for name, value in fixed.items():
@@ -206,10 +206,8 @@ def _layer(settings: Settings, index: int) -> Params:
             "down": stored([down], width, inner, experts=count),
         }
     else:
-        inner, has_bias = (
-            settings["intermediate_size"],
-            family == "llama" and settings.get("mlp_bias"),
-        )
+        inner = settings["intermediate_size"]
+        has_bias = family == "llama" and settings.get("mlp_bias")
         layer["mlp"] = {
             "gate_up": linear(["mlp.gate_proj", "mlp.up_proj"], inner, width, has_bias),
             "down": linear(["mlp.down_proj"], width, inner, has_bias),

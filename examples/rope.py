@@ -7,6 +7,7 @@ import numpy as np
 
 Settings = dict[str, Any]
 
+GEMMA = "gemma3_text"  # Its `model_type`.
 KINDS = "default", "linear", "llama3", "yarn"
 ORIGINAL = "original_max_position_embeddings"
 
@@ -50,7 +51,7 @@ def _parameters(settings: Settings, is_sliding: bool) -> Settings:
     """Older files spread them over several settings, and newer ones have `rope_parameters`."""
     scaling, parameters = settings.get("rope_scaling") or {}, settings.get("rope_parameters") or {}
     defaults = {ORIGINAL: settings["max_position_embeddings"]}
-    if settings["model_type"] != "gemma3_text":
+    if settings["model_type"] != GEMMA:
         at_the_top = {ORIGINAL: settings[ORIGINAL]} if settings.get(ORIGINAL) else {}
         defaults["rope_theta"] = settings.get("rope_theta") or 1e4
         return defaults | (scaling or parameters) | at_the_top
