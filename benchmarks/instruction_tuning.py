@@ -4,7 +4,6 @@ from typing import Any
 
 import conversations
 import finetune
-import jax
 import lora
 import numpy as np
 import peft
@@ -43,14 +42,7 @@ def _in_npujax(settings: Settings, chats: list[Conversation], has_adapters: bool
         trained, assemble = finetune.with_adapters(layout, trained, _RANK, 0)
     optimizer = npujax.optim.adamw(_LR, weight_decay=0)
     step = finetune.training_step(config_of(completed(settings)), optimizer)
-    carry = trained, optimizer.init(trained)
-
-    def run() -> jax.Array:
-        nonlocal carry
-        carry, loss = jax.block_until_ready(step(carry, pack, assemble))
-        return loss
-
-    return run
+    return language_model.jax_steps(step, (trained, optimizer.init(trained)), pack, assemble)
 
 
 def _in_pytorch(
@@ -75,14 +67,10 @@ def _in_pytorch(
     # Padding comes last, so under a causal mask it needs none of its own.
     options = {"position_ids": positions} if is_packed else {}
 
-    def run() -> torch.Tensor:
-        loss = model(tokens, labels=labels, shift_labels=labels, **options).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
+    def forward() -> torch.Tensor:
+        return model(tokens, labels=labels, shift_labels=labels, **options).loss
 
-    return run
+    return language_model.pytorch_steps(forward, optimizer)
 
 
 def build(contender: str, trains: str, scale: float) -> Run:

@@ -60,6 +60,28 @@ def params_of(settings: Settings, dtype: str) -> llama.Params:
     return jax.tree.map(param, layout_of(completed(settings)))
 
 
+def jax_steps(step: Callable[..., Any], carry: Any, *arguments: Any) -> Run:
+    """`step(carry, *arguments)` gives the next `carry` and the loss."""
+
+    def run() -> jax.Array:
+        nonlocal carry
+        carry, loss = jax.block_until_ready(step(carry, *arguments))
+        return loss
+
+    return run
+
+
+def pytorch_steps(forward: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer) -> Run:
+    def run() -> torch.Tensor:
+        loss = forward()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return run
+
+
 def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
     config, params = config_of(completed(settings)), params_of(settings, dtype)
     if contender == "npujax":
@@ -74,14 +96,7 @@ def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray)
                 loss, grads = jax.value_and_grad(partial(llama.loss, config))(carry[0], windows)
             return optax_step(optimizer, carry, grads), loss
 
-    carry = params, optimizer.init(params)
-
-    def run() -> jax.Array:
-        nonlocal carry
-        carry, loss = jax.block_until_ready(step(carry, windows))
-        return loss
-
-    return run
+    return jax_steps(step, (params, optimizer.init(params)), windows)
 
 
 def in_transformers(settings: Settings, dtype: str) -> Any:
@@ -102,15 +117,7 @@ def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndar
         return torch.nn.functional.cross_entropy(scores.flatten(0, 1), tokens[:, 1:].flatten())
 
     forward = torch.compile(loss) if contender == "pytorch_compiled" else loss
-
-    def run() -> torch.Tensor:
-        value = forward()
-        value.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return value.detach()
-
-    return run
+    return pytorch_steps(forward, optimizer)
 
 
 def build(contender: str, dtype: str, scale: float) -> Run:

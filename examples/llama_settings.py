@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 from llama import Config, Params
-from rope import GEMMA, rope_of
-
-Settings = dict[str, Any]
+from rope import GEMMA, Settings, rope_of
 
 # The values that transformers gives to what a file leaves out, other than the main sizes.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}

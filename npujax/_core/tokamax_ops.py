@@ -25,9 +25,9 @@ def attention(*arrays: jax.Array, **options: Any) -> tuple[jax.Array, Any]:
 def attention_gradients(
     statistics: Any, out: jax.Array, dout: jax.Array, *arrays: jax.Array, **options: Any
 ) -> tuple[jax.Array, ...]:
-    options = dict(ATTENTION.bind(*arrays, **options).kwargs)
-    del options["return_residuals"]
-    gradients = ATTENTION_VJP(statistics, out, dout, *arrays, **options)
+    with_defaults = dict(ATTENTION.bind(*arrays, **options).kwargs)
+    del with_defaults["return_residuals"]
+    gradients = ATTENTION_VJP(statistics, out, dout, *arrays, **with_defaults)
     return gradients["q"], gradients["k"], gradients["v"]
 
 

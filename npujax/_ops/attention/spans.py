@@ -24,7 +24,9 @@ class Pattern(NamedTuple):
     key_lengths: Any = None
     stream: Stream | None = None
     counts: Any = None  # Of queries and of keys, where unpacked sequences end in padding.
-    row_lengths: Any = None  # The same for each row of the batch: two arrays of `[B]`.
+    # The same for each row of the batch, as two arrays of `[B]`. Unlike `counts`, they leave
+    # dropout's stream laid out for the whole arrays.
+    row_lengths: Any = None
 
 
 def band_array(band: Band) -> np.ndarray:

@@ -96,7 +96,8 @@ def checked(
 def checked_options(reduction: Any, axis_name: Any) -> Options:
     axes = checks.mesh_axes(axis_name)
     try:
-        lax.axis_size(axes)
+        for axis in axes:
+            lax.axis_size(axis)
     except NameError:
         raise ValueError(
             f"axis_name must name an axis of an enclosing shard_map, got {axis_name!r}"

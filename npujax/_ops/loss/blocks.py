@@ -20,7 +20,7 @@ from npujax._ops.linear.formula import Operands, Product
 from npujax._ops.linear.passes import multiply
 from npujax._ops.loss import passes
 from npujax._ops.loss.formula import Sums
-from npujax._ops.loss.parts import Run, measured_from
+from npujax._ops.loss.parts import ClassRun, measured_from
 
 # A block has a sixteenth of the classes, within these bounds. A narrower one multiplies slowly.
 _LEAST_BLOCK, _MOST_BLOCK = 512, 4096
@@ -33,26 +33,28 @@ class Head(NamedTuple):
     soft_cap: float | None
 
 
-def _over_blocks(step: Callable[[Run, Any], Any], state: Any, classes: Any) -> Any:
+def _over_blocks(step: Callable[[ClassRun, Any], Any], state: Any, classes: Any) -> Any:
     """Passes `state` through `step(block, state)` for each block. The last may be narrower."""
     if not checks.is_static(classes):
-        return step(Run(0, classes), state)
+        return step(ClassRun(0, classes), state)
     size = min(max(classes // 16 // _LEAST_BLOCK, 1) * _LEAST_BLOCK, _MOST_BLOCK)
     whole_blocks, rest = divmod(classes, size)
     if whole_blocks:
         firsts = size * jnp.arange(whole_blocks, dtype=jnp.int32)
-        state, _ = lax.scan(lambda state, first: (step(Run(first, size), state), ()), state, firsts)
-    return step(Run(classes - rest, rest), state) if rest else state
+        state, _ = lax.scan(
+            lambda state, first: (step(ClassRun(first, size), state), ()), state, firsts
+        )
+    return step(ClassRun(classes - rest, rest), state) if rest else state
 
 
-def _rows_of(weight: jax.Array, block: Run) -> jax.Array:
+def _rows_of(weight: jax.Array, block: ClassRun) -> jax.Array:
     # Otherwise XLA widens the whole of a 16-bit weight before the loop, and keeps that copy.
     weight, first = lax.optimization_barrier((weight, jnp.asarray(block.first)))
     return lax.dynamic_slice_in_dim(weight, first, block.size)
 
 
 def _loss_operands(
-    head: Head, x: jax.Array, rows: jax.Array, labels: jax.Array, block: Run
+    head: Head, x: jax.Array, rows: jax.Array, labels: jax.Array, block: ClassRun
 ) -> tuple[jax.Array, ...]:
     """A block's logits, its labels and its classes' weights."""
     dtype = checks.compute_dtype(x)
@@ -63,11 +65,11 @@ def _loss_operands(
 
 
 def _sums(head: Head, x: jax.Array, weight: jax.Array, labels: jax.Array) -> Sums:
-    def step(block: Run, before: Sums) -> Sums:
+    def step(block: ClassRun, before: Sums) -> Sums:
         own = passes.forward(*_loss_operands(head, x, _rows_of(weight, block), labels, block))
         largest = lax.stop_gradient(jnp.maximum(before.largest, own.largest))
         own = measured_from(largest, own, block.holds(labels), block.size)
-        before = measured_from(largest, before, Run(0, block.first).holds(labels), block.first)
+        before = measured_from(largest, before, ClassRun(0, block.first).holds(labels), block.first)
         return Sums(largest, *map(jnp.add, before[1:], own[1:]))
 
     zeros = vary_as(jnp.zeros(labels.shape, checks.compute_dtype(x)), x, weight, labels)
@@ -95,7 +97,7 @@ def _pullback(head: Head, saved: Any, grads: Sums) -> tuple[Any, Any, None]:
     for_x = Product(((x.ndim - 1,), (0,)), head.precision, (), wide)
     for_rows = Product((token_axes, token_axes), head.precision, (), rows_dtype)
 
-    def step(block: Run, gradients: Any) -> Any:
+    def step(block: ClassRun, gradients: Any) -> Any:
         dx, dweight = gradients
         rows = _rows_of(weight, block)
         logits, own_labels, ones = _loss_operands(head, x, rows, labels, block)

@@ -14,7 +14,7 @@ from npujax._core.sharding import vary_as
 from npujax._ops.loss.formula import Sums
 
 
-class Run(NamedTuple):
+class ClassRun(NamedTuple):
     """Consecutive classes."""
 
     first: Any
@@ -35,15 +35,11 @@ class Options(NamedTuple):
     reduction: str
     axes: tuple[Hashable, ...]  # The mesh axes over which the classes are split.
 
-    def run_on_this_device(self, size: Any) -> Run:
-        return Run(lax.axis_index(self.axes) * size if self.axes else 0, size)
+    def run_on_this_device(self, size: Any) -> ClassRun:
+        return ClassRun(lax.axis_index(self.axes) * size if self.axes else 0, size)
 
     def all_classes(self, size: Any) -> Any:
         return size * lax.axis_size(self.axes) if self.axes else size
-
-    def summed(self, tree: Any) -> Any:
-        """Over the devices."""
-        return lax.psum(tree, self.axes) if self.axes else tree
 
 
 def measured_from(
@@ -61,7 +57,7 @@ def measured_from(
 
 def counted_labels(labels: jax.Array, ignore_index: jax.Array, classes: Any) -> jax.Array:
     """With -1 for a row that is ignored, or whose label is no class."""
-    return jnp.where(Run(0, classes).holds(labels) & (labels != ignore_index), labels, -1)
+    return jnp.where(ClassRun(0, classes).holds(labels) & (labels != ignore_index), labels, -1)
 
 
 class Weights(NamedTuple):
@@ -72,7 +68,7 @@ class Weights(NamedTuple):
 def loss_from(
     sums: Sums,
     weights: Weights,
-    run: Run,
+    run: ClassRun,
     labels: jax.Array,
     ignore_index: jax.Array,
     smoothing: jax.Array,
@@ -85,8 +81,9 @@ def loss_from(
         largest = lax.pmax(lax.stop_gradient(sums.largest), options.axes)
         own = measured_from(largest, sums, run.holds(labels), weights.total)
         # Ones for weights do not differ between devices, and are still to be added up.
-        weights = options.summed(jax.tree.map(lambda array: vary_as(array, own.total), weights))
-        sums = Sums(largest, *options.summed(own[1:]))
+        own_weights = jax.tree.map(lambda array: vary_as(array, own.total), weights)
+        weights = lax.psum(own_weights, options.axes)
+        sums = Sums(largest, *lax.psum(own[1:], options.axes))
 
     log_total = jnp.log(jnp.where(counts, sums.total, 1))
     of_label = log_total - sums.of_label
