@@ -113,6 +113,15 @@ def test_lse_is_float32_and_only_its_gradient_needs_the_formula(route):
     assert forms_of(f, *arrays) == {route, "formula for accelerators"}
 
 
+def test_the_tangent_of_lse_fits_the_librarys_statistics(route):
+    arrays = heads(10)
+    ours, exact = (partial(m.attention, return_residual=True) for m in (npujax, reference))
+    after, before = (exact(*(f64(a) * (1 + t) for a in arrays)) for t in (1e-6, -1e-6))
+    expected = [(a - b) / 2e-6 for a, b in zip(after, before, strict=True)]
+    assert {decision.form for decision in npujax.explain(ours, *arrays)} == {route}
+    assert_near(jax.jvp(ours, arrays, arrays)[1], expected, 8)
+
+
 def test_dropout_is_left_to_the_formula(route):
     f = partial(npujax.attention, dropout_rate=0.5, dropout_key=jax.random.key(0))
     assert forms_of(f, *heads(10)) == {"formula for accelerators"}

@@ -16,7 +16,7 @@ from npujax import compat
 from npujax import nnx as layers
 from tests.case import floats_of
 from tests.helpers import assert_near, assert_same, f64, kernels_in, normal
-from tests.ops.table import OPERATORS
+from tests.ops.table import OPERATORS, RULES
 
 MODES = ["auto", "explicit", "manual"]
 MOVES_DATA = re.compile("all-gather|all-to-all|collective-permute")
@@ -115,6 +115,23 @@ def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode
     assert not MOVES_DATA.search(program)
     has_kernel = bool(op.forward_kernels)
     assert ('custom_call_target="npujax' in program) == (mode == "manual" and has_kernel)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", [name for name in RULES if OPERATORS[name].is_tokenwise])
+def test_forward_mode_with_split_tokens(mode, name):
+    op = OPERATORS[name]
+    arrays = op.arrays(tokens=8)
+    integers = {key: op.arguments(arrays)[key] for key in op.per_token}
+    specs = [P(ALL) if axes.startswith("t") else P() for axes in op.shapes.values()]
+
+    def tangents(*arguments):
+        floats, split_integers = arguments[: len(arrays)], arguments[len(arrays) :]
+        f = partial(op.floats, **dict(zip(integers, split_integers, strict=True)))
+        return jax.jvp(f, floats, floats)[1]
+
+    arguments, specs = [*arrays, *integers.values()], specs + [P(ALL)] * len(integers)
+    assert not MOVES_DATA.search(check(mode, tangents, arguments, specs, P(ALL), run=forward_only))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

@@ -11,6 +11,8 @@ def _in_each_family(name):
 
 FAMILIES = _in_each_family("cases")
 OPERATORS = {case.f.__name__: case for family in FAMILIES for case in family.OPERATORS}
+# One operator for each gradient rule.
+RULES = [name for name, case in OPERATORS.items() if case.same_rule_as is None]
 ASCEND = {case.f.__name__: case for family in FAMILIES for case in family.ASCEND}
 WORKED = [row for family in _in_each_family("worked") for row in family.WORKED]
 NOT_OPERATORS = {"compat", "explain", "kernels", "optim", "products_saveable", "reference"}

@@ -19,7 +19,7 @@ import npujax
 from npujax._core import gpu
 from tests.case import floats_of
 from tests.helpers import assert_near, assert_same, bits, f64, quick_and_slow
-from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS, WORKED
+from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS, RULES, WORKED
 
 # Strict dtype and rank promotion are on in every test: see conftest.py.
 
@@ -30,7 +30,6 @@ WITH_NUMBERS = [name for name, op in OPERATORS.items() if op.numbers]
 QUICK = ["bert_apply_adam", "linear", "mhc_post", "rms_norm", "attention"]
 
 IN_FLOAT32 = [("forward", jnp.float32), ("backward", jnp.float32)]
-RULES = [name for name, op in OPERATORS.items() if op.same_rule_as is None]
 QUADRATIC = ["linear", "mhc_post"]  # They have an exact test of their own.
 SMOOTH = [name for name, op in OPERATORS.items() if not op.updates and name not in QUADRATIC]
 # `test_compat.py` has those that write in place.
@@ -278,8 +277,9 @@ def test_second_derivatives_and_forward_mode(name):
         assert jax.hessian(total)(0.0) == pytest.approx(curvature, rel=1e-12)
         assert jax.grad(jax.grad(total))(0.0) == pytest.approx(curvature, rel=1e-12)
         y, pull = jax.vjp(op, *arrays)
-        (forward,) = jax.vjp(pull, y)[1](tangents)
-        np.testing.assert_allclose(forward, (along(1) - along(-1)) / 2, rtol=1e-12)
+        (by_two_pullbacks,) = jax.vjp(pull, y)[1](tangents)
+        for forward in (jax.jvp(op, arrays, tangents)[1], by_two_pullbacks):
+            np.testing.assert_allclose(forward, (along(1) - along(-1)) / 2, rtol=1e-12)
 
 
 @pytest.mark.parametrize("name", SMOOTH)
@@ -289,7 +289,7 @@ def test_derivatives_to_second_order_in_arrays_and_numbers(name):
     with jax.enable_x64():
         numbers = dict.fromkeys(op.numbers, jnp.float64(0.1))
         f = jax.jit(lambda arrays, numbers: op.floats(*arrays, **numbers))
-        check_grads(f, (op.arrays(dtype=np.float64), numbers), 2, ["rev"])
+        check_grads(f, (op.arrays(dtype=np.float64), numbers), 2, ["fwd", "rev"])
 
 
 @pytest.mark.parametrize("name", SMOOTH)

@@ -1,7 +1,11 @@
-"""Every kernel gives its formula's result under generated nestings of JAX's transformations."""
+"""Generated nestings of JAX's transformations, under which every kernel gives its formula's result.
+
+Where forward mode is among them, finite differences in its place give that result too.
+"""
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,10 +17,11 @@ from jax.sharding import PartitionSpec as P
 
 import npujax
 from npujax import reference
-from tests.helpers import assert_near, normal, quick_and_slow
+from tests.helpers import assert_near, f64, normal, quick_and_slow
 from tests.ops.table import OPERATORS
 
 NESTINGS_FOR_EACH_OPERATOR = 5
+NESTINGS_WITH_JVP = 3
 # As many as a case has tokens, so that a batch axis in the wrong place still fits.
 BATCH = 3
 
@@ -74,6 +79,35 @@ def jacrev(program, random):
     return program._replace(f=f, text=f"jacrev({program.text})")
 
 
+def direction(array):
+    """A small step along it keeps each value's sign."""
+    return jnp.sin(3 * array)
+
+
+def jvp(program, random, differentiate=jax.jvp):
+    moving = np.flatnonzero(some_arrays(program, random)).tolist()
+
+    def f(*arrays):
+        def of_moving(*values):
+            given = dict(zip(moving, values, strict=True))
+            return program.f(*(given.get(i, array) for i, array in enumerate(arrays)))
+
+        primals = [jnp.asarray(arrays[i]) for i in moving]
+        results, tangents = differentiate(of_moving, primals, list(map(direction, primals)))
+        return [*results, *tangents]
+
+    return program._replace(f=f, text=f"jvp({program.text}, {moving})")
+
+
+def by_differences(f, primals, tangents):
+    step = 1e-6
+    after, before = (
+        f(*(primal + t * tangent for primal, tangent in zip(primals, tangents, strict=True)))
+        for t in (step, -step)
+    )
+    return f(*primals), [(a - b) / (2 * step) for a, b in zip(after, before, strict=True)]
+
+
 def scan(program, random):
     def f(*arrays):
         return jax.lax.map(lambda arrays: program.f(*arrays), arrays)
@@ -98,15 +132,19 @@ def shard_map(program, random):
     return program._replace(f=f, text=f"shard_map({program.text}, {specs})")
 
 
-def generated(name, case, number):
+def generated(name, case, number, differentiate=None):
+    """With `differentiate`, which is `jax.jvp` or does its job, one of the steps is forward mode."""
     random = np.random.default_rng([zlib.crc32(name.encode()), number])
     has_tokens = ["t" in axes for axes in case.shapes.values()]
     arrays = [np.asarray(array) for array in case.arrays()]
     program = Program(case.floats, arrays, has_tokens if any(has_tokens) else [True], name)
     # Drawn without replacement: `shard_map` does not nest in itself, and `vmap` has most to offer.
     choices = [vmap, vmap, vmap, grad, jacrev, scan, checkpoint, shard_map]
-    for index in random.permutation(len(choices))[: 2 if number == 0 else 3]:
-        program = choices[index](program, random)
+    steps = [choices[i] for i in random.permutation(len(choices))[: 2 if number == 0 else 3]]
+    if differentiate:
+        steps[number % len(steps)] = partial(jvp, differentiate=differentiate)
+    for step in steps:
+        program = step(program, random)
     return program
 
 
@@ -121,16 +159,38 @@ def test_a_generated_nesting(name, number):
     assert_as_the_formula(generated(name, OPERATORS[name], number))
 
 
+WITH_JVP = [(name, number) for name in OPERATORS for number in range(NESTINGS_WITH_JVP)]
+# Their derivatives pass through what they do to the values, and have tests of their own.
+NOT_BY_DIFFERENCES = ["embedding_renorm"]
+
+
+@pytest.mark.parametrize(("name", "number"), quick_and_slow(WITH_JVP, ("mhc_post", 0)))
+@pytest.mark.usefixtures("widest_kernel")
+def test_a_generated_nesting_with_forward_mode(name, number):
+    program = generated(name, OPERATORS[name], number, jax.jvp)
+    assert_as_the_formula(program)
+    if name not in NOT_BY_DIFFERENCES:
+        differenced = generated(name, OPERATORS[name], number, by_differences)
+        with jax.enable_x64():
+            arrays = list(map(f64, program.arrays))
+            got, expected = jax.jit(program.f)(*arrays), jax.jit(differenced.f)(*arrays)
+        assert_close(got, expected, 1e-7, program.text)
+
+
 def assert_as_the_formula(program):
     f = jax.jit(program.f)
     got = f(*program.arrays)
     with npujax.kernels(False):
         expected = f(*program.arrays)
+    assert_close(got, expected, 2e-5, program.text)
+
+
+def assert_close(got, expected, tolerance, text):
     # A derivative may be all cancellation, so errors are measured against the largest result.
     largest = max(np.abs(array).max() for array in expected)
-    assert np.isfinite(largest) and largest > 0, program.text
+    assert np.isfinite(largest) and largest > 0, text
     for a, b in zip(got, expected, strict=True):
-        np.testing.assert_allclose(a, b, 0, 2e-5 * largest, err_msg=program.text, strict=True)
+        np.testing.assert_allclose(a, b, 0, tolerance * largest, err_msg=text, strict=True)
 
 
 @pytest.mark.usefixtures("formula_or_kernel")

@@ -7,6 +7,7 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.activation import formula, passes
 from npujax._ops.activation.formula import Logistic, Unit
@@ -103,11 +104,11 @@ def halved_axis(name: str, axis: Any, x_name: str, x: Array) -> int:
     return axis % x.ndim
 
 
-def _forward(x: jax.Array, unit: Unit) -> jax.Array:
+def _forward(unit: Unit, x: jax.Array) -> jax.Array:
     return passes.forward(x, unit=unit)
 
 
-def _forward_and_save(x: jax.Array, unit: Unit) -> tuple[jax.Array, jax.Array]:
+def _forward_and_save(unit: Unit, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return passes.forward(x, unit=unit), x
 
 
@@ -115,9 +116,12 @@ def _pullback(unit: Unit, x: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     return (passes.backward(grad, x, unit=unit),)
 
 
-_activate = jax.custom_vjp(_forward, nondiff_argnums=(1,))
-_activate.defvjp(_forward_and_save, _pullback)
-activate = jax.jit(_activate, static_argnums=1)
+_activate = with_gradient_rule(_forward, _forward_and_save, _pullback, static_count=1)
+
+
+@partial(jax.jit, static_argnums=1)
+def activate(x: jax.Array, unit: Unit) -> jax.Array:
+    return _activate(unit, x)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -8,6 +8,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 from jax.sharding import PartitionSpec
 
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import automatically_sharded, gradient_of, spec_of, vary_alike, vary_as
 from npujax._ops.attention import formula, passes
 from npujax._ops.attention.known import Known
@@ -47,8 +48,12 @@ def with_true_largest(inputs: Inputs, pattern: Pattern, results: Results, known:
     constants = lax.stop_gradient((_for_passes(inputs), pattern, results.largest))
     per_query = PartitionSpec(*spec_of(inputs.query)[:3])
     true_largest = automatically_sharded(largest, per_query, *vary_alike(constants))
-    total = results.total * jnp.exp(lax.stop_gradient(results.largest) - true_largest)
-    return Results(results.out, true_largest, total)
+    return _measured_from(true_largest, results)
+
+
+def _measured_from(largest: jax.Array, results: Results) -> Results:
+    total = results.total * jnp.exp(lax.stop_gradient(results.largest - largest))
+    return Results(results.out, largest, total)
 
 
 def log_sum_exp(results: Results) -> jax.Array:
@@ -63,12 +68,15 @@ def _for_passes(inputs: Inputs) -> Inputs:
     return inputs._replace(bias=bias, sink=sink)
 
 
-def _forward(known: Known, inputs: Inputs, pattern: Pattern) -> Results:
-    def results(inputs: Inputs, pattern: Pattern) -> Results:
+def _forward(
+    known: Known, inputs: Inputs, pattern: Pattern, largest: jax.Array | None = None
+) -> Results:
+    def of_passes(inputs: Inputs, pattern: Pattern) -> Results:
         return passes.forward(inputs, _key_spans(inputs, pattern), known=known)
 
     per_query = PartitionSpec(*spec_of(inputs.query)[:3])
-    return automatically_sharded(results, Results._make([per_query] * 3), inputs, pattern)
+    results = automatically_sharded(of_passes, Results._make([per_query] * 3), inputs, pattern)
+    return results if largest is None else _measured_from(largest, results)
 
 
 def _key_spans(inputs: Inputs, pattern: Pattern) -> KeySpans:
@@ -92,8 +100,19 @@ def _pullback(known: Known, saved: Any, grads: Results) -> tuple[Inputs, None]:
     return _gradients(known, inputs, pattern, results, dout, dlse, wants_bias=wants_bias), None
 
 
-_attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_attend.defvjp(_forward_and_save, _pullback, symbolic_zeros=True)
+def _with_the_same_largest(results: Results, inputs: Inputs, pattern: Pattern) -> tuple:
+    """A library's `total` may not be the formula's, and its tangent must be in the same units."""
+    return inputs, pattern, results.largest
+
+
+_attend = with_gradient_rule(
+    _forward,
+    _forward_and_save,
+    _pullback,
+    static_count=1,
+    symbolic_zeros=True,
+    differentiated_at=_with_the_same_largest,
+)
 
 
 def _gradients(

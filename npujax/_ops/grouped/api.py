@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.parameters import with_shared_parameters
 from npujax._core.products import resolve_precision
 from npujax._core.segments import Segments, segments
@@ -128,6 +129,10 @@ def _forward(precision: lax.PrecisionLike, inputs: _Inputs) -> jax.Array:
     return passes.rows(*inputs, transposed=False, precision=precision)
 
 
+def _forward_and_save(precision: lax.PrecisionLike, inputs: _Inputs) -> tuple[jax.Array, _Inputs]:
+    return _forward(precision, inputs), inputs
+
+
 def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> tuple:
     lhs, rhs, sizes, bias = inputs
     dlhs = passes.rows(grad, rhs, sizes, None, transposed=True, precision=precision)
@@ -138,5 +143,4 @@ def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) ->
     return ((dlhs, drhs, None, dbias),)
 
 
-_grouped = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_grouped.defvjp(lambda precision, inputs: (_forward(precision, inputs), inputs), _backward)
+_grouped = with_gradient_rule(_forward, _forward_and_save, _backward, static_count=1)

@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from npujax._core import checks
 from npujax._core.checks import Array
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.parameters import with_shared_parameters
 from npujax._core.products import Axes, resolve_precision
 from npujax._core.sharding import append_axis_spec, gradient_of, spec_of, varying_axes
@@ -65,7 +66,7 @@ def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None
 
 
 def _forward(
-    x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
+    precision: lax.PrecisionLike, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 ) -> jax.Array:
     spec = append_axis_spec(spec_of(x)[:-1], spec_of(weight)[0])
     how = Product(((x.ndim - 1,), (1,)), precision, spec, x.dtype)
@@ -73,11 +74,11 @@ def _forward(
     return y
 
 
-def _forward_and_save(x: Any, weight: Any, bias: Any, precision: Any) -> tuple[jax.Array, Any]:
+def _forward_and_save(precision: Any, x: Any, weight: Any, bias: Any) -> tuple[jax.Array, Any]:
     inputs = custom_vjp_primal_tree_values((x, weight, bias))
     # Only the structure of this is read. A frozen weight costs no product in the backward pass.
     wanted = [() if primal.perturbed else None for primal in (x, weight)]
-    return _forward(inputs[0], inputs[1], inputs[2], precision), (inputs, wanted)
+    return _forward(precision, *inputs), (inputs, wanted)
 
 
 def _pullback(precision: lax.PrecisionLike, saved: Any, grad: Any) -> tuple:
@@ -119,8 +120,9 @@ def _gradients(
     return dx, gradient_of(weight, terms[-1]) if wants_dweight else None
 
 
-_linear = jax.custom_vjp(_forward, nondiff_argnums=(3,))
-_linear.defvjp(_forward_and_save, _pullback, symbolic_zeros=True)
+_linear = with_gradient_rule(
+    _forward, _forward_and_save, _pullback, static_count=1, symbolic_zeros=True
+)
 _jitted_gradients = jax.jit(_gradients, static_argnums=0)
 
 
@@ -129,6 +131,6 @@ def _jitted_linear(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: lax.PrecisionLike
 ) -> jax.Array:
     def of_tokens(x: jax.Array, parameters: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-        return _linear(x, *parameters, precision)
+        return _linear(precision, x, *parameters)
 
     return with_shared_parameters(of_tokens, x, (weight, bias))

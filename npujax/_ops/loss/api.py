@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.loss import formula, passes
@@ -151,11 +152,6 @@ def jitted_cross_entropy(
     return loss_from(sums, weights, run, labels, ignore_index, smoothing, options)
 
 
-@jax.custom_vjp
-def _sums(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Sums:
-    return passes.forward(logits, labels, weight)
-
-
 def _sums_and_save(logits: jax.Array, labels: jax.Array, weight: jax.Array) -> tuple[Sums, Any]:
     sums = passes.forward(logits, labels, weight)
     return sums, (logits, labels, weight, sums.largest)
@@ -167,4 +163,4 @@ def _pullback(saved: Any, grads: Sums) -> tuple[jax.Array, None, jax.Array]:
     return dlogits, None, formula.weight_gradient(logits, labels, weight, largest, grads)
 
 
-_sums.defvjp(_sums_and_save, _pullback)
+_sums = with_gradient_rule(passes.forward, _sums_and_save, _pullback)

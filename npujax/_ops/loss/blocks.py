@@ -14,6 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 
 from npujax._core import checks
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import gradient_of, vary_alike, vary_as, varying_axes
 from npujax._core.soft_cap import capped, through_cap
 from npujax._ops.linear.formula import Operands, Product
@@ -117,5 +118,6 @@ def _pullback(head: Head, saved: Any, grads: Sums) -> tuple[Any, Any, None]:
     return None if dx is None else gradient_of(x, dx), dweight, None
 
 
-sums_by_blocks = jax.custom_vjp(_sums, nondiff_argnums=(0,))
-sums_by_blocks.defvjp(_sums_and_save, _pullback, symbolic_zeros=True)
+sums_by_blocks = with_gradient_rule(
+    _sums, _sums_and_save, _pullback, static_count=1, symbolic_zeros=True
+)

@@ -227,7 +227,7 @@ def pre_in_full(
 
     def of_tokens(tokens: tuple[jax.Array, jax.Array | None], gates: Gates) -> PreResults:
         x, rough_mix = tokens
-        return gradients.pre(x, gates, rough_mix, groups)
+        return gradients.pre(groups, x, gates, rough_mix)
 
     return with_shared_parameters(of_tokens, (x, rough_mix), gates)
 

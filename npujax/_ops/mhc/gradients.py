@@ -1,11 +1,12 @@
 """Joins each forward pass to its backward pass.
 
 Autodiff would keep a float32 copy of the streams, and round each of the three parts of `mhc_pre`'s
-`dx`. A forward rule calls the pass and not the `custom_vjp`, or `jax.hessian` would fail.
+`dx`.
 """
 
 import jax
 
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import gradient_of
 from npujax._ops.mhc import formula, passes
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
@@ -14,8 +15,7 @@ _PostInputs = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]
 _PreResiduals = tuple[jax.Array, Gates, PreSaved]
 
 
-@jax.custom_vjp
-def post(x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array) -> jax.Array:
+def _post(x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array) -> jax.Array:
     return passes.post_forward(x, h_res, h_out, h_post)
 
 
@@ -29,17 +29,14 @@ def _post_pullback(inputs: _PostInputs, grad: jax.Array) -> _PostInputs:
     return jax.tree.map(gradient_of, inputs, passes.post_backward(grad, *inputs))
 
 
-post.defvjp(_post_and_save, _post_pullback)
+post = with_gradient_rule(_post, _post_and_save, _post_pullback)
 
 
-def _pre(x: jax.Array, gates: Gates, rough_mix: jax.Array | None, groups: int) -> PreResults:
+def _pre(groups: int, x: jax.Array, gates: Gates, rough_mix: jax.Array | None) -> PreResults:
     """A `rough_mix` takes the place of the exact `h_mix`, and has the latter's gradients."""
     if rough_mix is None:
         return passes.pre_forward(x, gates, groups=groups)
     return formula.pre_from_mix(x, gates, rough_mix, groups=groups)
-
-
-pre = jax.custom_vjp(_pre, nondiff_argnums=(3,))
 
 
 def pre_backward(
@@ -50,9 +47,9 @@ def pre_backward(
 
 
 def _pre_and_save(
-    x: jax.Array, gates: Gates, rough_mix: jax.Array | None, groups: int
+    groups: int, x: jax.Array, gates: Gates, rough_mix: jax.Array | None
 ) -> tuple[PreResults, _PreResiduals]:
-    results = _pre(x, gates, rough_mix, groups)
+    results = _pre(groups, x, gates, rough_mix)
     saved = PreSaved(results.h_post, results.inv_rms, results.h_mix, results.h_pre)
     return results, (x, gates, saved)
 
@@ -64,4 +61,4 @@ def _pre_pullback(
     return *pre_backward(x, gates, saved, grads, dx_added=None), None
 
 
-pre.defvjp(_pre_and_save, _pre_pullback)
+pre = with_gradient_rule(_pre, _pre_and_save, _pre_pullback, static_count=1)

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.moe import passes
@@ -111,7 +112,7 @@ def permute(tokens: jax.Array, ids: jax.Array, num_experts: int) -> Any:
 def _unpermute(permuted: jax.Array, positions: jax.Array, probs: jax.Array | None) -> jax.Array:
     positions, probs = jax.tree.map(_with_copies, (positions, probs))
     spec = PartitionSpec(*append_axis_spec(spec_of(positions)[:1], spec_of(permuted)[1]))
-    combine = partial(_combine, row_count=permuted.shape[0])
+    combine = partial(_combine, permuted.shape[0])
     return automatically_sharded(combine, spec, *vary_alike((permuted, positions, probs)))
 
 
@@ -129,17 +130,17 @@ def _sum_copies(positions: jax.Array, grad: jax.Array) -> tuple[jax.Array, None,
     return passes.forward(grad, positions, None), None, None
 
 
-_copy = jax.custom_vjp(_copy_tokens)
-_copy.defvjp(_copy_and_save, _sum_copies)
+_copy = with_gradient_rule(_copy_tokens, _copy_and_save, _sum_copies, is_linear_in_first=True)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _combine(rows: jax.Array, positions: jax.Array, probs: jax.Array | None, row_count: Any) -> Any:
+def _combine_rows(
+    row_count: Any, rows: jax.Array, positions: jax.Array, probs: jax.Array | None
+) -> Any:
     return passes.forward(rows, positions, probs)
 
 
 def _combine_and_save(
-    rows: jax.Array, positions: jax.Array, probs: jax.Array | None, row_count: Any
+    row_count: Any, rows: jax.Array, positions: jax.Array, probs: jax.Array | None
 ) -> tuple[jax.Array, Any]:
     saved_rows = None if probs is None else rows
     return passes.forward(rows, positions, probs), (saved_rows, positions, probs)
@@ -150,4 +151,6 @@ def _pullback(row_count: Any, saved: Any, grad: jax.Array) -> tuple:
     return drows, None, dprobs
 
 
-_combine.defvjp(_combine_and_save, _pullback)
+_combine = with_gradient_rule(
+    _combine_rows, _combine_and_save, _pullback, static_count=1, is_linear_in_first=True
+)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
+from npujax._core.gradient_rule import with_gradient_rule, zeros_for
 from npujax._core.parameters import with_shared_parameters
 from npujax._core.sharding import gradient_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
@@ -103,13 +104,6 @@ def gradients(
     return terms.dx, gradient_of(gamma, terms.dgamma)
 
 
-@jax.custom_vjp
-def _norm(
-    x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
-) -> Results:
-    return passes.forward(x, residual, gamma, epsilon)
-
-
 def _norm_and_save(
     x: jax.Array, residual: jax.Array | None, gamma: jax.Array, epsilon: jax.Array
 ) -> tuple[Results, Any]:
@@ -125,7 +119,17 @@ def _norm_pullback(saved: Any, grads: Results) -> tuple:
     return dx, dresidual, dgamma, gradient_of(epsilon, depsilon)
 
 
-_norm.defvjp(_norm_and_save, _norm_pullback)
+def _at_the_total(
+    results: Results, x: jax.Array, residual: jax.Array | None, *parameters: jax.Array
+) -> tuple:
+    """The derivative depends on the two addends only through their sum."""
+    addends = (x, None) if residual is None else (zeros_for(x), results.total)
+    return *addends, *parameters
+
+
+_norm = with_gradient_rule(
+    passes.forward, _norm_and_save, _norm_pullback, differentiated_at=_at_the_total
+)
 
 
 @jax.jit

@@ -7,6 +7,7 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import vary_as
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.rotary import formula, passes
@@ -55,14 +56,14 @@ def check_inputs(**arrays: Any) -> None:
     checks.broadcasts(cos_name, cos, x.shape, f"that of {x_name}")
 
 
-def _forward(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
+def _forward(interleaved: bool, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     return passes.rotary(x, cos, sin, interleaved=interleaved, transposed=False)
 
 
-def _forward_and_save(x: Any, cos: Any, sin: Any, interleaved: bool) -> tuple[jax.Array, Any]:
+def _forward_and_save(interleaved: bool, x: Any, cos: Any, sin: Any) -> tuple[jax.Array, Any]:
     # The tables are seldom trained, and only their gradients need `x`.
     saved_x = x.value if cos.perturbed or sin.perturbed else None
-    return _forward(x.value, cos.value, sin.value, interleaved), (saved_x, cos.value, sin.value)
+    return _forward(interleaved, x.value, cos.value, sin.value), (saved_x, cos.value, sin.value)
 
 
 def _backward(interleaved: bool, saved: Any, grad: Any) -> tuple:
@@ -75,10 +76,16 @@ def _backward(interleaved: bool, saved: Any, grad: Any) -> tuple:
     return dx, *formula.table_gradients(grad, x, cos, sin, interleaved)
 
 
-_rotary = jax.custom_vjp(_forward, nondiff_argnums=(3,))
-_rotary.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
+_rotary = with_gradient_rule(
+    _forward,
+    _forward_and_save,
+    _backward,
+    static_count=1,
+    symbolic_zeros=True,
+    is_linear_in_first=True,
+)
 
 
 @partial(jax.jit, static_argnums=3)
 def jitted_rotary_mul(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
-    return _rotary(vary_as(x, cos, sin), cos, sin, interleaved)
+    return _rotary(interleaved, vary_as(x, cos, sin), cos, sin)

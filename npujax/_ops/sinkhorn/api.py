@@ -7,6 +7,7 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import gradient_of
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.sinkhorn import formula, passes
@@ -57,12 +58,11 @@ def _checked(x: Array, eps: Number, num_iters: int) -> tuple[Array, Any, int]:
     return x, eps, checks.count("num_iters", num_iters, MOST_ITERATIONS)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _sinkhorn(x: jax.Array, eps: jax.Array, num_iters: int) -> jax.Array:
+def _forward(num_iters: int, x: jax.Array, eps: jax.Array) -> jax.Array:
     return passes.forward(x, eps, num_iters=num_iters)
 
 
-def _forward_and_save(x: jax.Array, eps: jax.Array, num_iters: int) -> tuple[jax.Array, Any]:
+def _forward_and_save(num_iters: int, x: jax.Array, eps: jax.Array) -> tuple[jax.Array, Any]:
     # The backward pass iterates again, which costs less than storing each step.
     return passes.forward(x, eps, num_iters=num_iters), (x, eps)
 
@@ -73,7 +73,7 @@ def _backward(num_iters: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, j
     return gradient_of(x, dx), gradient_of(eps, deps)
 
 
-_sinkhorn.defvjp(_forward_and_save, _backward)
+_sinkhorn = with_gradient_rule(_forward, _forward_and_save, _backward, static_count=1)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -81,7 +81,7 @@ def _jitted_mhc_sinkhorn(x: jax.Array, eps: jax.Array, num_iters: int) -> jax.Ar
     # Inside `jit` these cost nothing after the first call with a shape.
     checks.rank("x", x, "...", "n", "n")
     checks.shape("x", x, (*x.shape[:-1], x.shape[-2]), "[..., n, n]")
-    return _sinkhorn(x, eps, num_iters)
+    return _sinkhorn(num_iters, x, eps)
 
 
 _steps = jax.jit(formula.steps, static_argnums=2)
