@@ -1,10 +1,11 @@
 """The operators under `torch_npu`'s names and argument orders, with `out=`.
 
 The Adam operators write `out`, which is `(var, m, v)`, and some others write an argument, such as a
-cache. A `jax.Ref` or NumPy array there is written in place and returned. A `jax.Array` is left as
-it is, and its result is returned. A refused call writes nothing. Any other array or number may be a
-`jax.Ref` too, and is only read. A flag of the Adam and mHC operators may be None, which is false.
-Arrays that are committed to different devices are a `RuntimeError`.
+cache. A `jax.Ref`, an `nnx.Param` or a NumPy array there is written in place and returned. A
+`jax.Array` cannot be written, so its new value is returned, and a call that throws that away is a
+`TypeError`. A refused call writes nothing. Any other array or number may be a `jax.Ref` too, and is
+only read. A flag of the Adam and mHC operators may be None, which is false. Arrays that are
+committed to different devices are a `RuntimeError`.
 """
 
 from npujax._ops.activation.ascend import (

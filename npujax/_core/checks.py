@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 Array = jax.Array | np.ndarray
 Number = float | np.number | Array
@@ -22,11 +23,22 @@ Scalar = float | jax.Array
 FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _ARRAYS = jax.Array, np.ndarray, np.generic
+_ZERO = np.float32(0)
 FLOAT_NAMES = "float32, float16, bfloat16 or float64"
+
+
+class Default(float):
+    """A number in a signature, which can be told from the same number that a caller passed."""
 
 
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def is_staging() -> bool:
+    """Whether JAX is recording a program to run later, as `jit` does and `grad` does not."""
+    # This operation compiles nothing. Its result is traced only if that of every operation is.
+    return is_traced(checkpoint_name(_ZERO, "probe"))
 
 
 def is_static(*sizes: object) -> bool:
@@ -47,13 +59,13 @@ def compute_dtype(*arrays: Array | None) -> np.dtype:
     return _SINGLE
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     # Only a traced `Ref` passes for an array, and asking whether anything is one is slow.
     return isinstance(value, _ARRAYS) and not (is_traced(value) and isinstance(value, jax.Ref))
 
 
 def _describe(value: Any) -> str:
-    return str(value.dtype) if _is_array(value) else type(value).__name__
+    return str(value.dtype) if is_array(value) else type(value).__name__
 
 
 def _refuse_ref(name: str, value: object) -> None:
@@ -62,7 +74,7 @@ def _refuse_ref(name: str, value: object) -> None:
 
 
 def _require_array(name: str, value: Any) -> None:
-    if not _is_array(value):
+    if not is_array(value):
         _refuse_ref(name, value)
         raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
     if type(value) is np.ma.MaskedArray:
@@ -93,7 +105,7 @@ def floats(**arrays: Any) -> None:
 
 def float_dtype(name: str, value: Any) -> np.dtype:
     try:
-        if not _is_array(value) and np.dtype(value) in FLOATS:
+        if not is_array(value) and np.dtype(value) in FLOATS:
             return jax.dtypes.canonicalize_dtype(value)
     except (TypeError, ValueError):
         pass
@@ -207,7 +219,7 @@ def count(name: str, value: Any, most: int = 2**31 - 1) -> int:
 
 def whole_numbers(name: str, value: Any) -> tuple[int, ...]:
     """A static list of them."""
-    is_an_array = _is_array(value) and value.ndim == 1
+    is_an_array = is_array(value) and value.ndim == 1
     if not (is_an_array or isinstance(value, list | tuple)):
         raise TypeError(f"{name} must be a list of whole numbers, got {_describe(value)}")
     return tuple(whole(name, item) for item in value)
@@ -252,7 +264,7 @@ def flag(name: str, value: Any) -> bool:
     if type(value) is bool:
         return value
     _require_static(name, value)
-    one = _is_array(value) and value.size == 1 and (value.dtype == bool or _is_real(value))
+    one = is_array(value) and value.size == 1 and (value.dtype == bool or _is_real(value))
     if not (one or isinstance(value, int)):
         raise TypeError(f"{name} must be True or False, got {_describe(value)}")
     if value not in (0, 1):
@@ -266,7 +278,7 @@ def optional_flag(name: str, value: Any) -> bool:
 
 
 def _is_real(value: Any) -> bool:
-    return _is_array(value) and (value.dtype in FLOATS or _is_integer(value))
+    return is_array(value) and (value.dtype in FLOATS or _is_integer(value))
 
 
 def _is_integer(value: Array) -> bool:
@@ -276,7 +288,7 @@ def _is_integer(value: Array) -> bool:
 def booleans(name: str, value: Any, *also: type) -> None:
     """An array of bool, or of a dtype that is `also` allowed."""
     dtypes = [np.dtype(kind) for kind in (bool, *also)]
-    if not (_is_array(value) and value.dtype in dtypes) or type(value) is np.ma.MaskedArray:
+    if not (is_array(value) and value.dtype in dtypes) or type(value) is np.ma.MaskedArray:
         _refuse_ref(name, value)
         allowed = " or ".join(map(str, dtypes))
         raise TypeError(f"{name} must be a JAX or NumPy array of {allowed}, got {_describe(value)}")
@@ -284,7 +296,7 @@ def booleans(name: str, value: Any, *also: type) -> None:
 
 def integers(name: str, value: Any) -> Array:
     """An array or a list of integers, as an array that is as wide as they were."""
-    if not _is_array(value):
+    if not is_array(value):
         _refuse_ref(name, value)
         value = _integers_from_python(name, value)
     if not _is_integer(value):
@@ -343,9 +355,8 @@ def between_ends(name: str, ends: Array) -> Array:
 
 def indices(value: Any, rows: int) -> Array:
     """Row numbers as an array. Concrete ones are checked against `rows` before they narrow."""
-    if not _is_array(
-        value
-    ):  # NumPy would turn an integer beyond 64 bits into a float or an object.
+    if not is_array(value):
+        # NumPy would turn an integer beyond 64 bits into a float or an object.
         _in_range(rows, *(leaf for leaf in jax.tree.leaves(value) if type(leaf) is int))
     value = integers("indices", value)
     if is_traced(value):

@@ -76,7 +76,7 @@ def with_gradient_rule(
         out_avals = tuple(jax.typeof(result).to_tangent_aval() for result in out_leaves)
         linear_map = LinearMap(pullback.__module__, push, pull, out_avals)
         out_tangents = linear_map(constants, [tangents[i] for i in moving])
-        return results, out_tree.unflatten(out_tangents)
+        return results, jax.tree.unflatten(out_tree, out_tangents)
 
     either_mode = jax.custom_jvp(lambda *given: reverse(*given), nondiff_argnums=static_argnums)
     either_mode.defjvp(with_tangents, symbolic_zeros=True)
@@ -91,7 +91,7 @@ def zeros_for(array: jax.Array) -> SymbolicZero:
 def _of_leaves(f: Function, arguments: Any, chosen: list[int]) -> tuple[Function, list[Any]]:
     """`f` as a function of the `chosen` leaves of its arguments, and those leaves."""
     leaves, tree = jax.tree.flatten(arguments)
-    of_chosen = of_some(lambda *leaves: f(*tree.unflatten(leaves)), leaves, chosen)
+    of_chosen = of_some(lambda *leaves: f(*jax.tree.unflatten(tree, leaves)), leaves, chosen)
     return of_chosen, [leaves[i] for i in chosen]
 
 
@@ -103,7 +103,8 @@ def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Arrays], Any]]:
     sources = [leaf if isinstance(leaf, SymbolicZero) else places[id(leaf)] for leaf in leaves]
 
     def restore(arrays: Arrays) -> Any:
-        return structure.unflatten([arrays[s] if isinstance(s, int) else s for s in sources])
+        restored = [arrays[source] if isinstance(source, int) else source for source in sources]
+        return jax.tree.unflatten(structure, restored)
 
     return list(arrays.values()), restore
 

@@ -1,6 +1,7 @@
 """Reading and writing the arrays that `compat` updates in place."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import wraps
@@ -11,19 +12,23 @@ import jax
 import numpy as np
 
 from npujax._core import checks, native, switch
+from npujax._core.targets import Targets
 from npujax._core.wrapped import is_wrapped, unwrapped
 
-# A `jax.Array`, a `jax.Ref` or a `numpy.ndarray`. The labels are its types in PyTorch's schemas.
+# A `jax.Array`, a `jax.Ref`, a NumPy array or an `nnx.Param`. The labels are its types in PyTorch's
+# schemas.
 Tensor = Annotated[Any, "Tensor"]
 Written = Annotated[Any, "Tensor(a!)"]  # An argument that the operator writes in place.
 _Operator = TypeVar("_Operator", bound=Callable[..., Any])
+# Most arguments have these types. Asking whether each is a `Ref` would slow a small call.
+_PLAIN = frozenset([float, int, bool, str, type(None)])
 
 
 def ascend_operator(f: _Operator) -> _Operator:
     """Gives a function of `compat` what holds for all of them.
 
-    It may write the arguments that are annotated as `Written`. Any other argument may be a `Ref` or
-    an `nnx.Param`. A float64 NumPy array is written in float64, even with x64 off. When the call
+    It may write the arguments that are annotated as `Written`. Any argument may be a `Ref` or an
+    `nnx.Param`. A float64 NumPy array is written in float64, even with x64 off. When the call
     returns it has finished reading its NumPy arguments, which JAX would go on reading in place.
     """
     names = list(inspect.signature(f).parameters)
@@ -32,11 +37,16 @@ def ascend_operator(f: _Operator) -> _Operator:
     @wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
-        is_traced = any(map(checks.is_traced, jax.tree.leaves(given)))
+        leaves = [leaf for leaf in jax.tree.leaves(given) if type(leaf) not in _PLAIN]
+        is_traced = any(map(checks.is_traced, leaves))
+        to_write = {name: given.get(name) for name in written}
+        targets = Targets(to_write, caller=sys._getframe().f_back) if written else None
 
         def prepared(name: str, value: Any) -> Any:
-            if name in written:
+            if type(value) in _PLAIN:
                 return value
+            if targets and name in written:
+                return targets.for_operator(value)
             if isinstance(value, list | tuple) and any(map(is_wrapped, value)):
                 value = [unwrapped(item) for item in value]
             value = unwrapped(value)
@@ -46,25 +56,25 @@ def ascend_operator(f: _Operator) -> _Operator:
 
         args = (*map(prepared, names, args), *args[len(names) :])
         kwargs = {name: prepared(name, value) for name, value in kwargs.items()}
-        targets = _in_numpy([given.get(name) for name in written])
-        writes_float64 = any(target.dtype == np.float64 for target in targets)
+        writes_float64 = any(target.dtype == np.float64 for target in _in_numpy(to_write))
         with jax.enable_x64() if writes_float64 else nullcontext():
             results = f(*args, **kwargs)
-        if _in_numpy(given):
+        if any(isinstance(leaf, np.ndarray) for leaf in leaves):
             jax.block_until_ready(results)
-        return results
+        return targets.finish(f.__name__, results) if targets else results
 
     return cast(_Operator, call)
 
 
 def written_names(f: Callable[..., Any]) -> list[str]:
     """Those of the arguments that it writes in place."""
-    parameters = inspect.signature(f).parameters.values()
+    parameters = inspect.signature(f, eval_str=True).parameters.values()
     return [p.name for p in parameters if p.annotation in (Written, Sequence[Written])]
 
 
 def _contents(value: Any) -> Any:
-    return value[...] if isinstance(value, jax.Ref) else value
+    is_ref = not isinstance(value, np.ndarray) and isinstance(value, jax.Ref)
+    return value[...] if is_ref else value
 
 
 def _copy_if_numpy(value: Any) -> Any:
@@ -94,9 +104,10 @@ def read(*values: Any) -> list[Any]:
 
 
 def check_writable(**targets: Tensor) -> None:
-    for name, target in targets.items():
-        if not isinstance(target, np.ndarray):
-            continue
+    in_numpy = {name: target for name, target in targets.items() if isinstance(target, np.ndarray)}
+    if in_numpy and checks.is_staging():  # It would be written once, and not at each run.
+        raise _not_under_tracing(next(iter(in_numpy)))
+    for name, target in in_numpy.items():
         if not target.flags.writeable:
             raise ValueError(f"{name} is written in place, but is a read-only NumPy array")
         repeats = any(s == 0 and n > 1 for s, n in zip(target.strides, target.shape, strict=True))
@@ -110,11 +121,15 @@ def check_writable(**targets: Tensor) -> None:
 
 def to_host(name: str, result: jax.Array) -> np.ndarray:
     if checks.is_traced(result):
-        raise TypeError(
-            f"{name} is a NumPy array, which cannot be written under jit, grad or vmap;"
-            " pass a jax.Ref (jax.new_ref), or a jax.Array and use the result"
-        )
+        raise _not_under_tracing(name)
     return np.asarray(result)
+
+
+def _not_under_tracing(name: str) -> TypeError:
+    return TypeError(
+        f"{name} is a NumPy array, which cannot be written under jit, grad or vmap;"
+        " pass a jax.Ref (jax.new_ref), or a jax.Array and use the result"
+    )
 
 
 def host_runner(targets: Sequence[Tensor], inputs: Sequence[Any]) -> native.Run | None:

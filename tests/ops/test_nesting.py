@@ -133,7 +133,7 @@ def shard_map(program, random):
 
 
 def generated(name, case, number, differentiate=None):
-    """With `differentiate`, which is `jax.jvp` or does its job, one of the steps is forward mode."""
+    """With `differentiate`, which is `jax.jvp` or does its job, one step is forward mode."""
     random = np.random.default_rng([zlib.crc32(name.encode()), number])
     has_tokens = ["t" in axes for axes in case.shapes.values()]
     arrays = [np.asarray(array) for array in case.arrays()]

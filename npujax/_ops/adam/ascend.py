@@ -1,8 +1,11 @@
 """The Adam operators as Ascend has them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from npujax._core import checks
@@ -50,7 +53,8 @@ def npu_apply_adam(
 
     Raises:
         ValueError: The arrays differ in shape, or those of `out` are read-only or share memory.
-        TypeError: A dtype is wrong, or `out` holds NumPy arrays and an input is traced.
+        TypeError: A dtype is wrong, `out` holds a NumPy array under `jit`, or it holds a
+            `jax.Array` and the result is thrown away.
 
     Examples:
         >>> import numpy as np
@@ -98,7 +102,8 @@ def npu_apply_adam_w(
 
     Raises:
         ValueError: The arrays differ in shape, or those of `out` are read-only or share memory.
-        TypeError: A dtype is wrong, or `out` holds NumPy arrays and an input is traced.
+        TypeError: A dtype is wrong, `out` holds a NumPy array under `jit`, or it holds a
+            `jax.Array` and the result is thrown away.
 
     Examples:
         >>> import numpy as np
@@ -137,6 +142,7 @@ def npu_bert_apply_adam(
     `npujax.bert_apply_adam`.
 
     Args:
+        max_grad_norm: Only a switch: if it is positive, mode 0 clips. The threshold is always 1.
         adam_mode: Any nonzero mode is mode 1.
         out: `(var, m, v)`, to be written in place.
 
@@ -145,7 +151,8 @@ def npu_bert_apply_adam(
 
     Raises:
         ValueError: The arrays differ in shape, or those of `out` are read-only or share memory.
-        TypeError: A dtype is wrong, or `out` holds NumPy arrays and an input is traced.
+        TypeError: A dtype is wrong, `out` holds a NumPy array under `jit`, or it holds a
+            `jax.Array` and the result is thrown away.
 
     Examples:
         >>> import numpy as np
@@ -168,8 +175,9 @@ def _update(out: Any, grad: Tensor, rule: Rule, v_max: Tensor | None = None) -> 
     checks.alike(var=var, m=m, v=v, grad=grad)
     if v_max is not None:
         checks.alike(var=var, max_grad_norm=v_max)
-        # Ascend never writes the new maximum back, so it goes to a copy.
-        targets["max_grad_norm"] = v_max.copy() if isinstance(v_max, np.ndarray) else v_max
+        # Ascend never writes the new maximum back, so it goes to a copy of the kind that `v` is.
+        is_on_host = isinstance(v, np.ndarray) and isinstance(v_max, np.ndarray)
+        targets["max_grad_norm"] = v_max.copy() if is_on_host else jnp.asarray(v_max)
     return step_in_place(targets, grad, rule)[:3]
 
 

@@ -1,5 +1,7 @@
 """`torch.embedding_renorm_` as Ascend has it."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from npujax._core import checks, out
@@ -27,7 +29,8 @@ def embedding_renorm_(
     Raises:
         IndexError: A concrete index is out of range.
         ValueError: `input` is not 2-D, or is read-only.
-        TypeError: A dtype is wrong.
+        TypeError: A dtype is wrong, `input` is a NumPy array under `jit`, or it is a `jax.Array`
+            and the result is thrown away.
 
     Examples:
         >>> import numpy as np

@@ -34,7 +34,8 @@ class _Static:
 
 @cache
 def _number_names(f: Callable[..., Any]) -> set[str]:
-    return {name for name, p in inspect.signature(f).parameters.items() if p.annotation == Number}
+    parameters = inspect.signature(f, eval_str=True).parameters
+    return {name for name, p in parameters.items() if p.annotation == Number}
 
 
 def _results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:

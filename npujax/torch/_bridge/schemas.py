@@ -78,7 +78,7 @@ def _with_and_without_out(operator: card.Operator) -> list[str]:
 def _arguments(operator: card.Operator, types: Mapping[str, str]) -> list[str]:
     """Each as a schema spells it, with a "*" before the first that is keyword-only."""
     arguments = []
-    for name, parameter in inspect.signature(operator.function).parameters.items():
+    for name, parameter in inspect.signature(operator.function, eval_str=True).parameters.items():
         if parameter.kind == parameter.KEYWORD_ONLY and "*" not in arguments:
             arguments.append("*")
         kind = types.get(name) or _TYPES.get(parameter.annotation)
