@@ -9,8 +9,8 @@ Each function returns an `optax.GradientTransformationExtraArgs`, with one more 
 | `step(grads, state, params)` | the same | `(params, state)`, from one pass over memory |
 
 The state is `optax.ScaleByAdamState`, unless `compensated` or `amsgrad` asks for one of those
-below. Updates have the gradients' dtype. Trees that do not match are a `ValueError`, as are
-missing `params` where weight decay or compensation reads them.
+below. Updates have the wider of the gradients' and the parameters' dtypes. Trees that do not match
+are a `ValueError`, as are missing `params` where weight decay or compensation reads them.
 """
 
 from npujax.optim._adam import adam, adamw, bert_adam

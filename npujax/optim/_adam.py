@@ -1,5 +1,7 @@
 """The three transforms: each chooses the rule for a step from the step's number."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,14 +13,17 @@ from jax.typing import DTypeLike
 from npujax._core import checks
 from npujax._core.checks import Number, Scalar, number
 from npujax._ops.adam.rule import Rule, clipping_scale, debias, make_rule, pytorch_rule
-from npujax.optim._clipping import norm_over_limit
-from npujax.optim._transform import Optimizer, Schedule, transform
+from npujax.optim._clipping import norm_over_limit, require_whole
+from npujax.optim._optimizer import Optimizer, shows_its_settings
+from npujax.optim._transform import Schedule, transform
 
 # `optax.inject_hyperparams` stores every argument that is a Python number, defaults included. It
 # passes over a NumPy scalar, so a state that was saved before `eps_root` existed keeps its tree.
 _ZERO = np.float32(0)
+_BERTS_LIMIT = checks.Default(1.0)
 
 
+@shows_its_settings
 def adam(
     learning_rate: Schedule,
     b1: Number = 0.9,
@@ -29,6 +34,7 @@ def adam(
     moment_dtype: DTypeLike | None = None,
     compensated: bool = False,
     eps_root: Number = _ZERO,
+    lr_scale: Any = None,
 ) -> Optimizer:
     """`apply_adam` as a transform. Epsilon and Nesterov are TensorFlow's, not `optax.adam`'s.
 
@@ -43,12 +49,15 @@ def adam(
         compensated: Adds what rounding takes from one update to the next, for 16-bit parameters.
         eps_root: Added to the uncorrected second moment, inside the root. If it is positive,
             gradients through a step are finite.
+        lr_scale: Each leaf's factor of the learning rate, for parameter groups: a tree of numbers,
+            a prefix of one, or a function from the parameters to one.
 
     Returns:
         An optax transform, with `step` beside `init` and `update`.
 
     Raises:
-        ValueError: A beta is out of range, or `eps_root` is negative.
+        ValueError: A beta is out of range, a beta or an epsilon has only 16 bits, or `eps_root` is
+            negative.
         TypeError: A number, flag or dtype is not one.
 
     Examples:
@@ -59,6 +68,7 @@ def adam(
         0.9000
     """
     lr_at = _schedule("learning_rate", learning_rate)
+    _refuse_16_bits(b2=b2, b1=b1, eps=eps, eps_root=eps_root)
     beta1, beta2 = _beta("b1", b1), _beta("b2", b2)
     epsilon, epsilon_root = number("eps", eps), _epsilon_root(eps_root)
     nesterov = checks.flag("nesterov", nesterov)
@@ -69,9 +79,10 @@ def adam(
             step_size, beta1, beta2, epsilon, epsilon_root=epsilon_root, nesterov=nesterov
         )
 
-    return transform(rule_at, moment_dtype, compensated)
+    return transform(rule_at, moment_dtype, compensated, lr_scale=lr_scale)
 
 
+@shows_its_settings
 def adamw(
     learning_rate: Schedule,
     b1: Number = 0.9,
@@ -87,6 +98,7 @@ def adamw(
     max_grad_norm: Number | None = None,
     axis_name: Hashable | None = None,
     eps_root: Number = _ZERO,
+    lr_scale: Any = None,
 ) -> Optimizer:
     """`apply_adam_w` as a transform: `torch.optim.AdamW`, with its default decay.
 
@@ -107,15 +119,17 @@ def adamw(
         max_grad_norm: The whole tree's gradient norm is first clipped to this, unless it is None.
             The norm is taken in at least float32, and does not overflow.
         axis_name: Inside `shard_map`, the mesh axes over which the squared norm is summed.
+            Clipping requires it if the gradients vary over the mesh. `()` is each device alone.
         eps_root: Added to the corrected second moment inside the root, as in optax. If it is
             positive, gradients through a step are finite.
+        lr_scale: As in `adam`. Decoupled weight decay follows the scaled rate, as in PyTorch.
 
     Returns:
         An optax transform, with `step` beside `init` and `update`.
 
     Raises:
-        ValueError: A beta is out of range, `eps_root` is negative, or `max_grad_norm` is not
-            positive.
+        ValueError: A beta is out of range, a beta or an epsilon has only 16 bits, `eps_root` is
+            negative, or `max_grad_norm` is not positive.
         TypeError: A number, flag, dtype or axis name is not one.
 
     Examples:
@@ -126,6 +140,7 @@ def adamw(
         0.8500 0.1000
     """
     lr_at, decay_at = _schedule("learning_rate", learning_rate), _decay_schedule(weight_decay)
+    _refuse_16_bits(b2=b2, b1=b1, eps=eps, eps_root=eps_root)
     beta1, beta2 = _beta("b1", b1), _beta("b2", b2)
     epsilon, epsilon_root = number("eps", eps), _epsilon_root(eps_root)
     decoupled = checks.flag("decoupled_weight_decay", decoupled_weight_decay)
@@ -143,9 +158,12 @@ def adamw(
             grad_scale=grad_scale_of(grads),
         )
 
-    return transform(rule_at, moment_dtype, compensated, mask=mask, amsgrad=amsgrad)
+    return transform(
+        rule_at, moment_dtype, compensated, lr_scale=lr_scale, mask=mask, amsgrad=amsgrad
+    )
 
 
+@shows_its_settings
 def bert_adam(
     learning_rate: Schedule,
     b1: Number = 0.9,
@@ -153,13 +171,14 @@ def bert_adam(
     eps: Number = 1e-6,
     *,
     weight_decay: Schedule = 0.01,
-    max_grad_norm: Number | None = 1.0,
+    max_grad_norm: Number | None = _BERTS_LIMIT,
     correct_bias: bool = False,
     mask: Any = None,
     moment_dtype: DTypeLike | None = None,
     axis_name: Hashable | None = None,
     compensated: bool = False,
     eps_root: Number = _ZERO,
+    lr_scale: Any = None,
 ) -> Optimizer:
     """`bert_apply_adam` as a transform, after clipping the whole tree's gradient norm.
 
@@ -169,20 +188,22 @@ def bert_adam(
         b2: The second moment's.
         eps: Added to the root of the uncorrected second moment.
         weight_decay: As in `adamw`.
-        max_grad_norm: As in `adamw`. Here it is the threshold, and no mere switch.
+        max_grad_norm: As in `adamw`. Here it is the threshold, and no mere switch. It must be
+            passed if a wrapper such as `optax.multi_transform` hides some of the parameters.
         correct_bias: The operator's mode 1, with Adam's usual step size. It still clips.
         mask: As in `adamw`.
         moment_dtype: As in `adam`.
         axis_name: As in `adamw`.
         compensated: As in `adam`.
         eps_root: As in `adam`.
+        lr_scale: As in `adamw`.
 
     Returns:
         An optax transform, with `step` beside `init` and `update`.
 
     Raises:
-        ValueError: A beta is out of range, `eps_root` is negative, or `max_grad_norm` is not
-            positive.
+        ValueError: A beta is out of range, a beta or an epsilon has only 16 bits, `eps_root` is
+            negative, or `max_grad_norm` is not positive.
         TypeError: A number, flag, dtype or axis name is not one.
 
     Examples:
@@ -193,6 +214,7 @@ def bert_adam(
         -0.3162
     """
     lr_at, decay_at = _schedule("learning_rate", learning_rate), _decay_schedule(weight_decay)
+    _refuse_16_bits(b2=b2, b1=b1, eps=eps, eps_root=eps_root)
     beta1, beta2 = _beta("b1", b1), _beta("b2", b2)
     epsilon, epsilon_root = number("eps", eps), _epsilon_root(eps_root)
     corrected = checks.flag("correct_bias", correct_bias)
@@ -213,7 +235,14 @@ def bert_adam(
             grad_scale=grad_scale_of(grads),
         )
 
-    return transform(rule_at, moment_dtype, compensated, mask=mask)
+    return transform(
+        rule_at,
+        moment_dtype,
+        compensated,
+        lr_scale=lr_scale,
+        mask=mask,
+        clips_by_default=max_grad_norm is _BERTS_LIMIT,
+    )
 
 
 def _schedule(name: str, value: Schedule) -> Callable[[jax.Array], Scalar]:
@@ -241,7 +270,24 @@ def _clipping(max_grad_norm: Number | None, axis_name: Any) -> Callable[[list[ja
     limit = number("max_grad_norm", max_grad_norm)
     if not checks.is_traced(limit) and not float(limit) > 0:
         raise ValueError(f"max_grad_norm must be positive, or None for no clipping, got {limit}")
-    return lambda grads: clipping_scale(norm_over_limit(grads, limit, axes), enabled=limit > 0)
+
+    def grad_scale_of(grads: list[jax.Array]) -> Scalar:
+        if axis_name is None:
+            require_whole(grads)
+        return clipping_scale(norm_over_limit(grads, limit, axes), enabled=limit > 0)
+
+    return grad_scale_of
+
+
+def _refuse_16_bits(**numbers: Number) -> None:
+    """In bfloat16 0.999 is 1, and in float16 1e-8 is 0. The dtype shows even if it is traced."""
+    for name, value in numbers.items():
+        dtype = getattr(value, "dtype", None)
+        if dtype in checks.FLOATS and np.dtype(dtype).itemsize == 2:
+            raise ValueError(
+                f"{name} must have at least 32 bits, got {dtype}; with 16-bit parameters,"
+                " inject_hyperparams needs hyperparam_dtype=jnp.float32"
+            )
 
 
 def _epsilon_root(value: Number) -> Scalar:
@@ -254,12 +300,7 @@ def _epsilon_root(value: Number) -> Scalar:
 def _beta(name: str, value: Number) -> Scalar:
     beta = number(name, value)
     if not checks.is_traced(beta) and not 0 <= float(beta) < 1:
-        message = f"{name} must be at least 0 and below 1, got {beta}"
-        if isinstance(value, jax.Array) and value.dtype.itemsize == 2:
-            message += (
-                "; with 16-bit parameters, inject_hyperparams needs hyperparam_dtype=jnp.float32"
-            )
-        raise ValueError(message)
+        raise ValueError(f"{name} must be at least 0 and below 1, got {beta}")
     return beta
 
 

@@ -17,6 +17,18 @@ from npujax._ops.adam.passes import sum_of_squares
 _Axes = tuple[Hashable, ...]
 
 
+def require_whole(grads: list[jax.Array]) -> None:
+    """Refuses gradients of which each device has its own, since their norms would differ too."""
+    varying = {axis for grad in grads if checks.is_traced(grad) for axis in varying_axes(grad)}
+    axes = tuple(sorted(varying, key=str))
+    if axes:
+        raise ValueError(
+            f"the gradients vary over the mesh axes {axes} of a shard_map, so clipping needs"
+            f" axis_name: pass axis_name={axes} for the norm of all the devices' gradients,"
+            " or axis_name=() to clip each device's by their own norm"
+        )
+
+
 @partial(jax.jit, static_argnames="axes")
 def norm_over_limit(grads: list[jax.Array], limit: Scalar, axes: _Axes) -> jax.Array:
     """The joint 2-norm of `grads`, summed over the mesh `axes` too, divided by `limit`."""

@@ -1,5 +1,7 @@
 """The states that hold more than `optax.ScaleByAdamState` does."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax

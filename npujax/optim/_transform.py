@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ import optax
 from jax.typing import DTypeLike
 
 from npujax._core import checks
-from npujax._core.checks import Number, compute_dtype
+from npujax._core.checks import Array, Number, Scalar, compute_dtype
 from npujax._ops.adam import api, formula
-from npujax._ops.adam.rule import Decay, Rule
+from npujax._ops.adam.rule import Decay, Rule, with_scaled_rate
 from npujax.optim._compensation import compensate, compensation_dtype
+from npujax.optim._leaves import Gradients, checked_leaf, is_part_of_a_tree
+from npujax.optim._optimizer import Optimizer
 from npujax.optim._states import state_type
 
 # A number, or an optax schedule: a function from the count of completed steps to one.
@@ -24,25 +26,21 @@ Schedule = Number | Callable[[Any], Any]
 _RuleAt = Callable[[jax.Array, jax.Array, list[jax.Array]], Rule]
 
 
-class Optimizer(optax.GradientTransformationExtraArgs):
-    """optax's pair `(init, update)`, with `step` beside it."""
-
-    step: Callable[..., tuple[Any, Any]]
-
-
 def transform(
     rule_at: _RuleAt,
     moment_dtype: DTypeLike | None,
     compensated: bool,
     *,
+    lr_scale: Any,
     mask: Any = None,
     amsgrad: bool = False,
+    clips_by_default: bool = False,
 ) -> Optimizer:
     if moment_dtype is not None:
         moment_dtype = checks.float_dtype("moment_dtype", moment_dtype)
     compensated = checks.flag("compensated", compensated)
     amsgrad = checks.flag("amsgrad", amsgrad)
-    adam = _TreeAdam(rule_at, moment_dtype, compensated, amsgrad, mask)
+    adam = _TreeAdam(rule_at, moment_dtype, compensated, amsgrad, mask, lr_scale, clips_by_default)
     optimizer = Optimizer(adam.init, adam.update)
     optimizer.step = adam.step
     return optimizer
@@ -55,6 +53,8 @@ class _TreeAdam:
     compensated: bool
     amsgrad: bool
     mask: Any
+    lr_scale: Any
+    clips_by_default: bool  # Whether it clips although the caller did not mention clipping.
 
     def init(self, params: Any) -> Any:
         def zeros(dtype_for: Callable[[Any], DTypeLike]) -> Any:
@@ -62,7 +62,7 @@ class _TreeAdam:
                 if isinstance(param, jax.ShapeDtypeStruct):
                     checks.float_dtype(f"params{jax.tree_util.keystr(path)}", param.dtype)
                     return jnp.zeros(param.shape, dtype_for(param), device=param.sharding)
-                param = _checked_leaf("params", path, param)
+                param = checked_leaf("params", path, param)
                 return jnp.zeros_like(param, dtype_for(param))
 
             return jax.tree.map_with_path(like, params)
@@ -70,6 +70,7 @@ class _TreeAdam:
         def moment_dtype(param: Any) -> DTypeLike:
             return compute_dtype(param) if self.moment_dtype is None else self.moment_dtype
 
+        self._refuse_clipping_a_part(params)
         # Each is built anew, because moments that share a buffer cannot be donated.
         fields = [zeros(moment_dtype) for _ in range(3 if self.amsgrad else 2)]
         if self.compensated:
@@ -93,40 +94,38 @@ class _TreeAdam:
                 f"state must be a {expected.__name__} with compensated={self.compensated} and"
                 f" amsgrad={self.amsgrad}, got {type(state).__name__}"
             )
-        tree = _Tree(grads, "grads" if writes_params else "updates")
+        self._refuse_clipping_a_part(grads)
+        tree = Gradients(grads, "grads" if writes_params else "updates")
         # Each of `mu`, `nu`, `nu_max` and `compensation` as a list of leaves.
         fields = {f: tree.leaves_of("state", getattr(state, f)) for f in expected._fields[1:]}
         count = optax.safe_increment(state.count)
-        given_grads = [grad for grad in tree.grads if grad is not None]
+        given_grads = [grad for grad in tree.leaves if grad is not None]
         rule = self.rule_at(state.count, count, given_grads)
-        pack = cache(rule.coefficients.pack)
+        pack = _packer(rule)
 
-        decays = rule.decay_mode != Decay.NONE
-        reads_every_param = writes_params or self.compensated
-        param_leaves = decaying = [None] * len(tree.grads)
-        if given_grads and params is None and (reads_every_param or decays):
+        has_params, has_decay = params is not None, rule.decay_mode != Decay.NONE
+        if given_grads and not has_params and (writes_params or self.compensated or has_decay):
             raise self._params_are_missing(writes_params)
-        if given_grads and decays:
-            param_leaves = decaying = tree.leaves_of("params", _masked(params, self.mask))
-        if params is not None and reads_every_param:
-            param_leaves = tree.leaves_of("params", params)
+        param_leaves = tree.leaves_of("params", params) if has_params else [None] * len(tree.leaves)
+        decays = tree.decay_flags(self.mask if has_decay and has_params else None, params)
+        rate_scales = tree.rate_scales(self.lr_scale, params if has_params else grads)
 
         # A gradient of None leaves its parameter, and its part of the state, as they are.
-        results = list(param_leaves if writes_params else tree.grads)
-        for i, (path, grad) in enumerate(zip(tree.paths, tree.grads, strict=True)):
+        results = list(param_leaves if writes_params else tree.leaves)
+        for i, (path, grad) in enumerate(zip(tree.paths, tree.leaves, strict=True)):
             if grad is None:
                 continue
             where, param = jax.tree_util.keystr(path), param_leaves[i]
             arrays = {f"state.{field}{where}": leaves[i] for field, leaves in fields.items()}
-            if reads_every_param or param is not None:
-                param = arrays[f"params{where}"] = _checked_leaf("params", path, param)
+            if has_params:
+                param = arrays[f"params{where}"] = checked_leaf("params", path, param)
             checks.alike(**arrays, **{f"{tree.name}{where}": grad})
 
             mu, nu = fields["mu"][i], fields["nu"][i]
             nu_max = fields["nu_max"][i] if self.amsgrad else None
             compensation = fields["compensation"][i] if self.compensated else None
-            coefficients = pack(compute_dtype(param, mu, nu, grad, nu_max))
-            decay_mode = Decay.NONE if decaying[i] is None else rule.decay_mode
+            coefficients = pack(rate_scales[i], compute_dtype(param, mu, nu, grad, nu_max))
+            decay_mode = rule.decay_mode if decays[i] else Decay.NONE
             advance = api.step if writes_params else _update_leaf
             results[i], *new_fields = advance(
                 param, mu, nu, grad, coefficients, nu_max, compensation, rule.nesterov, decay_mode
@@ -135,11 +134,33 @@ class _TreeAdam:
                 leaves[i] = leaf
         return tree.unflatten(results), expected(count, *map(tree.unflatten, fields.values()))
 
+    def _refuse_clipping_a_part(self, tree: Any) -> None:
+        if self.clips_by_default and is_part_of_a_tree(tree):
+            raise ValueError(
+                "bert_adam clips by the norm of all the gradients, but a wrapper such as"
+                " optax.multi_transform or optax.masked shows it only some of them. Either use one"
+                " bert_adam with lr_scale and no wrapper, or pass max_grad_norm yourself: 1.0 clips"
+                " this part by its own norm, and None leaves it to an optax.clip_by_global_norm"
+            )
+
     def _params_are_missing(self, writes_params: bool) -> ValueError:
         if writes_params:
             return ValueError("step needs the parameters: call step(grads, state, params)")
         user = "compensated=True" if self.compensated else "weight decay"
         return ValueError(f"{user} needs the parameters: call update(updates, state, params)")
+
+
+def _packer(rule: Rule) -> Callable[[Scalar, np.dtype], Array]:
+    """From a factor of the learning rate and a dtype, the coefficients. Leaves share them."""
+    packed: dict[tuple[Any, np.dtype], Array] = {}
+
+    def pack(rate_scale: Scalar, dtype: np.dtype) -> Array:
+        key = (rate_scale if isinstance(rate_scale, float) else id(rate_scale)), dtype
+        if key not in packed:
+            packed[key] = with_scaled_rate(rule, rate_scale).coefficients.pack(dtype)
+        return packed[key]
+
+    return pack
 
 
 @partial(jax.jit, static_argnames=("nesterov", "decay_mode"))
@@ -158,53 +179,10 @@ def _update_leaf(
     update, *moments = formula.adam_update(
         param, mu, nu, grad, coefficients, nu_max, nesterov=nesterov, decay_mode=decay_mode
     )
+    # The wider of two dtypes, or float32 for float16 beside bfloat16.
+    dtype = grad.dtype if param is None or param.dtype == grad.dtype else compute_dtype(param, grad)
     if compensation is None:
-        return update.astype(grad.dtype), *moments
+        return update.astype(dtype), *moments
     assert param is not None
-    update, compensation = compensate(param, update, compensation, grad.dtype)
+    update, compensation = compensate(param, update, compensation, dtype)
     return update, *moments, compensation
-
-
-class _Tree:
-    """The checked gradients, whose structure every other tree must have. `name` is their own."""
-
-    def __init__(self, grads: Any, name: str) -> None:
-        entries, structure = jax.tree.flatten_with_path(grads, is_leaf=lambda g: g is None)
-        self.structure: Any = structure
-        self.name = name
-        self.paths = [path for path, _ in entries]
-        self.grads = [None if g is None else _checked_leaf(name, path, g) for path, g in entries]
-
-    def leaves_of(self, name: str, other: Any) -> list[Any]:
-        try:
-            return self.structure.flatten_up_to(other)
-        except ValueError as error:
-            message = f"{name} must have the tree structure of {self.name}: {error}"
-            raise ValueError(message) from None
-
-    def unflatten(self, leaves: list[Any]) -> Any:
-        return jax.tree.unflatten(self.structure, leaves)
-
-
-def _checked_leaf(name: str, path: Any, leaf: Any) -> Any:
-    """As everywhere in optax, a Python float may stand for a 0-d array."""
-    leaf = np.asarray(leaf) if isinstance(leaf, float) else leaf
-    checks.floats(**{name + jax.tree_util.keystr(path): leaf})
-    return leaf
-
-
-def _masked(params: Any, mask: Any) -> Any:
-    """`params`, with None for each leaf that does not decay."""
-    if mask is None:
-        return params
-    # A model that is itself a tree of booleans may be callable, and is no function.
-    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
-    chosen = mask(params) if is_function else mask
-
-    def keep(flag: Any, part: Any) -> Any:
-        return part if checks.flag("mask", flag) else jax.tree.map(lambda _: None, part)
-
-    try:
-        return jax.tree.map(keep, chosen, params)
-    except ValueError as error:
-        raise ValueError(f"mask must be a tree of booleans that fits params: {error}") from None

@@ -8,6 +8,7 @@ from tests.case import Case
 
 PARAMS, GRADS = np.array([1, -2], np.float32), np.array([3, 4], np.float32)
 NUMBERS = {"learning_rate": 0.25, "b1": 0.5, "b2": 0.75, "eps": 0.125, "eps_root": 0.5}
+NUMBERS["lr_scale"] = 1.5
 DECAY = NUMBERS | {"weight_decay": 0.375}
 
 
@@ -21,8 +22,12 @@ def first_step(make):
     return f
 
 
-def exact_step(operator, grads, learning_rate, b1, b2, eps, eps_root, **options):
-    numbers = {"lr": learning_rate, "beta1": b1, "beta2": b2}
+def scaled(learning_rate, lr_scale):
+    return learning_rate if lr_scale is None else learning_rate * lr_scale
+
+
+def exact_step(operator, grads, learning_rate, b1, b2, eps, eps_root, lr_scale, **options):
+    numbers = {"lr": scaled(learning_rate, lr_scale), "beta1": b1, "beta2": b2}
     # The reference has nothing under its root, so each element's epsilon makes up the difference.
     v = (1 - b2) * np.square(grads, dtype=float) / options.pop("v_correction", 1)
     numbers["epsilon"] = eps + np.sqrt(v + eps_root) - np.sqrt(v)
@@ -62,7 +67,7 @@ def bert_adam(
         clipped(max_grad_norm),
         **numbers,
         weight_decay=decay_of(weight_decay, mask),
-        step_size=numbers["learning_rate"] * correction,
+        step_size=scaled(numbers["learning_rate"], numbers["lr_scale"]) * correction,
         adam_mode=1,
     )
 

@@ -115,7 +115,13 @@ def alone(optimizer, key):
     return run(optimizer, tree(0)[key], [g[key] for g in GRADS])[0]
 
 
+def for_a_part(make):
+    """`test_groups.py` has what `bert_adam` does if it is not told to clip the part."""
+    return partial(make, max_grad_norm=1.0) if make is optim.bert_adam else make
+
+
 def test_in_masked(make):
+    make = for_a_part(make)
     params, _ = run(optax.masked(make(0.1), {"w": True, "b": False}), tree(0), GRADS)
     assert_same(params["w"], alone(make(0.1), "w"))
 
@@ -124,6 +130,7 @@ def test_in_masked(make):
     "mask", [{"w": True, "b": True}, lambda p: jax.tree.map(lambda _: True, p)]
 )
 def test_in_multi_transform(make, mask):
+    make = for_a_part(make)
     parts = {"one": make(0.1), "two": optim.adamw(0.3, mask=mask)}
     params, _ = run(optax.multi_transform(parts, {"w": "one", "b": "two"}), tree(0), GRADS)
     assert_same(params, {"w": alone(make(0.1), "w"), "b": alone(optim.adamw(0.3), "b")})
@@ -171,10 +178,35 @@ def test_inject_hyperparams_traces_every_number(make):
 
 def test_inject_hyperparams_with_16_bit_parameters(make):
     params, grads = tree(0, jnp.bfloat16), [tree(1, jnp.bfloat16)]
-    with pytest.raises(ValueError, match=r"b2 must .* needs hyperparam_dtype=jnp\.float32"):
-        run(optax.inject_hyperparams(make)(0.1), params, grads)
+    rounding = optax.inject_hyperparams(make)(0.1)
+    for init in (rounding.init, jax.jit(rounding.init)):
+        with pytest.raises(ValueError, match=r"b2 must .* needs hyperparam_dtype=jnp\.float32"):
+            init(params)
     injected = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32)(0.1)
     assert_same(run(injected, params, grads)[0], run(make(0.1), params, grads)[0])
+
+
+@pytest.mark.parametrize("name", ["b1", "b2", "eps", "eps_root"])
+@pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16])
+def test_a_16_bit_beta_or_epsilon_is_refused_even_if_it_is_traced(make, name, kind):
+    def init(value):
+        return make(0.1, **{name: value}).init(tree(0))
+
+    for f in (init, jax.jit(init)):
+        with pytest.raises(ValueError, match=f"{name} must have at least 32 bits"):
+            f(kind(0.5))
+
+
+def test_an_injected_state_still_holds_berts_default_limit():
+    state = optax.inject_hyperparams(optim.bert_adam)(0.1).init(tree(0))
+    assert set(state.hyperparams) == {
+        "learning_rate",
+        "b1",
+        "b2",
+        "eps",
+        "weight_decay",
+        "max_grad_norm",
+    }
 
 
 def test_inject_hyperparams_with_a_callable_mask():
@@ -264,6 +296,35 @@ def test_float32_gradients_for_bfloat16_parameters_round_once(standard_promotion
     exact = reference.apply_adam_w(params, 0, 0, grad, lr=0.3, beta1_power=1, beta2_power=1)[0]
     assert got.dtype == jnp.bfloat16
     assert_rounded_once(got, exact, 1 + np.abs(exact))
+
+
+@pytest.mark.parametrize("kind", [jnp.float16, jnp.bfloat16])
+def test_float32_parameters_decay_beside_16_bit_gradients(kind):
+    optimizer, params = optim.adamw(1e-4), jnp.full(1, 0.02)
+    got, _ = run(optimizer, params, [jnp.zeros(1, kind)] * 1000)
+    # Each step rounds the parameter, by at most half a unit in its last place.
+    assert_allclose(got, 0.02 * (1 - 1e-6) ** 1000, rtol=0, atol=1000 * 2.0**-30)
+
+
+@pytest.mark.parametrize("compensated", [False, True])
+@pytest.mark.parametrize(
+    ("of_params", "of_grads", "expected"),
+    [
+        ("float32", "float16", "float32"),
+        ("bfloat16", "float32", "float32"),
+        ("bfloat16", "float16", "float32"),
+        ("float16", "float16", "float16"),
+        ("float64", "float32", "float64"),
+    ],
+)
+def test_updates_have_the_wider_dtype(make, compensated, of_params, of_grads, expected):
+    optimizer = make(
+        0.1, compensated=compensated, **({} if make is optim.adam else {"mask": False})
+    )
+    with jax.enable_x64():
+        params, grads = jnp.ones(2, of_params), jnp.ones(2, of_grads)
+        updates, _ = jax.eval_shape(optimizer.update, grads, optimizer.init(params), params)
+    assert updates.dtype == expected
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "bert_adam", "mbart"])

@@ -1,9 +1,12 @@
 """The Adam family: three ways to choose the coefficients of one step."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
@@ -12,6 +15,7 @@ from npujax._ops.adam.passes import adam_step
 from npujax._ops.adam.rule import Decay, Rule, adam_rule, adam_w_rule, bert_rule
 
 State = tuple[jax.Array, jax.Array, jax.Array]
+_NO_NORM = checks.Default(0.0)
 
 
 @takes_wrapped_arrays
@@ -86,7 +90,7 @@ def bert_apply_adam(
     epsilon: Number = 1e-6,
     weight_decay: Number = 0.0,
     max_grad_norm: Number = -1.0,
-    global_grad_norm: Number = 0.0,
+    global_grad_norm: Number = _NO_NORM,
     step_size: Number | None = None,
     adam_mode: int = 0,
 ) -> State:
@@ -101,8 +105,10 @@ def bert_apply_adam(
 
     Args:
         weight_decay: The rate of decay.
-        max_grad_norm: Only a switch: if it is positive, mode 0 clips. The threshold is always 1.
-        global_grad_norm: Clipping divides `grad` by this, if it is finite and above 1.
+        max_grad_norm: 1 makes mode 0 clip, and 0 or less turns clipping off. For another threshold
+            `c`, pass 1 here and `norm / c` as `global_grad_norm`.
+        global_grad_norm: The norm of all the parameters' gradients, which clipping requires. It
+            divides `grad`, if it is finite and above 1.
         step_size: None means `lr`, and mode 0 ignores it. For bias correction, pass
             `lr * sqrt(1 - beta2**t) / (1 - beta1**t)`.
         adam_mode: 0 or 1, and static. Mode 1 never clips.
@@ -111,7 +117,8 @@ def bert_apply_adam(
         The new `(var, m, v)`, each in its input's dtype.
 
     Raises:
-        ValueError: The arrays differ in shape, or the mode is another.
+        ValueError: The arrays differ in shape, or the mode is another. `max_grad_norm` is positive
+            and not 1, or is 1 without a `global_grad_norm`; a traced one then gives NaN.
         TypeError: An argument is not an array of floats, or not a number.
 
     Examples:
@@ -135,7 +142,29 @@ def bert_apply_adam(
         step_size,
         adam_mode,
     )
+    rule = _with_checked_threshold(rule, max_grad_norm, has_norm=global_grad_norm is not _NO_NORM)
     return apply_rule(var, m, v, grad, rule)
+
+
+def _with_checked_threshold(rule: Rule, max_grad_norm: Number, has_norm: bool) -> Rule:
+    """Ascend takes `max_grad_norm` for a mere switch. Here it must mean what its name says."""
+    threshold = checks.number("max_grad_norm", max_grad_norm)
+    if checks.is_traced(threshold):
+        is_misleading = (threshold > 0) & ((threshold != 1) | (not has_norm))
+        grad_scale = jnp.where(is_misleading, jnp.nan, rule.coefficients.grad_scale)
+        return rule._replace(coefficients=rule.coefficients._replace(grad_scale=grad_scale))
+    limit = float(threshold)
+    if limit > 0 and limit != 1:
+        raise ValueError(
+            f"max_grad_norm must be 1, or at most 0 for no clipping, got {limit}. To clip at"
+            f" {limit}, pass max_grad_norm=1 and global_grad_norm=norm / {limit}"
+        )
+    if limit == 1 and not has_norm:
+        raise ValueError(
+            "max_grad_norm=1 needs global_grad_norm, the norm of all the gradients together:"
+            " pass global_grad_norm=optax.tree.norm(grads)"
+        )
+    return rule
 
 
 @takes_wrapped_arrays

@@ -72,6 +72,15 @@ def make_rule(
     return Rule(coefficients, Decay.NONE if decay is None else Decay.DECOUPLED, nesterov)
 
 
+def with_scaled_rate(rule: Rule, factor: Scalar) -> Rule:
+    """The rule for `factor` times the learning rate, which decoupled decay follows too."""
+    if isinstance(factor, float) and factor == 1:
+        return rule
+    old = rule.coefficients
+    decay = factor * old.decay if rule.decay_mode == Decay.DECOUPLED else old.decay
+    return rule._replace(coefficients=old._replace(step_size=factor * old.step_size, decay=decay))
+
+
 def debias(lr: Scalar, bias_correction1: Scalar, bias_correction2: Scalar) -> tuple[Scalar, Scalar]:
     """The corrected step size, and AdamW's factor for epsilon. A correction is `1 - beta ** t`.
 

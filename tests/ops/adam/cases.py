@@ -10,7 +10,8 @@ GRAD = {"grad": "t,5"}
 SHARED = {"lr": 2, "beta1": 0.5, "beta2": 0.75, "epsilon": 1}
 POWERS = {**SHARED, "beta1_power": 0.25, "beta2_power": 0.125}
 ADAM_W = {**POWERS, "weight_decay": 0.375}
-BERT = {**SHARED, "weight_decay": 0.375, "max_grad_norm": 1, "global_grad_norm": 3, "step_size": 4}
+BERT = {**SHARED, "weight_decay": 0.375, "global_grad_norm": 3, "step_size": 4}
+CLIPS = {"max_grad_norm": 1}  # The functional form takes no other positive number.
 
 STEP = {"positive": ("v",), "updates": True, "forward_kernels": ("adam_step",)}
 OPERATORS = [
@@ -30,7 +31,7 @@ OPERATORS = [
         **STEP,
         same_rule_as="bert_apply_adam",
     ),
-    Case(npujax.bert_apply_adam, reference.bert_apply_adam, ARRAYS, BERT, **STEP),
+    Case(npujax.bert_apply_adam, reference.bert_apply_adam, ARRAYS, BERT, CLIPS, **STEP),
 ]
 
 
@@ -63,5 +64,5 @@ ASCEND = [
         {"amsgrad": True, "maximize": False},
         positive=("max_grad_norm",),
     ),
-    Case(compat.npu_bert_apply_adam, bert, GRAD, BERT),
+    Case(compat.npu_bert_apply_adam, bert, GRAD, BERT | CLIPS),
 ]

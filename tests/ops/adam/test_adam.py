@@ -151,13 +151,37 @@ def test_float32_moments_of_a_float64_var_are_not_read_back():
 
 @pytest.mark.parametrize(
     ("switch", "norm", "divisor"),
-    [(1, 4, 4), (100, 4, 4), (0.1, 0.5, 1), (0, 4, 1), (-1, 4, 1), (1, 0, 1), (1, np.inf, 1)],
+    [(1, 4, 4), (1, 0.5, 1), (0, 4, 1), (-1, 4, 1), (1, 0, 1), (1, np.inf, 1)],
 )
 @pytest.mark.parametrize("spell", [float, jnp.float32])
 def test_when_bert_clips(switch, norm, divisor, spell):
-    zero, grad = np.zeros(1, np.float32), np.full(1, 8, np.float32)
     clip = {"max_grad_norm": spell(switch), "global_grad_norm": spell(norm)}
-    _, m, _ = npujax.bert_apply_adam(zero, zero, zero, grad, lr=0.1, beta1=0.5, **clip)
+    assert first_moment(**clip) == jax.jit(first_moment)(**clip) == 4 / divisor
+
+
+def first_moment(**clip):
+    zero, grad = np.zeros(1, np.float32), np.full(1, 8, np.float32)
+    return npujax.bert_apply_adam(zero, zero, zero, grad, lr=0.1, beta1=0.5, **clip)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("clip", "advice"),
+    [
+        ({"max_grad_norm": 1}, r"pass global_grad_norm=optax\.tree\.norm\(grads\)"),
+        ({"max_grad_norm": 5, "global_grad_norm": 8}, "=1 and global_grad_norm=norm / 5"),
+        ({"max_grad_norm": 0.5}, r"=1 and global_grad_norm=norm / 0\.5"),
+    ],
+)
+def test_a_threshold_that_bert_would_not_keep_is_refused_or_if_traced_is_nan(clip, advice):
+    with pytest.raises(ValueError, match=advice):
+        first_moment(**clip)
+    assert np.isnan(jax.jit(first_moment)(**clip))
+
+
+@pytest.mark.parametrize(("switch", "norm", "divisor"), [(100, 4, 4), (0.1, 0.5, 1), (1, 0, 1)])
+def test_ascends_max_grad_norm_is_only_a_switch(switch, norm, divisor):
+    var, m, v, grad = np.float32([[0], [0], [0], [8]])
+    npujax.compat.npu_bert_apply_adam(0.1, 0.5, 0.9, 1, grad, switch, norm, 0, out=(var, m, v))
     assert m[0] == 4 / divisor
 
 
