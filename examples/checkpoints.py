@@ -83,10 +83,8 @@ class Checkpoints:
 
     def _arrays(self) -> Any:
         """Plain nested dicts, so that what is stored depends on no class of Flax's or optax's."""
-        state = self.run.state._asdict()
-        count = state.pop("count")
-        trees = {name: nnx.to_pure_dict(tree) for name, tree in state.items()}
-        return {"params": nnx.to_pure_dict(self.run.params), "optimizer": {"count": count, **trees}}
+        params, optimizer = map(nnx.to_pure_dict, (self.run.params, self.run.state["opt_state"]))
+        return {"params": params, "optimizer": optimizer}
 
     def _restore(self, path: Path) -> None:
         damaged = f"{path} is damaged; move it away to resume from the checkpoint before it"
@@ -114,9 +112,9 @@ class Checkpoints:
 
         run, state = self.run, arrays["optimizer"]
         nnx.replace_by_pure_dict(run.params, arrays["params"])
-        for name in run.state._fields[1:]:
-            nnx.replace_by_pure_dict(getattr(run.state, name), state[name])
-        run.state = run.state._replace(count=state["count"])
+        # Flax's optimizer counts the steps once more, and that is not stored.
+        step = state["count"].astype(np.uint32)
+        nnx.replace_by_pure_dict(run.state, {"opt_state": state, "step": step})
         run.losses, run.held_out_losses = record["losses"], dict(record["held_out_losses"])
 
 

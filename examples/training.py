@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import npujax
+from npujax.nnx import Optimizer
 
 BATCH = 16
 
@@ -45,16 +46,16 @@ class Run:
     def __init__(self, recipe: Recipe, devices: int = 1) -> None:
         make, peak = OPTIMIZERS[recipe.optimizer]
         schedule = optax.warmup_cosine_decay_schedule(0, peak, recipe.steps // 20, recipe.steps)
-        optimizer = make(schedule, compensated=recipe.compensated)
+        transform = make(schedule, compensated=recipe.compensated)
         mesh = Mesh(jax.devices()[:devices], ("data",))
         whole, self.split = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
 
         def start() -> Any:
-            graph, params = nnx.split(Model(recipe.model, jax.random.key(recipe.seed)))
-            return graph, params, optimizer.init(params)
+            model = Model(recipe.model, jax.random.key(recipe.seed))
+            return *nnx.split(model), *nnx.split(Optimizer(model, transform, wrt=nnx.Param))
 
-        self.graph, self.params, self.state = jax.jit(start, out_shardings=whole)()
-        step = partial(_step, self.graph, optimizer, mesh)
+        self.graph, self.params, optimizer_graph, self.state = jax.jit(start, out_shardings=whole)()
+        step = partial(_step, self.graph, optimizer_graph, mesh)
         self._step = jax.jit(step, donate_argnums=(0, 1), out_shardings=whole)
         self.recipe = recipe
         self.losses: list[float] = []  # One for each step taken.
@@ -99,16 +100,19 @@ def _loss(model: Model, batch: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(scores, batch[:, 1:]).mean() / np.log(2)
 
 
-def _step(graph: Any, optimizer: Any, mesh: Mesh, params: Any, state: Any, batch: jax.Array) -> Any:
+def _step(
+    graph: Any, optimizer_graph: Any, mesh: Mesh, params: Any, state: Any, batch: jax.Array
+) -> Any:
     # Automatic sharding would give the same numbers, but only `shard_map` keeps the CPU's kernels.
     @jax.shard_map(mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
     def on_each_device(params: Any, state: Any, part: jax.Array) -> Any:
-        def mean_loss(params: Any) -> jax.Array:
-            return jax.lax.pmean(_loss(nnx.merge(graph, params), part), "data")
+        def mean_loss(model: Model) -> jax.Array:
+            return jax.lax.pmean(_loss(model, part), "data")
 
-        loss, grads = jax.value_and_grad(mean_loss)(params)
-        params, state = optimizer.step(grads, state, params)
-        return params, state, loss
+        model, optimizer = nnx.merge(graph, params), nnx.merge(optimizer_graph, state)
+        loss, grads = nnx.value_and_grad(mean_loss)(model)
+        optimizer.update(model, grads)
+        return nnx.state(model), nnx.state(optimizer), loss
 
     params = nnx.state(_renormed(graph, params, batch[:, :-1]))
     return on_each_device(params, state, batch)

@@ -25,7 +25,9 @@ PUBLIC = {
     name: getattr(module, name)
     for module in (compat, npujax, optim, nnx)
     for name in module.__all__
-    if callable(getattr(module, name)) and name not in NOT_OPERATORS and not name.endswith("State")
+    if callable(getattr(module, name))
+    and name not in NOT_OPERATORS
+    and not name.endswith(("State", "Optimizer"))
 }
 
 JUNK = [None, "1", b"1", 1j, {}, object(), [1.0, 2.0], [[1], []], (), True, 2, -1, 0.5, 10**400]

@@ -192,8 +192,9 @@ def tiny():
 def test_the_first_format_loads_and_trains_on(tmp_path):
     run = Run(TINY)
     Checkpoints(shutil.copytree(STORED, tmp_path / "copy"), run, TEXT).close()
-    assert run.state.count == len(run.losses) == 5
-    assert np.asarray(run.state.compensation["output"]["weight"][...]).any()
+    state = run.state["opt_state"]
+    assert state["count"][...] == run.state["step"][...] == len(run.losses) == 5
+    assert np.asarray(state["compensation"]["output"]["weight"][...]).any()
     for _ in range(2):
         run.step(TEXT)
     # As the run that wrote it went on.

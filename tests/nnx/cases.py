@@ -29,8 +29,9 @@ def linear(x, parameters, in_features, out_features, use_bias, **_):
     return reference.linear(x, parameters["weight"], parameters["bias"] if use_bias else None)
 
 
-def embed(ids, parameters, num_embeddings, features, max_norm, norm_type, **_):
+def embed(ids, parameters, num_embeddings, features, max_norm, norm_type, padding_idx, **_):
     table = parameters["weight"]
+    assert padding_idx is None or not table[int(padding_idx)].any()
     assert table.shape == (num_embeddings, features)
     limit = np.inf if max_norm is None else max_norm
     return reference.embedding_renorm(table, ids, limit, norm_type)[ids]

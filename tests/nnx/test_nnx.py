@@ -9,7 +9,7 @@ from flax import nnx
 import npujax
 from npujax import reference
 from npujax.nnx import Embed, HyperConnection, HyperHead, Linear, expand_streams
-from tests.helpers import assert_rounded_once, assert_same, f64, normal
+from tests.helpers import assert_near, assert_rounded_once, assert_same, f64, normal
 
 F32, BF16 = jnp.float32, jnp.bfloat16
 
@@ -76,6 +76,25 @@ def test_embed_follows_pytorch(wrap):
     got, grads = nnx.value_and_grad(wrap(lambda layer: jnp.exp(layer(ids)).sum()))(ours)
     expected = (t.detach().numpy() for t in (loss, theirs.weight, theirs.weight.grad))
     assert_same((got, ours.weight[...], grads["weight"][...]), tuple(expected))
+
+
+@pytest.mark.parametrize("padding_idx", [0, 3, -2])
+def test_padding_idx_follows_pytorch(padding_idx):
+    torch = pytest.importorskip("torch")
+    ours = Embed(5, 2, padding_idx=padding_idx, rngs=rngs())
+    theirs = torch.nn.Embedding(5, 2, padding_idx)
+    assert ours.padding_idx == theirs.padding_idx
+    np.testing.assert_array_equal(ours.weight[...] == 0, theirs.weight == 0)
+
+    # A row that was loaded is read as it is, and a tied output layer still trains it.
+    ids, table = np.array([[0, 3], [3, 1]]), normal(0, (5, 2))
+    ours.weight[...], theirs.weight.data = jnp.asarray(table), torch.tensor(table)
+    loss = (theirs(torch.tensor(ids)) @ theirs.weight.T).sin().sum()
+    loss.backward()
+    for spelled in (ids, ids - 5):
+        tied = nnx.value_and_grad(lambda layer, ids: jnp.sin(layer.attend(layer(ids))).sum())
+        got, grads = nnx.jit(tied)(ours, spelled)
+        assert_near((got, grads["weight"][...]), (f64(loss.item()), f64(theirs.weight.grad)), 8)
 
 
 @pytest.mark.parametrize("kind", [BF16, jnp.float16])
@@ -183,6 +202,9 @@ REFUSALS = {
     "param_dtype must be float32": lambda: Embed(1, 1, param_dtype=int, rngs=rngs()),
     "x must be a JAX or NumPy array, got list": lambda: Linear(1, 1, rngs=rngs())([1.0]),
     "weight must have shape (1, 3)": lambda: Linear(2, 1, rngs=rngs())(ONES),
+    "padding_idx must be a whole number from -3 to 2, got 3": (
+        lambda: Embed(3, 1, padding_idx=3, rngs=rngs())
+    ),
     "indices must have an integer dtype": lambda: Embed(1, 1, rngs=rngs())(ONES),
     "sublayer must be callable, got int": lambda: HyperConnection(3, 3, rngs=rngs()),
     "num_iters must be a whole": lambda: HyperConnection(abs, 3, num_iters=0, rngs=rngs()),

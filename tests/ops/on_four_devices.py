@@ -458,6 +458,43 @@ def test_the_global_norm_is_summed_over_axis_name(tracked):
     assert_same(jax.jit(split)(grads), 0.1 * grads / np.linalg.norm(grads))
 
 
+def clipped_moment(make, grads, in_spec, **options):
+    @jax.shard_map(mesh=make_mesh("auto"), in_specs=in_spec, out_specs=in_spec)
+    def moment(grads):
+        optimizer = make(0.1, max_grad_norm=1, **options)
+        return optimizer.step(grads, optimizer.init(grads), grads)[1].mu
+
+    return jax.jit(moment)(grads)
+
+
+@pytest.mark.parametrize("make", [npujax.optim.adamw, npujax.optim.bert_adam])
+def test_clipping_gradients_that_vary_needs_an_axis_name(make):
+    grads = normal(0, (2, 4), scale=5)
+    with pytest.raises(ValueError, match=r"pass axis_name=\('a',\) .* or axis_name=\(\)"):
+        clipped_moment(make, grads, P("a"))
+    each_alone = 0.1 * grads / np.linalg.norm(grads, axis=1, keepdims=True)
+    assert_same(clipped_moment(make, grads, P("a"), axis_name=()), each_alone)
+    assert_same(clipped_moment(make, grads, P()), 0.1 * grads / np.linalg.norm(grads))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_a_split_embedding_with_padding_keeps_its_sharding_through_a_step(mode):
+    split = nnx.with_partitioning(nnx.initializers.ones, ("a", "b"))
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model(jnp.arange(2)).sum())(model))
+
+    with jax.set_mesh(make_mesh(mode)):
+        model = layers.Embed(4, 2, embedding_init=split, padding_idx=0, rngs=nnx.Rngs(0))
+        step(
+            model,
+            layers.Optimizer(model, npujax.optim.adam(0.5, eps=0.0, eps_root=1e-30), wrt=nnx.Param),
+        )
+    assert model.weight[...].sharding.spec == P("a", "b")
+    assert_near(model.weight[...], np.repeat([[0], [0.5], [1], [1]], 2, axis=1))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_bfloat16_embedding(mode):
     graph, params = nnx.split(layers.Embed(20, 8, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))

@@ -1,5 +1,7 @@
 """The parts of `npujax.nnx` that take the place of Flax's own, with its arguments."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any
