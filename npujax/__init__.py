@@ -29,7 +29,7 @@ from npujax._ops.sinkhorn.api import mhc_sinkhorn
 from npujax._ops.softmax.api import scaled_masked_softmax
 from npujax._ops.sparse.api import index_top_k, sparse_attention
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "add_rms_norm",

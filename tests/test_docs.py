@@ -70,7 +70,7 @@ def test_the_lists_of_operators_and_the_table_of_limits_are_current():
 
 @pytest.mark.parametrize("name", compat.__all__)
 def test_an_argument_that_must_be_none_is_listed_as_not_implemented(name):
-    parameters = inspect.signature(getattr(compat, name)).parameters.values()
+    parameters = inspect.signature(getattr(compat, name), eval_str=True).parameters.values()
     lacking = [p.name for p in parameters if p.annotation is None]
     assert [key for key in lacking if f"`{key}`" not in list_operators.row(name)] == []
 

@@ -1,9 +1,16 @@
 """`explain`: which form each pass of a program takes, and why the faster ones declined."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+
+from npujax._core.derivatives import of_some
+
+_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref
 
 
 class Decision(NamedTuple):
@@ -34,9 +41,22 @@ def lower_and_record(
     f: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> tuple[Any, list[Decision]]:
     record = Record()
-    jitted: Any = f if isinstance(f, jax.stages.Wrapped) else jax.jit(f)
     with recording(record):
-        return jitted.lower(*args, **kwargs), record.decisions
+        if isinstance(f, jax.stages.Wrapped):
+            return f.lower(*args, **kwargs), record.decisions
+        return _lower_with_static_options(f, args, kwargs), record.decisions
+
+
+def _lower_with_static_options(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Only the arrays are traced. `f` gets the rest as it would in a plain call."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
+
+    def of_leaves(*leaves: Any) -> Any:
+        args, kwargs = jax.tree.unflatten(tree, leaves)
+        return f(*args, **kwargs)
+
+    return jax.jit(of_some(of_leaves, leaves, places)).lower(*(leaves[i] for i in places))
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decision]:
@@ -46,16 +66,17 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decisio
     backward pass has a line of its own. Calls that come to the same line share one.
 
     Args:
-        f: A function that `jax.jit` can take. If some arguments are static, pass it already jitted.
-        *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
-        **kwargs: Its keyword arguments.
+        f: An operator, or a function that calls some. A jitted one keeps its own static arguments.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array. The arrays are
+            traced, and whatever else there is, such as a flag or a Python number, is static.
+        **kwargs: Its keyword arguments, which are treated alike.
 
     Returns:
         A named tuple for each line, with the `operator`, the `form` that would run, and the
         `reasons` of the faster forms that declined.
 
     Raises:
-        TypeError: `jax.jit` cannot take `f` with these arguments. Any error of `f` passes through.
+        TypeError: `f` cannot be traced with these arguments. Any error of `f` passes through.
 
     Examples:
         >>> import jax.numpy as jnp, npujax

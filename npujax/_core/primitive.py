@@ -1,5 +1,7 @@
 """The primitive that stands for a pass until the program is lowered, and then becomes one form."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

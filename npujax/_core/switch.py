@@ -1,5 +1,7 @@
 """The user's choice between the kernels and the formulas."""
 
+from __future__ import annotations
+
 import os
 from contextlib import AbstractContextManager
 from functools import cache

@@ -112,3 +112,8 @@ def _checked_release() -> str:
 def pytest_addoption() -> None:
     """The first hook that pytest calls: it runs before any `conftest.py` is imported."""
     install()
+
+
+def __dir__() -> list[str]:
+    """What completion offers. pytest finds its hook here too."""
+    return [*__all__, "pytest_addoption"]

@@ -15,7 +15,7 @@ from npujax import _check
 from npujax._core.samples import Sample, Size
 from npujax._ops import in_each_family
 from npujax._ops.norm import passes as norm_passes
-from tests.helpers import kernels_in, run_python
+from tests.helpers import kernels_in, quick_and_slow, run_python
 from tests.ops.table import OPERATORS
 
 TOO_SMALL = "is slower than the formula at this size"
@@ -65,6 +65,34 @@ def test_static_arguments_shapes_keywords_and_a_switch_inside():
     (decision,) = npujax.explain(f, jax.ShapeDtypeStruct((2, 4), jnp.bfloat16), is_on=False)
     assert decision == ("activation", "formula", ("the CPU's kernel is switched off",))
     assert npujax.explain(jnp.sin, X) == []
+
+
+@pytest.mark.parametrize("name", quick_and_slow(OPERATORS, "attention", "embedding_renorm"))
+def test_an_operator_is_explained_with_its_options(name):
+    op = OPERATORS[name]
+    arrays = op.arrays()
+    assert npujax.explain(op.f, **op.defaults() | op.arguments(arrays)) == npujax.explain(
+        op, *arrays
+    )
+
+
+@pytest.mark.usefixtures("widest_kernel")
+def test_options_may_come_by_position_and_inside_trees():
+    heads = jax.ShapeDtypeStruct((4, 2, 8), jnp.float32)
+    expected = [("attention", "the CPU's kernel", ())]
+    options = {"is_causal": True, "local_window_size": (1, 0), "align": "bottom_right"}
+    assert npujax.explain(npujax.attention, heads, heads, heads, **options) == expected
+    assert (
+        npujax.explain(
+            lambda given: npujax.attention(**given),
+            options | dict.fromkeys(["query", "key", "value"], heads),
+        )
+        == expected
+    )
+    assert (
+        npujax.explain(npujax.compat.npu_fusion_attention, heads, heads, heads, 2, "SBH")[0]
+        == expected[0]
+    )
 
 
 @pytest.mark.slow

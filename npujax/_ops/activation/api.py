@@ -1,5 +1,7 @@
 """`swiglu`, `geglu` and `fast_gelu`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

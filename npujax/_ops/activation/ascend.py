@@ -1,5 +1,7 @@
 """The activations as Ascend has them."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`clipped_swiglu`, in plain JAX."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The activations in float64 NumPy."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

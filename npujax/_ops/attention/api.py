@@ -1,5 +1,7 @@
 """`attention` and `packed_attention`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

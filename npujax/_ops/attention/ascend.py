@@ -1,5 +1,7 @@
 """Fused attention under Ascend's signatures. `fusion.py` does the work."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from functools import partial

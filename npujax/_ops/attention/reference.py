@@ -3,6 +3,8 @@
 Where the operators take a `dropout_key`, these take the weights to `keep`, as booleans.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`moe_gate`, in plain JAX."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any, NamedTuple
 

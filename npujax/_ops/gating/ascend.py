@@ -1,5 +1,7 @@
 """The gates of a mixture of experts as Ascend has them."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import Any

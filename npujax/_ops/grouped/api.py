@@ -1,5 +1,7 @@
 """`grouped_matmul`: each group of rows times its own matrix."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import jax

@@ -1,5 +1,7 @@
 """`grouped_matmul` as Ascend has it, with lists of arrays and three ways to group."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """`grouped_matmul` in float64 NumPy."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 

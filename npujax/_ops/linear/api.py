@@ -1,5 +1,7 @@
 """`linear`: a matrix product and a bias, rounded once."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`linear` as Ascend has it."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """`cross_entropy`, as PyTorch defines it."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Hashable
 from functools import partial

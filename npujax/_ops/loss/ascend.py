@@ -1,5 +1,7 @@
 """`cross_entropy` as Ascend has it."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`linear_cross_entropy`: a model's head and its loss in one operator."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable
 from functools import partial
 from typing import Any

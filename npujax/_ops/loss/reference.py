@@ -1,5 +1,7 @@
 """The losses in float64 NumPy."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

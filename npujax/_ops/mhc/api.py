@@ -1,5 +1,7 @@
 """The mHC operators that cross the streams. Their gradient rules are in `gradients.py`."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """`mhc_pre` and `mhc_post` as Ascend has them, with their backward passes as operators."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`mhc_pre`, `mhc_head` and `mhc_post` in float64 NumPy."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 

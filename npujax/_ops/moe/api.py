@@ -1,5 +1,7 @@
 """`moe_permute` and `moe_unpermute`: tokens to their experts, and back."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """MoE routing as Ascend has it."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """`npu_moe_init_routing_v2`: `moe_permute` on the experts that one card holds."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """`rms_norm` and `add_rms_norm`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

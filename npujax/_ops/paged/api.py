@@ -1,5 +1,7 @@
 """`paged_attention`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

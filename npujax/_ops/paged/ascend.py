@@ -1,5 +1,7 @@
 """Ascend's four attention operators for inference, which are one. `infer.py` does the work."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

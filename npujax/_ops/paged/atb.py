@@ -1,5 +1,7 @@
 """The attention operators of Ascend's ATB library, and `npu_attention_update`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,5 +1,7 @@
 """`merge_attention`, in plain JAX."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """Attention on a paged cache in float64 NumPy."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

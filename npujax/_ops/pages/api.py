@@ -1,5 +1,7 @@
 """`write_pages` and `read_pages`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any, NamedTuple
 

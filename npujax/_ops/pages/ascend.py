@@ -1,5 +1,7 @@
 """Ascend's operators that write and read a cache. Each returns the arrays that it wrote."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`rotary_embedding`: `rotary_mul` with its angles looked up by position."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """The rotary embeddings of inference as Ascend has them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

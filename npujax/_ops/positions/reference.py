@@ -1,5 +1,7 @@
 """`rotary_embedding` in float64 NumPy."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,5 +1,7 @@
 """`quantize` and `quantized_matmul`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """Ascend's quantizers. A dtype is JAX's, or PyTorch's or Ascend's number for it."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """Ascend's quantized products. A dtype is JAX's, or PyTorch's or Ascend's number for it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """Quantizing and the quantized product in float64 NumPy."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Ascend's operators that JAX spells in a line or two, and that so have no functional form."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from functools import partial

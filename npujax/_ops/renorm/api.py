@@ -1,5 +1,7 @@
 """`embedding_renorm`: limits the norm of the named rows of a table."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

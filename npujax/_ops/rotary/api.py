@@ -1,5 +1,7 @@
 """`rotary_mul`: the rotary position embedding."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`rotary_mul` as Ascend has it."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

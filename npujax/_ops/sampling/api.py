@@ -1,5 +1,7 @@
 """`top_k_top_p`. It finds its two thresholds by bisection, which is much faster than XLA's sort."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

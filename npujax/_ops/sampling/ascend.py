@@ -1,5 +1,7 @@
 """`top_k_top_p` as Ascend has it."""
 
+from __future__ import annotations
+
 import jax
 
 from npujax._core import checks

@@ -1,5 +1,7 @@
 """`mhc_sinkhorn`: turns logits into a matrix whose rows and columns sum to about 1."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

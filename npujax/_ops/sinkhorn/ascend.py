@@ -1,5 +1,7 @@
 """`mhc_sinkhorn` as Ascend has it."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 

@@ -1,5 +1,7 @@
 """`scaled_masked_softmax`, in plain JAX."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`scaled_masked_softmax` as Ascend has it."""
 
+from __future__ import annotations
+
 import jax
 
 from npujax._core import checks

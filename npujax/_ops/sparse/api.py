@@ -1,5 +1,7 @@
 """`index_top_k` and `sparse_attention`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The indexer and sparse attention as Ascend has them."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

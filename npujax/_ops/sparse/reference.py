@@ -1,5 +1,7 @@
 """The indexer and sparse attention in float64 NumPy."""
 
+from __future__ import annotations
+
 from itertools import takewhile
 from typing import Any
 
