@@ -48,6 +48,7 @@ def with_gradient_rule(
             adds at the end are constants.
     """
     static_argnums = tuple(range(static_count))
+    # The lambdas keep JAX from filling in default arguments, which the rules do not take.
     reverse = jax.custom_vjp(lambda *given: forward(*given), nondiff_argnums=static_argnums)
     reverse.defvjp(forward_and_save, pullback, symbolic_zeros=symbolic_zeros)
 

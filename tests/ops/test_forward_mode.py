@@ -169,3 +169,31 @@ def test_a_flax_model_has_the_same_tangents_with_our_layers(standard_promotion):
 
     ours = tangent(layers.RMSNorm, layers.dot_product_attention)
     assert_near(ours, f64(tangent(nnx.RMSNorm, nnx.dot_product_attention)), 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mode", [jax.disable_jit, jax.checking_leaks, partial(jax.enable_checks, True)]
+)
+def test_both_modes_under_jaxs_debugging_aids(mode):
+    op = OPERATORS["add_rms_norm"]
+    arrays = op.arrays(tokens=11)
+
+    def both(*arrays):
+        results, pull = jax.vjp(op.floats, *arrays)
+        return jax.jvp(op.floats, arrays, arrays)[1], pull(results)
+
+    with mode():
+        got = both(*arrays)
+    assert_near(got, jax.tree.map(f64, jax.jit(both)(*arrays)), 4)
+
+
+def test_tangents_pass_through_a_while_loop():
+    def thrice(weight):
+        def step(carry):
+            count, x = carry
+            return count + 1, npujax.linear(x, weight)
+
+        return jax.lax.while_loop(lambda carry: carry[0] < 3, step, (0, jnp.ones(1)))[1]
+
+    assert tangents_of(thrice, [jnp.full((1, 1), 2.0)], [jnp.ones((1, 1))]) == 3 * 2**2
