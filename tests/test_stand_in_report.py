@@ -39,6 +39,23 @@ def without_files(report):
     return report
 
 
+@pytest.mark.parametrize("text", ["print('training')", '{"format": 1, "rows": []}'])
+def test_a_file_that_is_no_report_is_not_replaced(text, tmp_path):
+    (tmp_path / "train.py").write_text(text)
+    (tmp_path / "config.json").write_text("{}")
+    done = launch(*STAND_IN, "--report-json", "train.py", "config.json", cwd=tmp_path)
+    assert done.returncode == 2 and "'train.py' holds something else" in done.stderr
+    assert (tmp_path / "train.py").read_text() == text
+
+
+def test_an_empty_file_and_then_an_earlier_report_are_replaced(tmp_path):
+    (tmp_path / "script.py").touch()
+    (tmp_path / "report.json").touch()
+    for chip in ("950", "910B3"):
+        launch(*STAND_IN, "--chip", chip, "--report-json", "report.json", "script.py", cwd=tmp_path)
+        assert json.loads((tmp_path / "report.json").read_text())["chip"] == chip
+
+
 def test_what_it_holds(tmp_path):
     (tmp_path / "script.py").write_text(EVERYTHING)
     options = "--report", "--report-json", "report.json", "--chip", "950", "--memory", "1M"

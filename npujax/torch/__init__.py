@@ -45,10 +45,12 @@ def install(
             over it raise `torch.OutOfMemoryError`. Without it there is no limit.
         report: Prints a summary on standard error when the process ends: the Ascend operators that
             were called, the warnings, what was missing and the peak memory.
-        report_json: Writes the same to this file, for all the ranks on this machine.
+        report_json: Writes the same to this file, for all the ranks on this machine. If the file
+            exists, it must be empty or an earlier report.
 
     Raises:
-        ValueError: `chip` or `memory` is not understood, or `report_json` cannot be written.
+        ValueError: `chip` or `memory` is not understood, or `report_json` cannot be written
+            or replaced.
         RuntimeError: The real `torch_npu` is installed, PyTorch is missing or of another release,
             or another custom device has taken its one place.
 

@@ -6,6 +6,7 @@ Each process keeps a `tally` of its `events` in a file, so that nothing is lost 
 
 import atexit
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npujax.torch import _settings
+
+# How `writer.py` begins a report of any format.
+_START_OF_REPORT = re.compile(rb'\{\s*"format":\s*\d+,\s*"chip":')
 
 
 class Report(NamedTuple):
@@ -29,7 +33,23 @@ def checked_file(file: str | os.PathLike[str]) -> str:
         raise ValueError(f"report_json must name a regular file, got {str(file)!r}")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise ValueError(f"report_json must be in a folder that can be written, got {str(file)!r}")
+    if not _may_be_replaced(path):
+        raise ValueError(
+            f"report_json must name a new file or an earlier report, but {str(file)!r} holds"
+            " something else, which the report would replace"
+        )
     return str(path)
+
+
+def _may_be_replaced(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(256)
+    except FileNotFoundError:  # Another rank may have removed it a moment ago.
+        return True
+    except PermissionError:
+        return False
+    return not start or _START_OF_REPORT.match(start) is not None
 
 
 def start(is_printed: bool, json_file: str | None) -> None:
