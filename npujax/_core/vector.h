@@ -52,6 +52,18 @@ INLINE Vec Abs(Vec a) { return (Vec)((Bits)a & 0x7fffffff); }
 INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec Min(Vec a, Vec b) { return a < b ? a : b; }
 
+// `a * b + c`, rounded alike wherever it is inlined. Left to itself, a compiler may fuse the two
+// operations in one place and not in another.
+INLINE Vec MultiplyAdd(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 template <int... kLane>
 INLINE Ints Numbered(std::integer_sequence<int, kLane...>) {
   return Ints{kLane...};

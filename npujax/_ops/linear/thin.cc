@@ -39,7 +39,9 @@ void Tile(Matrix left, const T* weight, int64_t inner, const int64_t* numbers, M
   const auto add = [&](int64_t k, auto load) __attribute__((always_inline)) {
     UNROLL for (int64_t r = 0; r < kRows; ++r) {
       const Vec values = Load(left[r] + k, kLanes);
-      UNROLL for (int64_t c = 0; c < kColumns; ++c) sums[r][c] += values * load(of_column[c]);
+      UNROLL for (int64_t c = 0; c < kColumns; ++c) {
+        sums[r][c] = MultiplyAdd(values, load(of_column[c]), sums[r][c]);
+      }
     }
   };
   int64_t k = 0;
