@@ -177,3 +177,12 @@ def test_no_kernel_of_mhc_spills():
     done = run_python("-c", COMPILE_MHC, NPUJAX_KERNELS="mosaic", **settings)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"(\d+) bytes spill stores", done.stdout + done.stderr) == ["0"] * 3 * 5
+
+
+def test_forward_mode_takes_the_result_from_cudnn_and_the_tangent_from_the_formula():
+    def with_tangent(*arrays):
+        return jax.jvp(CAUSAL, arrays, arrays)
+
+    lowered, _ = h100.lower(with_tangent, *[on_card((1, 1024, 4, 128))] * 3)
+    assert cudnn_calls(lowered.as_text()) == [""]
+    h100.build(lowered)
