@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.errors import TraceContextError
 from numpy.testing import assert_array_equal
 
 from npujax import compat
@@ -213,3 +214,17 @@ def test_one_param_twice_is_refused():
     with pytest.raises(ValueError, match=r"out\[1\] and out\[2\] .* share memory"):
         f(out=(var, m, m))
     assert_unwritten(params, targets)
+
+
+def test_if_flax_refuses_to_write_a_param_nothing_else_is_written():
+    f, targets = call_of("npu_apply_adam")
+    var, m, v = copy.deepcopy(targets["out"])
+    out = nnx.Param(jnp.array(var)), jax.new_ref(jnp.array(m)), jax.new_ref(jnp.array(v))
+
+    def loss(x):
+        f(out=out)
+        return x
+
+    with pytest.raises(TraceContextError):
+        jax.grad(loss)(1.0)
+    assert_unwritten(out, targets)

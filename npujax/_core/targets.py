@@ -32,9 +32,18 @@ class Targets:
         self._variables = {name: t for name, t in self._named.items() if _is_variable(t)}
         self._immutable = [name for name, t in self._named.items() if _is_immutable(t)]
         self._is_futile = bool(self._immutable and caller and discards_result(caller))
+        if self._variables:
+            self._check_variables()
+
+    def _check_variables(self) -> None:
         for (name, a), (other, b) in combinations(self._variables.items(), 2):
             if a is b:
                 raise ValueError(f"{name} and {other} are written in place, but share memory")
+        # Flax refuses to write a variable from inside a transformation that it was not passed to.
+        # The operator writes the other targets first, so that refusal must be found out now.
+        if len(self._variables) < len(self._named):
+            for variable in self._variables.values():
+                variable[...] = variable[...]
 
     def for_operator(self, argument: Any) -> Any:
         """A written argument as the operator is to get it."""
