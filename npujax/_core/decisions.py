@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from npujax._core.derivatives import of_some
+from npujax._core.derivatives import of_leaves
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref
 
@@ -49,14 +49,10 @@ def lower_and_record(
 
 def _lower_with_static_options(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Only the arrays are traced. `f` gets the rest as it would in a plain call."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves = jax.tree.leaves((args, kwargs))
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
-
-    def of_leaves(*leaves: Any) -> Any:
-        args, kwargs = jax.tree.unflatten(tree, leaves)
-        return f(*args, **kwargs)
-
-    return jax.jit(of_some(of_leaves, leaves, places)).lower(*(leaves[i] for i in places))
+    of_arrays, arrays = of_leaves(lambda args, kwargs: f(*args, **kwargs), (args, kwargs), places)
+    return jax.jit(of_arrays).lower(*arrays)
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decision]:

@@ -12,7 +12,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
-from npujax._core.derivatives import of_some
+from npujax._core.derivatives import of_leaves
 from npujax._core.linear_map import Arrays, LinearMap
 
 Function = Callable[..., Any]
@@ -56,7 +56,7 @@ def with_gradient_rule(
         *static, primals, tangents = arguments
         tangents = jax.tree.leaves(tangents)
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        of_moving, moving_primals = _of_leaves(partial(reverse, *static), primals, moving)
+        of_moving, moving_primals = of_leaves(partial(reverse, *static), primals, moving)
         results, linearized = jax.linearize(of_moving, *moving_primals)
 
         point = differentiated_at(results, *primals) if differentiated_at else primals
@@ -75,7 +75,7 @@ def with_gradient_rule(
             return _pulled(linearized, in_avals, cotangents)
 
         out_avals = tuple(jax.typeof(result).to_tangent_aval() for result in out_leaves)
-        linear_map = LinearMap(pullback.__module__, push, pull, out_avals)
+        linear_map = LinearMap(pullback.__module__, push, pull, len(constants), out_avals)
         out_tangents = linear_map(constants, [tangents[i] for i in moving])
         return results, jax.tree.unflatten(out_tree, out_tangents)
 
@@ -87,13 +87,6 @@ def with_gradient_rule(
 def zeros_for(array: jax.Array) -> SymbolicZero:
     """Zeros like `array`, which take no memory until forward mode reads them."""
     return zero_from_primal(array, symbolic_zeros=True)
-
-
-def _of_leaves(f: Function, arguments: Any, chosen: list[int]) -> tuple[Function, list[Any]]:
-    """`f` as a function of the `chosen` leaves of its arguments, and those leaves."""
-    leaves, tree = jax.tree.flatten(arguments)
-    of_chosen = of_some(lambda *leaves: f(*jax.tree.unflatten(tree, leaves)), leaves, chosen)
-    return of_chosen, [leaves[i] for i in chosen]
 
 
 def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Arrays], Any]]:
@@ -114,7 +107,7 @@ def _pushed(f: Function, point: Any, moving: list[int], tangents: Arrays) -> Arr
     def as_array(leaf: Any) -> Any:
         return ad.zeros_like_aval(leaf.aval) if isinstance(leaf, SymbolicZero) else leaf
 
-    of_moving, primals = _of_leaves(f, jax.tree.map(as_array, point), moving)
+    of_moving, primals = of_leaves(f, jax.tree.map(as_array, point), moving)
     _, out_tangents = jax.jvp(of_moving, primals, list(tangents))
     return jax.tree.leaves(out_tangents)
 

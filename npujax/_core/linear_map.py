@@ -6,13 +6,14 @@ it, so each half is traced only if it is used. JAX's own `linear_call` does not 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from npujax._core import derivatives
+from npujax._core.registration import new_primitive
 
 Arrays = Sequence[Any]
 
@@ -24,51 +25,46 @@ class LinearMap:
     name: str
     push: Callable[[Arrays, Arrays], Arrays]  # From the inputs to the outputs.
     pull: Callable[[Arrays, Arrays], Arrays]  # The transpose. None is a cotangent of zero.
+    constant_count: int
     out_avals: tuple[Any, ...]
 
     def __call__(self, constants: Arrays, inputs: Arrays) -> Any:
-        return _linear_p.bind(*constants, *inputs, linear_map=self, constant_count=len(constants))
+        return _linear_p.bind(*constants, *inputs, linear_map=self)
+
+    def split(self, per_operand: Arrays) -> tuple[list[Any], list[Any]]:
+        """The items for the constants, and those for the inputs."""
+        return list(per_operand[: self.constant_count]), list(per_operand[self.constant_count :])
 
     def __repr__(self) -> str:
         return self.name
 
 
-def _split(operands: Arrays, constant_count: int) -> tuple[list[Any], list[Any]]:
-    return list(operands[:constant_count]), list(operands[constant_count:])
+def _run(*operands: Any, linear_map: LinearMap) -> Any:
+    return linear_map.push(*linear_map.split(operands))
 
 
-def _run(*operands: Any, linear_map: LinearMap, constant_count: int) -> Any:
-    return linear_map.push(*_split(operands, constant_count))
-
-
-def _jvp(primals: Arrays, tangents: Arrays, *, linear_map: LinearMap, constant_count: int) -> Any:
-    constants, inputs = _split(primals, constant_count)
-    constant_tangents, input_tangents = _split(tangents, constant_count)
+def _jvp(primals: Arrays, tangents: Arrays, *, linear_map: LinearMap) -> Any:
+    constants, inputs = linear_map.split(primals)
+    constant_tangents, input_tangents = linear_map.split(tangents)
     if all(isinstance(tangent, ad.Zero) for tangent in constant_tangents):
         input_tangents = [ad.instantiate_zeros(tangent) for tangent in input_tangents]
         return linear_map(constants, inputs), linear_map(constants, input_tangents)
-
-    def push(*operands: Any) -> Any:
-        return linear_map.push(*_split(operands, constant_count))
-
-    return derivatives.jvp(push, primals, tangents)
+    return derivatives.jvp(partial(_run, linear_map=linear_map), primals, tangents)
 
 
-def _transpose(
-    cotangents: Arrays, *operands: Any, linear_map: LinearMap, constant_count: int
-) -> list[Any]:
-    constants, inputs = _split(operands, constant_count)
+def _transpose(cotangents: Arrays, *operands: Any, linear_map: LinearMap) -> list[Any]:
+    constants, inputs = linear_map.split(operands)
     nonzero = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
     if all(cotangent is None for cotangent in nonzero):
         return [None] * len(operands)
     pairs = zip(inputs, linear_map.pull(constants, nonzero), strict=True)
     gradients = [gradient if ad.is_undefined_primal(given) else None for given, gradient in pairs]
-    return [None] * constant_count + gradients
+    return [None] * len(constants) + gradients
 
 
-def _batch(operands: Arrays, axes: Arrays, *, linear_map: LinearMap, constant_count: int) -> Any:
-    constants, inputs = _split(operands, constant_count)
-    constant_axes, input_axes = _split(axes, constant_count)
+def _batch(operands: Arrays, axes: Arrays, *, linear_map: LinearMap) -> Any:
+    constants, inputs = linear_map.split(operands)
+    constant_axes, input_axes = linear_map.split(axes)
     push = jax.vmap(linear_map.push, (constant_axes, input_axes))
 
     def pull(constants: Arrays, cotangents: Arrays) -> list[jax.Array]:
@@ -87,11 +83,12 @@ def _batch(operands: Arrays, axes: Arrays, *, linear_map: LinearMap, constant_co
     return batched(constants, inputs), [0] * len(out_avals)
 
 
-_linear_p = Primitive("npujax_linear_map")
-_linear_p.multiple_results = True
-_linear_p.def_impl(_run)
-_linear_p.def_abstract_eval(lambda *operands, linear_map, constant_count: linear_map.out_avals)
-ad.primitive_jvps[_linear_p] = _jvp
-ad.primitive_transposes[_linear_p] = _transpose
-batching.primitive_batchers[_linear_p] = _batch
-mlir.register_lowering(_linear_p, mlir.lower_fun(_run), cacheable=False)
+_linear_p = new_primitive(
+    "npujax_linear_map",
+    run=_run,
+    out_avals=lambda *operands, linear_map: linear_map.out_avals,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    lower=mlir.lower_fun(_run),
+)

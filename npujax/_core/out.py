@@ -37,7 +37,7 @@ def ascend_operator(f: _Operator) -> _Operator:
     @wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
-        leaves = [leaf for leaf in jax.tree.leaves(given) if type(leaf) not in _PLAIN]
+        leaves = jax.tree.leaves(given)
         is_traced = any(map(checks.is_traced, leaves))
         to_write = {name: given.get(name) for name in written}
         targets = Targets(to_write, caller=sys._getframe().f_back) if written else None
@@ -56,10 +56,11 @@ def ascend_operator(f: _Operator) -> _Operator:
 
         args = (*map(prepared, names, args), *args[len(names) :])
         kwargs = {name: prepared(name, value) for name, value in kwargs.items()}
-        writes_float64 = any(target.dtype == np.float64 for target in _in_numpy(to_write))
+        numpy_targets = _in_numpy(jax.tree.leaves(to_write))
+        writes_float64 = any(target.dtype == np.float64 for target in numpy_targets)
         with jax.enable_x64() if writes_float64 else nullcontext():
             results = f(*args, **kwargs)
-        if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        if _in_numpy(leaves):
             jax.block_until_ready(results)
         return targets.finish(f.__name__, results) if targets else results
 
@@ -81,8 +82,8 @@ def _copy_if_numpy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _in_numpy(tree: Any) -> list[np.ndarray]:
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, np.ndarray)]
+def _in_numpy(leaves: list[Any]) -> list[np.ndarray]:
+    return [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
 
 
 def read(*values: Any) -> list[Any]:

@@ -12,11 +12,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import mlir
 
 from npujax._core import derivatives
 from npujax._core.primitive import with_batch_in_front
+from npujax._core.registration import new_primitive
 
 # From a tree of arrays for the tokens and a tree of parameters to a tree of results.
 Operator = Callable[[Any, Any], Any]
@@ -90,11 +91,12 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call) -> Any:
     return derivatives.transpose(jaxpr_as_fun(call.jaxpr), cotangents, operands)
 
 
-_shared_p = Primitive("npujax_shared_parameters")
-_shared_p.multiple_results = True
-_shared_p.def_impl(_run)
-_shared_p.def_abstract_eval(lambda *operands, call: call.jaxpr.out_avals)
-ad.primitive_jvps[_shared_p] = _jvp
-ad.primitive_transposes[_shared_p] = _transpose
-batching.primitive_batchers[_shared_p] = _batch
-mlir.register_lowering(_shared_p, mlir.lower_fun(_run), cacheable=False)
+_shared_p = new_primitive(
+    "npujax_shared_parameters",
+    run=_run,
+    out_avals=lambda *operands, call: call.jaxpr.out_avals,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    lower=mlir.lower_fun(_run),
+)

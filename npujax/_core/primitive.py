@@ -9,15 +9,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 
 from npujax._core import checks, derivatives, switch
 from npujax._core.candidates import Candidate, tried_in_order
 from npujax._core.decisions import Decision, Record
 from npujax._core.derivatives import Flat
 from npujax._core.forms import Program
+from npujax._core.registration import new_primitive
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,13 +225,12 @@ def _run_eagerly(*operands: Any, **params: Any) -> Any:
         return jax.jit(partial(_pass_p.bind, **params))(*operands)
 
 
-_pass_p = Primitive("npujax_pass")
-_pass_p.multiple_results = True
-_pass_p.def_impl(_run_eagerly)
-_pass_p.def_abstract_eval(lambda *operands, call, kernels: call.out_avals)
-ad.primitive_jvps[_pass_p] = _jvp
-ad.primitive_transposes[_pass_p] = _transpose
-batching.primitive_batchers[_pass_p] = _batch
-# A cached lowering is made in a function of its own, where the program's arguments do not show.
-# Uncached, JAX 0.10 cannot choose among rules for several platforms, so one rule serves them all.
-mlir.register_lowering(_pass_p, _lower, cacheable=False)
+_pass_p = new_primitive(
+    "npujax_pass",
+    run=_run_eagerly,
+    out_avals=lambda *operands, call, kernels: call.out_avals,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    lower=_lower,
+)

@@ -95,23 +95,26 @@ def forward_only(f, *arrays):
 ALL = "a", "b"
 
 
+def check_with_split_tokens(mode, op, f, run=both_ways):
+    """`check` for `f(arrays, integers)`. Integers that come with the tokens are split with them."""
+    arrays = op.arrays(tokens=8)
+    integers = {key: op.arguments(arrays)[key] for key in op.per_token}
+    specs = [P(ALL) if axes.startswith("t") else P() for axes in op.shapes.values()]
+    specs += [P(ALL)] * len(integers)
+
+    def by_position(*arguments):
+        given = dict(zip(integers, arguments[len(arrays) :], strict=True))
+        return f(arguments[: len(arrays)], given)
+
+    return check(mode, by_position, [*arrays, *integers.values()], specs, P(ALL), run=run)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", [name for name, op in OPERATORS.items() if op.is_tokenwise])
 @pytest.mark.usefixtures("widest_kernel")
 def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode, name):
     op = OPERATORS[name]
-    specs = [P(ALL) if axes.startswith("t") else P() for axes in op.shapes.values()]
-    arrays = op.arrays(tokens=8)
-    # Integers that come with the tokens are split with them.
-    integers = {key: op.arguments(arrays)[key] for key in op.per_token}
-
-    def f(*arguments):
-        given = dict(zip(integers, arguments[len(arrays) :], strict=True))
-        return op(*arguments[: len(arrays)], **given)
-
-    program = check(
-        mode, f, [*arrays, *integers.values()], specs + [P(ALL)] * len(integers), P(ALL)
-    )
+    program = check_with_split_tokens(mode, op, lambda arrays, integers: op(*arrays, **integers))
     assert not MOVES_DATA.search(program)
     has_kernel = bool(op.forward_kernels)
     assert ('custom_call_target="npujax' in program) == (mode == "manual" and has_kernel)
@@ -121,17 +124,11 @@ def test_split_tokens_are_not_gathered_and_only_shard_map_keeps_the_kernels(mode
 @pytest.mark.parametrize("name", [name for name in RULES if OPERATORS[name].is_tokenwise])
 def test_forward_mode_with_split_tokens(mode, name):
     op = OPERATORS[name]
-    arrays = op.arrays(tokens=8)
-    integers = {key: op.arguments(arrays)[key] for key in op.per_token}
-    specs = [P(ALL) if axes.startswith("t") else P() for axes in op.shapes.values()]
 
-    def tangents(*arguments):
-        floats, split_integers = arguments[: len(arrays)], arguments[len(arrays) :]
-        f = partial(op.floats, **dict(zip(integers, split_integers, strict=True)))
-        return jax.jvp(f, floats, floats)[1]
+    def tangents(arrays, integers):
+        return jax.jvp(partial(op.floats, **integers), arrays, arrays)[1]
 
-    arguments, specs = [*arrays, *integers.values()], specs + [P(ALL)] * len(integers)
-    assert not MOVES_DATA.search(check(mode, tangents, arguments, specs, P(ALL), run=forward_only))
+    assert not MOVES_DATA.search(check_with_split_tokens(mode, op, tangents, run=forward_only))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

@@ -15,10 +15,6 @@ _PostInputs = tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]
 _PreResiduals = tuple[jax.Array, Gates, PreSaved]
 
 
-def _post(x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array) -> jax.Array:
-    return passes.post_forward(x, h_res, h_out, h_post)
-
-
 def _post_and_save(
     x: jax.Array, h_res: jax.Array | None, h_out: jax.Array, h_post: jax.Array
 ) -> tuple[jax.Array, _PostInputs]:
@@ -29,7 +25,7 @@ def _post_pullback(inputs: _PostInputs, grad: jax.Array) -> _PostInputs:
     return jax.tree.map(gradient_of, inputs, passes.post_backward(grad, *inputs))
 
 
-post = with_gradient_rule(_post, _post_and_save, _post_pullback)
+post = with_gradient_rule(passes.post_forward, _post_and_save, _post_pullback)
 
 
 def _pre(groups: int, x: jax.Array, gates: Gates, rough_mix: jax.Array | None) -> PreResults:
