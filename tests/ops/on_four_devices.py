@@ -278,6 +278,13 @@ def test_a_layer_of_experts_with_tokens_split(mode):
     check(mode, f, arrays, [P(ALL), P(), P(ALL), P(ALL)], P(ALL))
 
 
+@pytest.mark.parametrize("f", [npujax.swiglu, npujax.geglu, npujax.clipped_swiglu])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_gated_pair_may_be_split_by_features(f, mode):
+    arrays, split = [normal(0, (3, 8)), normal(1, (3, 8))], P(None, ALL)
+    check(mode, lambda gate, up: f((gate, up)), arrays, [split, split], split)
+
+
 @pytest.mark.usefixtures("widest_kernel")
 def test_explain_says_that_sharding_has_turned_the_kernels_off():
     mesh = make_mesh("auto")

@@ -27,9 +27,13 @@ ERF_GELU = None  # Its gate is the normal distribution function.
 SATURATED = 1e4
 
 
+# One array, or a pair: what is activated, and its factor.
+Input = jax.Array | tuple[jax.Array, jax.Array]
+
+
 class Unit(NamedTuple):
     gate: Logistic | None
-    axis: int | None = None  # Along which `x` has two halves, if it does. Not negative.
+    axis: int | None = None  # Along which one array has two halves, if it does. Not negative.
     activates_first: bool = True  # The other half is the factor.
 
 
@@ -46,28 +50,35 @@ def _gate_and_slope(x: jax.Array, gate: Logistic | None) -> tuple[jax.Array, jax
     return jnp.where(is_positive, larger, smaller), slope
 
 
-def _halves(x: jax.Array, unit: Unit) -> tuple[jax.Array, jax.Array | None]:
-    """What is activated and its factor, widened."""
-    dtype = checks.compute_dtype(x)
+def _halves(x: Input, unit: Unit) -> tuple[jax.Array, jax.Array | None]:
+    """What is activated, and its factor."""
+    if isinstance(x, tuple):
+        return x
     if unit.axis is None:
-        return x.astype(dtype), None
-    first, second = (half.astype(dtype) for half in jnp.split(x, 2, unit.axis))
+        return x, None
+    first, second = jnp.split(x, 2, unit.axis)
     return (first, second) if unit.activates_first else (second, first)
 
 
-def activation_forward(x: jax.Array, *, unit: Unit) -> jax.Array:
+def activation_forward(x: Input, *, unit: Unit) -> jax.Array:
     activated, factor = _halves(x, unit)
+    dtype, wide = activated.dtype, checks.compute_dtype(activated)
+    activated = activated.astype(wide)
     gate, _ = _gate_and_slope(activated, unit.gate)
     y = activated * gate
-    return (y if factor is None else y * factor).astype(x.dtype)
+    return (y if factor is None else y * factor.astype(wide)).astype(dtype)
 
 
-def activation_backward(grad: jax.Array, x: jax.Array, *, unit: Unit) -> jax.Array:
+def activation_backward(grad: jax.Array, x: Input, *, unit: Unit) -> Input:
     activated, factor = _halves(x, unit)
+    dtype, wide = activated.dtype, checks.compute_dtype(activated)
+    activated, grad = activated.astype(wide), grad.astype(wide)
     gate, slope = _gate_and_slope(activated, unit.gate)
-    grad = grad.astype(activated.dtype)
     dactivated = grad * (gate + activated * slope)
     if factor is None:
-        return dactivated.astype(x.dtype)
-    halves = [(dactivated * factor).astype(x.dtype), (grad * (activated * gate)).astype(x.dtype)]
+        return dactivated.astype(dtype)
+    dfactor = grad * (activated * gate)
+    halves = (dactivated * factor.astype(wide)).astype(dtype), dfactor.astype(dtype)
+    if isinstance(x, tuple):
+        return halves
     return jnp.concatenate(halves if unit.activates_first else halves[::-1], unit.axis)

@@ -1,4 +1,5 @@
-// `formula.py`'s passes. The result is rows of `width`, and in a gated unit `x` has two for each.
+// `formula.py`'s passes. The result is rows of `width`. In a gated unit `x` has two for each,
+// unless `factor` is an array of its own.
 #include "npujax/_core/vector.h"
 
 namespace npujax {
@@ -12,7 +13,7 @@ struct Gate {
   Vec value, slope;
 };
 
-// Where a vector is: in the result, and in `x` as the activated value and as its factor.
+// Where a vector is: in the result, and as the activated value and as its factor.
 struct Place {
   int64_t result, activated, factor, count;
 };
@@ -26,19 +27,25 @@ class Unit {
         cubic_(static_cast<float>(call.Value("cubic"))),
         saturated_(static_cast<float>(call.Value("saturated"))),
         is_cubic_(cubic_ != 0),
-        has_factor_(call["x"].size != result_size),
+        has_halves_(call["x"].size != result_size),
         activates_first_(call.Value("activates_first") != 0) {}
 
-  bool HasFactor() const { return has_factor_; }
+  // Where the factors, or their gradients, lie: in an array of their `own`, in `joined`, or
+  // nowhere.
+  template <class T>
+  T* FactorsIn(const Array& own, T* joined) const {
+    return has_halves_ ? joined : own.As<T>();
+  }
 
-  // Calls `f(place, value, gate)` for each vector. `grad` is only fetched ahead, if there is one.
+  // Calls `f(place, value, gate)` for each vector. `factors` and `grad`, which may be null,
+  // are only fetched ahead.
   template <class T, class F>
-  void ForEach(const Threads& threads, const T* x, const T* grad, F f) const {
+  void ForEach(const Threads& threads, const T* x, const T* factors, const T* grad, F f) const {
     threads.ForChunks(size_, ItemsPerChunk(2), [=, unit = *this](int64_t begin, int64_t end) {
       for (int64_t row = begin / unit.width_; row * unit.width_ < end; ++row) {
         const int64_t first = row * unit.width_, last = std::min(end, first + unit.width_);
         for (int64_t i = std::max(begin, first); i < last; i += kBatch) {
-          unit.Batch(x, grad, first, i, std::min(last, i + kBatch), f);
+          unit.Batch(x, factors, grad, first, i, std::min(last, i + kBatch), f);
         }
       }
     });
@@ -46,15 +53,15 @@ class Unit {
 
  private:
   template <class T, class F>
-  INLINE void Batch(const T* x, const T* grad, int64_t row_start, int64_t begin, int64_t end,
-                    F f) const {
+  INLINE void Batch(const T* x, const T* factors, const T* grad, int64_t row_start, int64_t begin,
+                    int64_t end, F f) const {
     const Unit unit = *this;  // No store can change a copy, so it stays in registers.
-    const int64_t second = has_factor_ ? row_start + width_ : row_start;
+    const int64_t second = has_halves_ ? row_start + width_ : row_start;
     const int64_t to_activated = activates_first_ ? row_start : second;
     const int64_t to_factor = activates_first_ ? second : row_start;
     float smalls[kBatch];
     ForVectors(begin, end, [&](int64_t i, int64_t count) {
-      __builtin_prefetch(x + to_factor + i);
+      if (factors) __builtin_prefetch(factors + to_factor + i);
       if (grad) __builtin_prefetch(grad + i);
       const Vec value = Load(x + to_activated + i, count);
       const Vec logit =
@@ -77,17 +84,17 @@ class Unit {
 
   int64_t size_, width_;
   float linear_, cubic_, saturated_;
-  bool is_cubic_, has_factor_, activates_first_;
+  bool is_cubic_, has_halves_, activates_first_;
 };
 
 template <class T>
 void Forward(const Call& call, const T* x) {
   T* y = call["y"].As<T>();
   const Unit unit(call, call["y"].size);
-  const bool has_factor = unit.HasFactor();
-  unit.ForEach<T>(call.threads, x, nullptr, [=](Place at, Vec value, const Gate& gate) {
+  const T* factors = unit.FactorsIn(call.Optional("factor"), x);
+  unit.ForEach<T>(call.threads, x, factors, nullptr, [=](Place at, Vec value, const Gate& gate) {
     const Vec result = value * gate.value;
-    Store(y + at.result, at.count, has_factor ? result * Load(x + at.factor, at.count) : result);
+    Store(y + at.result, at.count, factors ? result * Load(factors + at.factor, at.count) : result);
   });
 }
 
@@ -96,13 +103,14 @@ void Backward(const Call& call, const T* x) {
   const T* grads = call["grad"].As<T>();
   T* dx = call["dx"].As<T>();
   const Unit unit(call, call["grad"].size);
-  const bool has_factor = unit.HasFactor();
-  unit.ForEach(call.threads, x, grads, [=](Place at, Vec value, const Gate& gate) {
+  const T* factors = unit.FactorsIn(call.Optional("factor"), x);
+  T* dfactors = unit.FactorsIn(call.Optional("dfactor"), dx);
+  unit.ForEach(call.threads, x, factors, grads, [=](Place at, Vec value, const Gate& gate) {
     const Vec grad = Load(grads + at.result, at.count);
     Vec dvalue = grad * (gate.value + value * gate.slope);
-    if (has_factor) {
-      dvalue *= Load(x + at.factor, at.count);
-      Store(dx + at.factor, at.count, grad * (value * gate.value));
+    if (factors) {
+      dvalue *= Load(factors + at.factor, at.count);
+      Store(dfactors + at.factor, at.count, grad * (value * gate.value));
     }
     Store(dx + at.activated, at.count, dvalue);
   });

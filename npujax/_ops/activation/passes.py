@@ -10,7 +10,7 @@ from npujax._core.dispatch import Pass
 from npujax._core.forms import FLOATS, cpu_kernel
 from npujax._core.native import Run
 from npujax._ops.activation import formula
-from npujax._ops.activation.formula import Unit
+from npujax._ops.activation.formula import Input, Unit
 
 
 def result_shape(x: Any, unit: Unit) -> tuple[int, ...]:
@@ -27,19 +27,22 @@ def _numbers(x: jax.Array, unit: Unit) -> dict[str, Any]:
     }
 
 
-def _forward_kernel(run: Run, x: jax.Array, *, unit: Unit) -> jax.Array:
+def _forward_kernel(run: Run, given: Input, *, unit: Unit) -> jax.Array:
+    x, factor = given if isinstance(given, tuple) else (given, None)
+    inputs = {"x": x, "factor": factor}
     results = {"y": ShapeDtypeStruct(result_shape(x, unit), x.dtype)}
-    (y,) = run("activation_forward", inputs={"x": x}, results=results, **_numbers(x, unit))
+    (y,) = run("activation_forward", inputs=inputs, results=results, **_numbers(x, unit))
     return y
 
 
-def _backward_kernel(run: Run, grad: jax.Array, x: jax.Array, *, unit: Unit) -> jax.Array:
-    inputs = {"grad": grad, "x": x}
-    (dx,) = run("activation_backward", inputs=inputs, results={"dx": x}, **_numbers(x, unit))
-    return dx
+def _backward_kernel(run: Run, grad: jax.Array, given: Input, *, unit: Unit) -> Input:
+    x, factor = given if isinstance(given, tuple) else (given, None)
+    inputs, results = {"grad": grad, "x": x, "factor": factor}, {"dx": x, "dfactor": factor}
+    dx, dfactor = run("activation_backward", inputs=inputs, results=results, **_numbers(x, unit))
+    return dx if factor is None else (dx, dfactor)
 
 
-def _declines(*arrays: jax.Array, unit: Unit) -> str | None:
+def _declines(*arrays: Input, unit: Unit) -> str | None:
     return "has no exact GELU" if unit.gate is formula.ERF_GELU else None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,15 @@ def gelu(x: ArrayLike, approximate: bool | str) -> np.ndarray:
     return x * np.vectorize(math.erfc, [np.float64])(-x / math.sqrt(2)) / 2
 
 
+def _is_pair(x: Any) -> bool:
+    """A nested list of numbers is one array."""
+    return isinstance(x, list | tuple) and len(x) == 2 and all(hasattr(item, "shape") for item in x)
+
+
+def _halves(x: Any, axis: int) -> list[np.ndarray]:
+    return list(map(f64, x)) if _is_pair(x) else np.split(f64(x), 2, axis)
+
+
 def swiglu(x: ArrayLike, axis: int = -1) -> np.ndarray:
     """`npujax.swiglu` in float64 NumPy.
 
@@ -28,12 +38,16 @@ def swiglu(x: ArrayLike, axis: int = -1) -> np.ndarray:
         >>> print(swiglu([1, 2]).round(4))
         [1.4621]
     """
-    a, b = np.split(f64(x), 2, axis)
+    a, b = _halves(x, axis)
     return a * _sigmoid(a) * b
 
 
 def geglu(
-    x: ArrayLike, axis: int = -1, *, approximate: bool | str = True, activate_left: bool = False
+    x: ArrayLike,
+    axis: int = -1,
+    *,
+    approximate: bool | str = True,
+    activate_left: bool = False,
 ) -> np.ndarray:
     """`npujax.geglu` in float64 NumPy.
 
@@ -41,8 +55,8 @@ def geglu(
         >>> print(geglu([1, 2]).round(4))
         [1.9546]
     """
-    a, b = np.split(f64(x), 2, axis)
-    return gelu(a, approximate) * b if activate_left else a * gelu(b, approximate)
+    a, b = _halves(x, axis)
+    return gelu(a, approximate) * b if activate_left or _is_pair(x) else a * gelu(b, approximate)
 
 
 def fast_gelu(x: ArrayLike) -> np.ndarray:
@@ -62,15 +76,19 @@ def clipped_swiglu(
     alpha: float = 1.702,
     limit: float = 7.0,
     bias: float = 1.0,
-    interleaved: bool = False,
+    interleaved: bool | None = None,
 ) -> np.ndarray:
     """`npujax.clipped_swiglu` in float64 NumPy.
 
     Examples:
-        >>> print(clipped_swiglu([9, -9]).round(5))
+        >>> print(clipped_swiglu([9, -9], interleaved=True).round(5))
         [-41.99972]
     """
-    x = np.moveaxis(f64(x), axis, 0)
-    a, b = (x[::2], x[1::2]) if interleaved else np.split(x, 2)
+    if interleaved is None and not _is_pair(x):
+        raise TypeError("interleaved is required for one array")
+    a, b = _halves(x, axis)
+    if interleaved:
+        evens = np.arange(0, np.shape(x)[axis], 2)
+        a, b = f64(x).take(evens, axis), f64(x).take(evens + 1, axis)
     a = np.minimum(a, limit)
-    return np.moveaxis(a * _sigmoid(alpha * a) * (np.clip(b, -limit, limit) + bias), 0, axis)
+    return a * _sigmoid(alpha * a) * (np.clip(b, -limit, limit) + bias)

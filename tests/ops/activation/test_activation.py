@@ -104,3 +104,51 @@ def test_huge_values_saturate_and_nan_stays(f):
 def test_each_of_ascends_operators_takes_one_spelling(call):
     with pytest.raises((TypeError, ValueError), match="approximate"):
         call(jnp.ones(2))
+
+
+def clipped(gate, up):
+    gate = gate.clamp(max=0.5)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-0.5, 0.5) + 1)
+
+
+PAIRS = {
+    "swiglu": ({}, lambda gate, up: F.silu(gate) * up),
+    "geglu": ({}, lambda gate, up: tanh_gelu(gate) * up),
+    "clipped_swiglu": ({"limit": 0.5}, clipped),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.usefixtures("implementation")
+def test_a_pair_around_a_batch_of_vectors(name):
+    options, in_torch = PAIRS[name]
+    arrays = [normal(seed, (3, 173)) for seed in range(3)]
+    exact = in_pytorch(in_torch, *arrays)
+    assert_near(with_gradients(lambda *x: getattr(npujax, name)(x, **options), *arrays), exact, 2)
+    assert_near(getattr(npujax, name)(arrays[1:], **options), exact[0], 2)
+    np.testing.assert_allclose(
+        getattr(reference, name)(arrays[1:], **options), exact[0], atol=1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("f", "options"),
+    [
+        (npujax.swiglu, {"axis": -1}),
+        (npujax.geglu, {"activate_left": False}),
+        (npujax.clipped_swiglu, {"interleaved": False}),
+    ],
+)
+def test_a_pair_refuses_what_is_for_one_array(f, options):
+    x = np.ones((2, 2), np.float32)
+    with pytest.raises(ValueError, match=f"{next(iter(options))} is only for one array"):
+        f((x, x), **options)
+    with pytest.raises(ValueError, match="up must have shape"):
+        f((x, x[:1]))
+    with pytest.raises(ValueError, match="got 3 items"):
+        f((x, x, x))
+
+
+def test_one_array_must_say_whether_it_is_interleaved():
+    with pytest.raises(TypeError, match="interleaved is required"):
+        npujax.clipped_swiglu(np.ones(4))
