@@ -102,11 +102,11 @@ CHECKS = {
         both_ways(causal(npujax.attention)), DENSE, 0, 1500, loops=8, forms=PLAIN
     ),
     "packed_attention, both ways": Check(
-        both_ways(causal(npujax.packed_attention), 3), PACKED, 5, 400, forms=TOKAMAX
+        both_ways(causal(npujax.packed_attention), 3), PACKED, 6, 400, forms=TOKAMAX
     ),
     "softmax, both ways": Check(both_ways(causal(npujax.scaled_masked_softmax)), [SCORES], 3, 4),
     "grouped_matmul, both ways": Check(
-        both_ways(npujax.grouped_matmul, 2), GROUPS, 8, 460, forms=TOKAMAX
+        both_ways(npujax.grouped_matmul, 2), GROUPS, 9, 460, forms=TOKAMAX
     ),
     "moe_permute, both ways": Check(both_ways(permuted, 1), [HIDDEN, PICKS], 4, 4),
     # Its loop takes no step unless a row is read twice.

@@ -125,4 +125,4 @@ def _run(lowered: Any, sample: Sample) -> tuple[Any, float]:
 
 def _error(result: jax.Array, expected: jax.Array) -> float:
     got, exact = np.asarray(result, np.float32), np.asarray(expected, np.float32)
-    return float(np.abs(got - exact).max() / np.abs(exact).max())
+    return float(np.abs(got - exact).max() / (np.abs(exact).max() or 1))

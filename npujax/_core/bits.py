@@ -1,4 +1,4 @@
-"""Moves 16-bit and 8-bit floats as integers.
+"""Moves 16-bit and 8-bit floats as integers, or in float32.
 
 To update or gather part of such an array of floats, XLA's CPU code widens the whole of it.
 """
@@ -32,3 +32,22 @@ def on_bits(move: Callable[..., jax.Array], places: jax.Array, *arrays: jax.Arra
         return moved(*primals), tangent.astype(dtype)
 
     return moved(places, *arrays)
+
+
+def map_in_floats(f: Callable[[Any], Any], arguments: Any) -> Any:
+    """`lax.map(f, arguments)`, whose loop stacks 16-bit results and gradients in float32."""
+
+    def widened(array: jax.Array) -> jax.Array:
+        return array.astype(jnp.float32) if array.dtype in (jnp.bfloat16, jnp.float16) else array
+
+    def narrowed(wide: Any, like: Any) -> Any:
+        return jax.tree.map(lambda array, other: array.astype(other.dtype), wide, like)
+
+    dtypes = []  # Tracing the loop finds those of the results.
+
+    def step(wide: Any) -> Any:
+        results = f(narrowed(wide, arguments))
+        dtypes.append(jax.tree.map(jax.typeof, results))
+        return jax.tree.map(widened, results)
+
+    return narrowed(lax.map(step, jax.tree.map(widened, arguments)), dtypes[0])

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
+from npujax._core import gpu
 from npujax._core.forms import Form
 
 
@@ -24,7 +25,7 @@ class Candidate(NamedTuple):
 def tried_in_order(
     candidates: Sequence[Candidate], operands: Sequence[Any]
 ) -> tuple[Candidate, ...]:
-    """Traces the GPU's kernels up to the first that does not raise. Those that do have declined.
+    """Traces the GPU's kernels up to the first that does not refuse, by a `NotImplementedError`.
 
     The rest are spared, since tracing one takes a second, and importing its library more.
     """
@@ -43,9 +44,10 @@ def _tried(candidate: Candidate, operands: Sequence[Any]) -> Candidate:
     plain = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
     try:
         traced = jax.make_jaxpr(partial(candidate.function, ()))(*plain)
-    except Exception as error:  # Libraries refuse in many ways, and the formula always serves.
-        first_line = str(error).partition("\n")[0]
-        return Candidate(candidate.form, reason=f"raised {type(error).__name__}: {first_line}")
+    except gpu.DeclinedError as error:
+        return Candidate(candidate.form, reason=str(error))
+    except NotImplementedError as error:  # Any other error is a mistake, and must not be hidden.
+        return Candidate(candidate.form, reason=gpu.raised(error))
     # The way to cuDNN's backward pass leads through its forward pass, which must not run again.
     are_used = [True] * len(traced.out_avals)
     jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, are_used, instantiate=True)

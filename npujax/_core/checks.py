@@ -6,7 +6,7 @@ Most run at every call, and a small operator takes only microseconds, so they ar
 import math
 import numbers
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -167,6 +167,15 @@ def number(name: str, value: Any) -> Scalar:
     if isinstance(value, jax.Array):
         return jnp.asarray(value, jax.dtypes.canonicalize_dtype(float)).reshape(())
     return float(value.item())
+
+
+def require(value: Scalar, holds: Callable[[Any], Any], rule: str) -> Scalar:
+    """A checked number of which `holds` is true. Otherwise it is refused or, if traced, NaN."""
+    if is_traced(value):
+        return jnp.where(holds(value), value, jnp.nan)
+    if not holds(float(value)):
+        raise ValueError(f"{rule}, got {value}")
+    return value
 
 
 def narrow(value: Scalar, dtype: np.dtype) -> Any:

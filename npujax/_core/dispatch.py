@@ -54,7 +54,7 @@ class Pass:
         ]
         candidates = tried_in_order(offered, operands)
         with jax.named_scope(f"npujax.{self.formula.__name__}"):
-            if record or any(candidate.function for candidate in candidates):
+            if record or choice.is_required or any(candidate.function for candidate in candidates):
                 call = Call(
                     name=self.name,
                     choice=choice,

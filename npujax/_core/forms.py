@@ -15,8 +15,8 @@ import numpy as np
 from npujax._core import checks, gpu, native
 from npujax._core.switch import Choice
 
-# As a form's platform, this stands for every one but the CPU.
-ACCELERATORS = "accelerators"
+# As a form's platform, these stand for every one but the CPU, and for every one.
+ACCELERATORS, EVERYWHERE = "accelerators", "everywhere"
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 Declines = Callable[..., str | None]
@@ -36,11 +36,13 @@ class Form:
 
     Attributes:
         name: What `explain` calls it.
-        platform: JAX's name for the platform that it runs on, such as "cuda", or `ACCELERATORS`.
+        platform: JAX's name for the platform that it runs on, such as "cuda", or one named above.
         function: It takes the formula's arguments. A CPU's kernel takes a `native.Run` before them.
         is_opaque: Whether it calls code that XLA cannot see into. `kernels(False)` turns such a
             form off, and it declines symbolic and empty shapes, exports and partitioned programs.
         is_mosaic: Whether it is off until `kernels("mosaic")` turns it on.
+        is_for_one_device: Whether XLA would gather its arguments in a program that it splits, as
+            it would an opaque form's. It then declines.
         dtypes: Those that its arguments and results may have, or None for any.
         declines: From the formula's arguments, why it cannot serve them, or None if it can.
         least_size: With fewer values in its arguments, the formula is the faster.
@@ -51,6 +53,7 @@ class Form:
     function: Callable[..., Any]
     is_opaque: bool = False
     is_mosaic: bool = False
+    is_for_one_device: bool = False
     dtypes: frozenset[np.dtype] | None = None
     declines: Declines | None = None
     least_size: int = 0
@@ -64,7 +67,8 @@ class Form:
         return self.is_opaque and self.platform == "cuda"
 
     def runs_on(self, platform: str) -> bool:
-        return self.platform == platform or (self.platform == ACCELERATORS and platform != "cpu")
+        is_among_accelerators = self.platform == ACCELERATORS and platform != "cpu"
+        return self.platform in (platform, EVERYWHERE) or is_among_accelerators
 
     def why_not_here(self, choice: Choice) -> str | None:
         """Why it serves no call on this machine, with the user's choice of kernels."""
@@ -91,11 +95,9 @@ class Form:
 
     def why_not_program(self, program: Program, size: Any, choice: Choice) -> str | None:
         """`size` is the number of values that one call of this form would get."""
-        if not self.is_opaque:
-            return None
-        if program.is_portable:
+        if self.is_opaque and program.is_portable:
             return "cannot be part of an exported program"
-        if program.is_partitioned:
+        if (self.is_opaque or self.is_for_one_device) and program.is_partitioned:
             return "runs on several devices only inside a shard_map over every mesh axis"
         if size < self.least_size and not choice.every_size:
             return "is slower than the formula at this size"
@@ -126,7 +128,7 @@ def cpu_kernel(
 
 
 def gpu_library(name: str, function: Callable[..., Any], declines: Declines) -> Form:
-    """The form that calls a library's kernel. It also declines whatever the library refuses."""
+    """The form that calls a library's kernel. It also declines at a `NotImplementedError`."""
     return Form(name, "cuda", function, is_opaque=True, declines=declines)
 
 

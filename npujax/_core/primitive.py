@@ -86,6 +86,8 @@ def _lower(ctx: Any, *operands: ir.Value, call: Call, kernels: Any) -> Any:
         candidate, decision = _choose(call, program)
         if call.record:
             call.record.add(decision)
+        elif call.choice.is_required and _lacks_its_kernel(call, program, candidate):
+            raise RuntimeError(f"kernels are required, and none takes this call. {decision}")
         return candidate
 
     def function_of(candidate: Candidate | None) -> Flat:
@@ -115,6 +117,13 @@ def _choose(call: Call, program: Program) -> tuple[Candidate | None, Decision]:
             return candidate, Decision(call.name, form.name, tuple(reasons))
         reasons.append(f"{form.name} {reason}")
     return None, Decision(call.name, "formula", tuple(reasons))
+
+
+def _lacks_its_kernel(call: Call, program: Program, chosen: Candidate | None) -> bool:
+    forms = [each.form for each in call.candidates if each.form.runs_on(program.platform)]
+    has_one = any(f.is_opaque and (call.choice.with_mosaic or not f.is_mosaic) for f in forms)
+    has_work = call.size != 0 and not any(aval.size == 0 for aval in call.out_avals)
+    return has_one and has_work and not (chosen and chosen.form.is_opaque)
 
 
 def _is_kept_by_caller(operand: ir.Value) -> bool:

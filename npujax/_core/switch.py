@@ -13,12 +13,11 @@ from npujax._core import checks, native
 
 
 class Choice(NamedTuple):
-    instruction_set: str | None = (
-        None  # Of the CPU's kernels, or None if they are off or not built.
-    )
+    instruction_set: str | None = None  # Of the CPU's kernels. None if they are off or not built.
     is_on: bool = True  # False turns every opaque form off, on every platform.
     every_size: bool = False  # Otherwise a small pass is left to its formula.
     with_mosaic: bool = False  # Whether our own GPU kernels are on.
+    is_required: bool = False  # Whether a call that its kernels all decline is an error.
     as_platform: str | None = None  # Takes the forms of this platform, whichever one it runs on.
 
 
@@ -26,7 +25,7 @@ class Choice(NamedTuple):
 choosing: Any = jax.make_user_context(None)
 
 
-def kernels(enabled: bool | str) -> AbstractContextManager[None]:
+def kernels(enabled: bool | str = True, *, require: bool = False) -> AbstractContextManager[None]:
     """Turns the kernels off, or the CPU's on at every size, or npujax's own GPU kernels on.
 
     Otherwise the CPU's kernels and the GPU libraries' are used where they are installed and are the
@@ -36,6 +35,8 @@ def kernels(enabled: bool | str) -> AbstractContextManager[None]:
     Args:
         enabled: False, True, one of the CPU's instruction sets ("baseline", "avx2" or "avx512"), or
             "mosaic" for the usual kernels and those of mHC for NVIDIA GPUs.
+        require: Whether to insist on the kernels, at every size. If an operator has any for this
+            device and none takes the call, compiling it is then a `RuntimeError` that says why.
 
     Returns:
         A context manager. Its choice is part of `jit`'s cache key, so it also acts on a function
@@ -43,7 +44,7 @@ def kernels(enabled: bool | str) -> AbstractContextManager[None]:
 
     Raises:
         RuntimeError: The CPU's kernels were asked for, and were not built.
-        ValueError: The CPU lacks that instruction set.
+        ValueError: The CPU lacks that instruction set, or kernels that are off are required.
 
     Examples:
         >>> import jax.numpy as jnp, npujax
@@ -51,15 +52,21 @@ def kernels(enabled: bool | str) -> AbstractContextManager[None]:
         ...     print(npujax.mhc_sinkhorn(jnp.zeros((1, 1)), eps=0))
         [[1.]]
     """
-    if isinstance(enabled, str):
-        if enabled == "mosaic":
-            instruction_set = _from_environment().instruction_set or _widest_if_built()
-            return choosing(Choice(instruction_set, with_mosaic=True))
-        return choosing(Choice(_supported("enabled", enabled), every_size=True))
-    if not checks.flag("enabled", enabled):
-        return choosing(Choice(is_on=False))
-    instruction_set = _from_environment().instruction_set or native.instruction_sets()[-1]
-    return choosing(Choice(instruction_set, every_size=True))
+    is_required = checks.flag("require", require)
+    usual_set = _from_environment().instruction_set or _widest_if_built()
+    if isinstance(enabled, str) and enabled == "mosaic":
+        choice = Choice(usual_set, every_size=is_required, with_mosaic=True)
+    elif isinstance(enabled, str):
+        choice = Choice(_supported("enabled", enabled), every_size=True)
+    elif checks.flag("enabled", enabled):
+        if usual_set is None and not is_required:  # A GPU's user may require only its libraries.
+            native.instruction_sets()  # It raises, with the cause.
+        choice = Choice(usual_set, every_size=True)
+    elif is_required:
+        raise ValueError("require=True needs the kernels to be enabled")
+    else:
+        choice = Choice(is_on=False)
+    return choosing(choice._replace(is_required=is_required))
 
 
 def current() -> Choice:

@@ -1,6 +1,6 @@
 """Every use of tokamax. Some are of its private names, so the `gpu` extra bounds its version.
 
-Only a GPU's forms import this module, since tokamax is optional and takes seconds to import.
+tokamax is optional, so a GPU's forms get this module from `gpu.tokamax_ops`.
 """
 
 from typing import Any

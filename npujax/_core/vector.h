@@ -45,6 +45,7 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using LaneNumbers = std::make_integer_sequence<int, kLanes>;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 INLINE Vec Splat(float value) { return value - Vec{}; }
 INLINE Vec Abs(Vec a) { return (Vec)((Bits)a & 0x7fffffff); }

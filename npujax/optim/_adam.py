@@ -267,14 +267,14 @@ def _clipping(max_grad_norm: Number | None, axis_name: Any) -> Callable[[list[ja
     axes = checks.mesh_axes(axis_name)
     if max_grad_norm is None:
         return lambda grads: 1.0
-    limit = number("max_grad_norm", max_grad_norm)
-    if not checks.is_traced(limit) and not float(limit) > 0:
-        raise ValueError(f"max_grad_norm must be positive, or None for no clipping, got {limit}")
+    rule = "max_grad_norm must be positive, or None for no clipping"
+    limit = checks.require(number("max_grad_norm", max_grad_norm), lambda limit: limit > 0, rule)
 
     def grad_scale_of(grads: list[jax.Array]) -> Scalar:
         if axis_name is None:
             require_whole(grads)
-        return clipping_scale(norm_over_limit(grads, limit, axes), enabled=limit > 0)
+        scale = clipping_scale(norm_over_limit(grads, limit, axes), enabled=True)
+        return jnp.where(jnp.isnan(limit), jnp.nan, scale) if checks.is_traced(limit) else scale
 
     return grad_scale_of
 
@@ -291,17 +291,13 @@ def _refuse_16_bits(**numbers: Number) -> None:
 
 
 def _epsilon_root(value: Number) -> Scalar:
-    root = number("eps_root", value)
-    if not checks.is_traced(root) and not float(root) >= 0:
-        raise ValueError(f"eps_root must be at least 0, got {root}")
-    return root
+    rule = "eps_root must be at least 0"
+    return checks.require(number("eps_root", value), lambda root: root >= 0, rule)
 
 
 def _beta(name: str, value: Number) -> Scalar:
-    beta = number(name, value)
-    if not checks.is_traced(beta) and not 0 <= float(beta) < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, got {beta}")
-    return beta
+    rule = f"{name} must be at least 0 and below 1"
+    return checks.require(number(name, value), lambda beta: (beta >= 0) & (beta < 1), rule)
 
 
 def _bias_corrections(beta1: Scalar, beta2: Scalar, t: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -69,9 +69,8 @@ def checked_leaf(name: str, path: Any, leaf: Any) -> Any:
 
 def _checked_scale(name: str, value: Any) -> Scalar:
     scale = checks.number(name, value)
-    if not checks.is_traced(scale) and not 0 <= float(scale) < math.inf:
-        raise ValueError(f"{name} must hold finite numbers of at least 0, got {scale}")
-    return scale
+    rule = f"{name} must hold finite numbers of at least 0"
+    return checks.require(scale, lambda scale: (scale >= 0) & (scale < math.inf), rule)
 
 
 def is_part_of_a_tree(tree: Any) -> bool:

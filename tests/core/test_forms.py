@@ -98,6 +98,16 @@ def test_a_library_that_raises_has_declined():
     assert decision == ("wave", "formula", ("it raised NotImplementedError: no such card",))
 
 
+@pytest.mark.parametrize("error", [TypeError, ValueError, AttributeError, RuntimeError])
+def test_any_other_error_around_a_library_is_a_mistake_and_is_raised(error):
+    def mistaken(x):
+        raise error("a slip")
+
+    wrong = Pass(formula, [gpu_library("it", mistaken, lambda x: None)], name="wave")
+    with switch.choosing(switch.Choice(as_platform="cuda")), pytest.raises(error, match="a slip"):
+        jax.jit(wrong)(np.float32(0))
+
+
 @pytest.mark.usefixtures("default_choice")
 def test_vmap_keeps_the_order():
     assert chosen(spec(3, 8), transform=jax.vmap) == ["tanh"]

@@ -3,11 +3,12 @@
 import re
 
 import jax
+import numpy as np
 import pytest
 
 import npujax
 from npujax._core import native
-from tests.helpers import run_python
+from tests.helpers import kernels_in, run_python
 from tests.ops.table import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("default_choice")
@@ -58,3 +59,17 @@ def test_a_bad_environment_gets_one_line():
     done = run_python("-m", "npujax", NPUJAX_KERNELS="fast")
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and re.match("error: NPUJAX_KERNELS must be .* got 'fast'", line)
+
+
+@pytest.mark.usefixtures("default_choice")
+def test_required_kernels():
+    x = np.ones((2, 4), np.float32)
+    with npujax.kernels(require=True):
+        assert kernels_in(npujax.geglu, x) == {"activation_forward"}
+        assert npujax.geglu(x[:0]).shape == (0, 2)
+        assert npujax.moe_gate(x, 1)[0][0] == 0.25  # It has no kernel to require.
+        with pytest.raises(RuntimeError, match=r"kernels are required.*has no exact GELU"):
+            npujax.geglu(x, approximate=False)
+        assert npujax.explain(npujax.geglu, x, approximate=False)[0].form == "formula"
+    with pytest.raises(ValueError, match="require=True needs the kernels"):
+        npujax.kernels(False, require=True)

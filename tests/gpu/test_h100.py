@@ -186,3 +186,33 @@ def test_forward_mode_takes_the_result_from_cudnn_and_the_tangent_from_the_formu
     lowered, _ = h100.lower(with_tangent, *[on_card((1, 1024, 4, 128))] * 3)
     assert cudnn_calls(lowered.as_text()) == [""]
     h100.build(lowered)
+
+
+@pytest.mark.parametrize(
+    ("in_axes", "mask_shape", "given"),
+    [
+        ((0, 0, 0, None), (2, 2, 128, 128), ["6x2"] * 2),
+        ((0, 0, 0, None), (1, 1, 128, 128), ["1x1"] * 2),
+        ((0, None, None, 0), (3, 2, 2, 128, 128), ["6x2"] * 2),
+        ((0, 0, 0, None), (2, 1, 128, 128), []),
+    ],
+)
+def test_under_vmap_cudnn_gets_one_mask_or_one_for_each_head_of_each_row(
+    in_axes, mask_shape, given
+):
+    f = jax.vmap(lambda q, k, v, mask: npujax.attention(q, k, v, mask=mask), in_axes)
+    shapes = [(2, 128, 2, 64) if axis is None else (3, 2, 128, 2, 64) for axis in in_axes[:3]]
+    lowered, _ = h100.lower(both_ways(f, 3), *map(on_card, shapes), on_card(mask_shape, "bool"))
+    calls = re.findall(r"custom_call @\"?__cudnn.*", lowered.as_text())
+    assert all("<6x128x2x64x" in call for call in calls)
+    assert [re.search(r"<(\dx\d)x128x128x", call)[1] for call in calls] == given
+
+
+@NEEDS_TOKAMAX
+@pytest.mark.parametrize(("queries", "form"), [(8, "formula"), (1024, "tokamax")])
+def test_paged_attention_builds_with_its_gradient(queries, form):
+    cache, lengths = on_card((4096, 16, 8, 128)), on_card((8,), "int32")
+    arrays = on_card((queries, 32, 128)), cache, cache, on_card((8, 256), "int32"), lengths, lengths
+    lowered, decisions = h100.lower(both_ways(npujax.paged_attention, 3), *arrays)
+    assert [decision.form for decision in decisions] == [form, "formula"]
+    assert h100.build(lowered).memory_analysis().temp_size_in_bytes < 2**30

@@ -6,7 +6,7 @@ from tests.ops.attention.test_attention import (  # noqa: F401
     test_a_query_that_sees_no_key_may_hold_nan,
     test_each_window_and_the_queries_that_see_nothing,
     test_nan_in_padding_does_not_reach_the_sink,
-    test_padding_may_hold_nan_and_traced_lengths_are_cut_to_fit,
+    test_padding_may_hold_nan_and_traced_lengths_that_do_not_fit_give_nan,
 )
 from tests.ops.attention.test_fusion import (  # noqa: F401
     test_a_query_that_sees_nothing,

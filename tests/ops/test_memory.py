@@ -151,3 +151,55 @@ def test_a_mask_or_bias_of_one_column_is_not_given_every_key(name):
         return temporaries(attend, column, *[Spec((1, tokens, 2, 64), jnp.float32)] * 3)
 
     assert share(32_000) < 1.1 * share(4000) + 0.01
+
+
+def mebibytes(f, *arrays):
+    return jax.jit(f).lower(*arrays).compile().memory_analysis().temp_size_in_bytes / 2**20
+
+
+def paged(queries, sequences, pages):
+    """Each page of keys or values takes 32 KiB, and the table has room for 40,960 tokens."""
+    cache, lengths = Spec((pages, 16, 8, 128), jnp.bfloat16), Spec((sequences,), jnp.int32)
+    table = Spec((sequences, 2560), jnp.int32)
+    return Spec((queries, 32, 128), jnp.bfloat16), cache, cache, table, lengths, lengths
+
+
+@pytest.mark.parametrize("queries", [64, 513])
+def test_paged_attention_follows_neither_the_tables_width_nor_the_caches_size(
+    queries, one_of_each_form
+):
+    most = 100 if one_of_each_form in ("formula", "accelerator") else 1
+    assert mebibytes(npujax.paged_attention, *paged(queries, 64, 16384)) < most
+
+
+def test_paged_attentions_gradient_takes_about_the_caches_size():
+    gradient = jax.grad(lambda *a: npujax.paged_attention(*a).astype(jnp.float32).sum(), (0, 1, 2))
+    assert mebibytes(gradient, *paged(64, 8, 5120)) < 1.25 * 320
+
+
+@pytest.mark.parametrize("kind", [jnp.int8, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("block", [(1, None, 1), (1, 128, 1)])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_quantized_experts_are_widened_one_at_a_time(block, kind):
+    def product(x, experts, scales, sizes):
+        options = {"dtype": x.dtype, "group_sizes": sizes, "rhs_block": block}
+        return npujax.quantized_matmul(x, experts, None, scales, **options)
+
+    experts, sizes = Spec((128, 1024, 1536), kind), Spec((128,), jnp.int32)
+    scales = Spec((128, 1024 // (block[1] or 1024), 1536), jnp.float32)
+    assert mebibytes(product, Spec((8, 1024), jnp.bfloat16), experts, scales, sizes) < 16
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_the_sparse_operators_take_linear_memory():
+    def both_operators(query, key, weights):
+        indices, scores = npujax.index_top_k(query, key, weights, 64)
+        return scores.sum() + npujax.sparse_attention(query, key, key, indices).sum()
+
+    def taken(f, tokens):
+        shapes = (tokens, 4, 64), (tokens, 1, 64), (tokens, 4)
+        return mebibytes(f, *(Spec(shape, jnp.float32) for shape in shapes))
+
+    for f in (both_operators, jax.grad(both_operators, (0, 1, 2))):
+        assert taken(f, 20480) < 10 * taken(f, 2048)

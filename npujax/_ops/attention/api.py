@@ -70,8 +70,8 @@ def attention(
         return_residual: Also gives `lse`.
         logits_soft_cap: A static `cap`. Each logit becomes `cap * tanh(s / cap)`, after the scale
             and before the bias and the mask.
-        query_seq_lengths: `[B]` counts of each row's queries. The later ones give zeros. Traced
-            counts are cut to fit.
+        query_seq_lengths: `[B]` counts of each row's queries. The later ones give zeros. A traced
+            count that does not fit makes its row NaN.
         key_value_seq_lengths: The same for the keys. The later ones are not seen, and may hold NaN.
             "bottom_right" aligns each row by its own two lengths.
 
@@ -141,8 +141,8 @@ def packed_attention(
         query: `[T, N, D]`.
         key: `[Tk, K, D]`.
         value: `[Tk, K, Dv]`.
-        query_lengths: Each sequence's count of queries, which may be 0. Traced counts are cut to
-            fit.
+        query_lengths: Each sequence's count of queries, which may be 0. If traced counts are
+            negative or total too many, the result is NaN from the sequence that does not fit on.
         key_lengths: The same for the keys. None means `query_lengths`.
         mask: 2-D booleans, of which each sequence reads the top left corner.
 

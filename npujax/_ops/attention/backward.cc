@@ -40,17 +40,40 @@ float Dot(const float* a, const float* b, int64_t size) {
   return Sum(sum);
 }
 
+// Each row of `dout` times the result before its rounding. They are all found first, since `dquery`
+// may then take the memory of `lost`.
+std::vector<float> DoutDots(const Call& call, int64_t width) {
+  std::vector<float> dots(call["total"].size);
+  WithData(call["out"], [&](auto* out) {
+    using T = std::remove_pointer_t<decltype(out)>;
+    const T *dout = call["dout"].As<T>(), *lost = call.Optional("lost").As<T>();
+    const auto rows = static_cast<int64_t>(dots.size());
+    call.threads.ForChunks(rows, ItemsPerChunk(width), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        Vec sum{};
+        ForVectors(row * width, (row + 1) * width, [&](int64_t i, int64_t count) {
+          const Vec exact = Load(out + i, count) + (lost ? Load(lost + i, count) : Vec{});
+          sum += exact * Load(dout + i, count);
+        });
+        dots[row] = Sum(sum);
+      }
+    });
+  });
+  return dots;
+}
+
 class Worker {
  public:
-  Worker(const Call& call, const Problem& problem, int64_t most_keys)
+  Worker(const Call& call, const Problem& problem, const float* dout_dots, int64_t most_keys)
       : call_(call),
         problem_(problem),
+        dout_dots_(dout_dots),
+        dquery_(call.Optional("dquery").data ? call["dquery"] : call["new_lost"]),
         dlogits_(call.Optional("dlogits")),
         block_(problem),
         logits_(problem),
         dweights_(kBlockKeys, kStripColumns),
         dlogits_by_column_(kStripColumns, kBlockKeys),
-        out_row_(1, problem.value_width),
         dkeys_(most_keys, problem.width),
         dvalues_(most_keys, problem.value_width) {
     for (int64_t i = 0; i < std::min(kPanelStrips, problem.Strips()); ++i) {
@@ -81,13 +104,17 @@ class Worker {
         if (strips_[i].is_owned) Finish(strips_[i]);
       }
     }
+    const uint8_t* bad_keys = call_.Optional("bad_keys").As<uint8_t>();
+    const int64_t first_key = share.pair / problem_.key_heads * problem_.keys;
     ForOwnedKeys(share, [&](Span keys, int64_t row) {
       const auto write = [&](Matrix sums, int64_t width, const Array& to) {
         Write(sums, {keys.Size(), width},
               problem_.KeyRows(to, share.pair, width).From(keys.begin, 0));
       };
       for (int64_t j = 0; j < keys.Size(); ++j) {
-        Scale(dkeys_[row + j], problem_.width, problem_.scale);
+        const bool is_bad = bad_keys && bad_keys[first_key + keys.begin + j];
+        Scale(dkeys_[row + j], problem_.width, is_bad ? kNan : problem_.scale);
+        if (is_bad) Scale(dvalues_[row + j], problem_.value_width, kNan);
       }
       write(dkeys_.From(row, 0), problem_.width, call_["dkey"]);
       write(dvalues_.From(row, 0), problem_.value_width, call_["dvalue"]);
@@ -115,30 +142,27 @@ class Worker {
 
   void Start(Running& strip, int64_t pair, int64_t index) {
     const int64_t width = problem_.value_width;
-    const Array out = call_["out"], dout = call_["dout"];
     const float *largest = call_["largest"].As<float>(), *total = call_["total"].As<float>();
     const float* dlse = call_["dlse"].As<float>();
     float* means = call_["mean_dweight"].As<float>();
     strip.Locate(problem_, pair, index);
     strip.ReadRows(problem_.query, problem_.width, strip.queries);
-    strip.ReadRows(dout, width, strip.douts);
-    strip.PrefetchRows(out, width);
+    strip.ReadRows(call_["dout"], width, strip.douts);
     Transpose(strip.queries, {strip.size, problem_.width}, strip.queries_transposed);
     Transpose(strip.douts, {strip.size, width}, strip.douts_transposed);
     Fill(strip.dqueries, {strip.size, problem_.width}, 0);
     for (int64_t c = 0; c < strip.size; ++c) {
       const Column& column = strip.columns[c];
       const bool sees_a_key = column.seen.Size() > 0;
-      Read({out, column.row * width, 0}, {1, width}, out_row_);
-      const float of_out = sees_a_key ? Dot(out_row_[0], strip.douts[c], width) : 0;
-      const float mean = of_out - dlse[column.row];
+      const float mean = (sees_a_key ? dout_dots_[column.row] : 0) - dlse[column.row];
       strip.mean_dweight[c] = sees_a_key ? mean : 0;
       strip.largest[c] = std::max(largest[column.row], -FLT_MAX);
-      strip.inverse[c] = total[column.row] == 0 ? 0 : 1 / total[column.row];
+      strip.inverse[c] = sees_a_key && total[column.row] != 0 ? 1 / total[column.row] : 0;
       if (!strip.is_owned) continue;
       means[column.row] = mean;
       if (dlogits_.data) {
-        std::fill_n(dlogits_.As<float>() + DlogitsOf(column).offset, problem_.keys, 0);
+        std::fill_n(dlogits_.As<float>() + DlogitsOf(column).offset, problem_.keys,
+                    column.is_bad ? kNan : 0);
       }
     }
   }
@@ -205,23 +229,27 @@ class Worker {
 
   void Finish(const Running& strip) const {
     const int64_t width = problem_.width;
-    const Array dquery = call_["dquery"];
     float* dscale = call_["dscale"].As<float>();
-    strip.PrefetchRows(dquery, width);
+    strip.PrefetchRows(dquery_, width);
     for (int64_t c = 0; c < strip.size; ++c) {
-      const int64_t row = strip.columns[c].row;
+      const Column& column = strip.columns[c];
+      const int64_t row = column.row;
+      if (column.seen.Size() == 0) {
+        Fill(strip.dqueries.From(c, 0), {1, width}, column.is_bad ? kNan : 0);
+      }
       dscale[row] = Dot(strip.queries[c], strip.dqueries[c], width);
       Scale(strip.dqueries[c], width, problem_.scale);
-      Write(strip.dqueries.From(c, 0), {1, width}, {dquery, row * width, 0});
+      Write(strip.dqueries.From(c, 0), {1, width}, {dquery_, row * width, 0});
     }
   }
 
   const Call& call_;
   const Problem& problem_;
-  Array dlogits_;
+  const float* dout_dots_;
+  Array dquery_, dlogits_;
   KeyBlock block_;
   Logits logits_;
-  Block dweights_, dlogits_by_column_, out_row_, dkeys_, dvalues_;
+  Block dweights_, dlogits_by_column_, dkeys_, dvalues_;
   std::deque<Running> strips_;
 };
 
@@ -236,8 +264,10 @@ void Backward(const Call& call) {
     for (int64_t index = 0; index < count; ++index) shares.push_back({pair, index, count});
   }
   const int64_t most_keys = std::min(problem.keys, CeilDiv(blocks, shares[0].count) * kBlockKeys);
+  const std::vector<float> dout_dots = DoutDots(call, problem.value_width);
   call.threads.ForTasks(
-      static_cast<int64_t>(shares.size()), [&] { return Worker(call, problem, most_keys); },
+      static_cast<int64_t>(shares.size()),
+      [&] { return Worker(call, problem, dout_dots.data(), most_keys); },
       [&](Worker& worker, int64_t task) { worker.Run(shares[task]); });
 }
 

@@ -218,6 +218,7 @@ def over_blocks(
 
 def without_unseen_keys(array: jax.Array, spans: KeySpans) -> jax.Array:
     """Keys or values, with zeros past the last that is seen, where padding may hold NaN."""
-    last_end = jnp.atleast_2d(spans.end).max(1, keepdims=True, initial=0)
+    ends = jnp.where(spans.begin < spans.end, spans.end, 0)
+    last_end = jnp.atleast_2d(ends).max(1, keepdims=True, initial=0)
     is_used = jnp.arange(array.shape[1], dtype=jnp.int32)[None, :] < last_end
     return jnp.where(is_used[:, :, None, None], array, 0)

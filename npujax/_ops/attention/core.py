@@ -71,12 +71,18 @@ def _for_passes(inputs: Inputs) -> Inputs:
 def _forward(
     known: Known, inputs: Inputs, pattern: Pattern, largest: jax.Array | None = None
 ) -> Results:
+    results = _results(known, inputs, pattern, keeps_lost=False)
+    return results if largest is None else _measured_from(largest, results)
+
+
+def _results(known: Known, inputs: Inputs, pattern: Pattern, *, keeps_lost: bool) -> Results:
     def of_passes(inputs: Inputs, pattern: Pattern) -> Results:
-        return passes.forward(inputs, _key_spans(inputs, pattern), known=known)
+        spans = _key_spans(inputs, pattern)
+        return passes.forward(inputs, spans, known=known, keeps_lost=keeps_lost)
 
     per_query = PartitionSpec(*spec_of(inputs.query)[:3])
-    results = automatically_sharded(of_passes, Results._make([per_query] * 3), inputs, pattern)
-    return results if largest is None else _measured_from(largest, results)
+    specs = Results._make([per_query] * 3 + [per_query if keeps_lost else None])
+    return automatically_sharded(of_passes, specs, inputs, pattern)
 
 
 def _key_spans(inputs: Inputs, pattern: Pattern) -> KeySpans:
@@ -88,8 +94,9 @@ def _forward_and_save(known: Known, inputs: Any, pattern: Any) -> tuple[Results,
     # A constant bias is common, and its gradient would take `Sq * Sk` values for each head.
     is_bias_trained = inputs.bias is not None and inputs.bias.perturbed
     inputs, pattern = custom_vjp_primal_tree_values((inputs, pattern))
-    results = _forward(known, inputs, pattern)
-    return results, (inputs, pattern, results, inputs.bias if is_bias_trained else None)
+    results = _results(known, inputs, pattern, keeps_lost=inputs.query.dtype.itemsize == 2)
+    saved = inputs, pattern, results, inputs.bias if is_bias_trained else None
+    return results._replace(lost=None), saved
 
 
 def _pullback(known: Known, saved: Any, grads: Results) -> tuple[Inputs, None]:

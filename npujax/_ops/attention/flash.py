@@ -1,16 +1,21 @@
 """Attention by tokamax's flash kernels, which take a span of keys for each query, as we do."""
 
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from npujax._core import gpu
+from npujax._ops.attention.batches import mapped_alike
 from npujax._ops.attention.known import Known
 from npujax._ops.attention.libraries import Library, Problem
 from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans
 
 _WIDEST = 256
+# Its backward kernel reads whole tiles of queries and keys, and divides by every row's total.
+_TILE = 128
 
 
 def _declines(inputs: Inputs, spans: KeySpans, known: Known) -> str | None:
@@ -25,18 +30,27 @@ def _declines(inputs: Inputs, spans: KeySpans, known: Known) -> str | None:
     return None
 
 
-def _mask(problem: Problem) -> Any:
-    from npujax._core.tokamax_ops import Mask
+def _padded(array: jax.Array, axis: int, fill: float = 0) -> jax.Array:
+    widths = [(0, -size % _TILE if a == axis else 0) for a, size in enumerate(array.shape)]
+    return jnp.pad(array, widths, constant_values=fill)
 
-    spans = problem.spans
-    # Its backward pass skips the blocks that a causal mask hides, and no others.
-    is_causal = problem.window.right == 0
-    if spans.begin.ndim == 2:  # Each row has its own spans, which its heads share.
-        begin, end = spans.begin[:, None], spans.end[:, None]
-        return Mask(spans.mask, k_start=begin, k_end=end, is_causal=is_causal)
-    if is_causal:
-        return Mask(spans.mask, k_start=spans.begin, is_causal=True)
-    return Mask(spans.mask, k_start=spans.begin, k_end=spans.end)
+
+def _mask(problem: Problem) -> Any:
+    spans, window = problem.spans, problem.window
+    keys_mask = None if spans.mask is None else _padded(spans.mask, 3, False)
+    begin, end = (_padded(bound, bound.ndim - 1) for bound in (spans.begin, spans.end))
+    if begin.ndim == 2:  # Each row has its own spans, which its heads share.
+        begin, end = begin[:, None], end[:, None]
+    # Its backward pass skips blocks only for a causal mask with no `k_end`. Its forward pass then
+    # hangs on a span that starts past the diagonal, and a query past the last key sees padding.
+    diagonal_is_the_end = (
+        window.right == 0
+        and (window.left is None or window.left >= 0)
+        and spans.begin.ndim == 1
+        and problem.query.shape[1] <= problem.key.shape[1]
+    )
+    mask = partial(gpu.tokamax_ops().Mask, keys_mask, k_start=begin)
+    return mask(is_causal=True) if diagonal_is_the_end else mask(k_end=end)
 
 
 def _options(problem: Problem) -> dict[str, Any]:
@@ -48,21 +62,21 @@ def _options(problem: Problem) -> dict[str, Any]:
 
 
 def _forward(problem: Problem) -> Results:
-    from npujax._core import tokamax_ops
-
-    arrays = problem.query, problem.key, problem.value
-    out, (largest, total) = tokamax_ops.attention(*arrays, **_options(problem))
-    return Results(out, largest.swapaxes(1, 2), total.swapaxes(1, 2))
+    arrays, _ = mapped_alike([problem.query, problem.key, problem.value])
+    padded = [_padded(array, 1) for array in arrays]
+    out, (largest, total) = gpu.tokamax_ops().attention(*padded, **_options(problem))
+    results = Results(out, largest.swapaxes(1, 2), total.swapaxes(1, 2))
+    return jax.tree.map(lambda array: array[:, : problem.query.shape[1]], results)
 
 
 def _backward(problem: Problem, results: Results, dout: jax.Array) -> tuple[jax.Array, ...]:
-    from npujax._core import tokamax_ops
-
-    arrays = problem.query, problem.key, problem.value
-    statistics = results.largest.swapaxes(1, 2), results.total.swapaxes(1, 2)
-    return tokamax_ops.attention_gradients(
-        statistics, results.out, dout, *arrays, **_options(problem)
-    )
+    arrays = [problem.query, problem.key, problem.value]
+    (*arrays, results, dout), _ = mapped_alike([*arrays, results, dout])
+    largest, total = _padded(results.largest, 1), _padded(results.total, 1, fill=1)
+    statistics = largest.swapaxes(1, 2), total.swapaxes(1, 2)
+    padded = [_padded(array, 1) for array in (results.out, dout, *arrays)]
+    gradients = gpu.tokamax_ops().attention_gradients(statistics, *padded, **_options(problem))
+    return tuple(g[:, : array.shape[1]] for g, array in zip(gradients, arrays, strict=True))
 
 
 TOKAMAX = Library(_forward, _backward, _declines)

@@ -24,6 +24,7 @@ class Worker {
   Worker(const Call& call, const Problem& problem, int64_t strips)
       : problem_(problem),
         out_(call["out"]),
+        lost_(call.Optional("lost")),
         largest_(call["largest"].As<float>()),
         total_(call["total"].As<float>()),
         queries_(kStripColumns, problem.width),
@@ -96,17 +97,30 @@ class Worker {
   void Finish(const Running& strip) const {
     const int64_t width = problem_.value_width;
     strip.PrefetchRows(out_, width);
+    if (lost_.data) strip.PrefetchRows(lost_, width);
     for (int64_t c = 0; c < strip.size; ++c) {
-      const int64_t row = strip.columns[c].row;
-      largest_[row] = strip.largest[c];
-      total_[row] = strip.total[c];
-      if (strip.total[c] != 0) Scale(strip.out[c], width, 1 / strip.total[c]);
-      Write(strip.out.From(c, 0), {1, width}, {out_, row * width, 0});
+      const Column& column = strip.columns[c];
+      const float total = column.is_bad ? kNan : strip.total[c];
+      largest_[column.row] = strip.largest[c];
+      total_[column.row] = total;
+      if (column.seen.Size() == 0) Fill(strip.out.From(c, 0), {1, width}, 0);
+      WriteRow(strip.out[c], total == 0 ? 1 : 1 / total, column.row * width);
     }
   }
 
+  void WriteRow(const float* sums, float factor, int64_t first) const {
+    WithData(out_, [&](auto* out) {
+      auto* lost = lost_.As<std::remove_pointer_t<decltype(out)>>();
+      ForVectors(0, problem_.value_width, [=](int64_t i, int64_t count) {
+        const Vec exact = factor * Load(sums + i, kLanes);
+        const Vec rounded = Store(out + first + i, count, exact);
+        if (lost) Store(lost + first + i, count, exact - rounded);
+      });
+    });
+  }
+
   const Problem& problem_;
-  Array out_;
+  Array out_, lost_;
   float *largest_, *total_;
   Block queries_;
   KeyBlock block_;

@@ -10,6 +10,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from npujax._core import card, checks
+from npujax._core.spoiling import spoiled
 from npujax._ops.attention import api, core, dropout
 from npujax._ops.attention.arguments import FusionArguments, TrueSizes
 from npujax._ops.attention.known import Band, Known, Window, dense_window, known_of
@@ -296,7 +297,11 @@ def _with_dropout(call: _Call, keep_prob: float, seed: int, offset: int, bits: A
     if keep_prob == 1:
         return call.pattern
     source = {"key": dropout.key_from_seed(seed, offset)} if bits is None else {"bits": bits}
-    return call.pattern._replace(stream=dropout.stream(keep_prob, call.scale.dtype, **source))
+    pattern = call.pattern._replace(stream=dropout.stream(keep_prob, call.scale.dtype, **source))
+    if bits is not None and checks.is_traced(numels := _count_logits(call)):
+        has_too_few_bits = (numels + 7) // 8 > bits.size
+        return pattern._replace(query_lengths=spoiled(pattern.query_lengths, has_too_few_bits))
+    return pattern
 
 
 def _inputs(static: _Static, scale: jax.Array, arrays: Arrays) -> Inputs:
@@ -320,7 +325,9 @@ def _showing(pattern: Pattern) -> Pattern:
 def _forward(static: _Static, arrays: Arrays, scale: jax.Array, pattern: Pattern) -> tuple:
     inputs = _inputs(static, scale, arrays)
     results = core.attend(inputs, _showing(pattern), static.known)
-    out, largest, total = core.with_true_largest(inputs, _showing(pattern), results, static.known)
+    out, largest, total, _ = core.with_true_largest(
+        inputs, _showing(pattern), results, static.known
+    )
     total = jnp.where(total == 0, jnp.finfo(total.dtype).max, total)
     statistics = (static.layout.from_statistics(a, pattern.query_lengths) for a in (largest, total))
     return static.layout.from_standard(out), *statistics, jnp.zeros(0, out.dtype)

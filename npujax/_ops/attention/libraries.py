@@ -43,7 +43,7 @@ def declines(
     dlse: jax.Array | None = None,
     *,
     known: Known,
-    wants_dlogits: bool = False,
+    **options: bool,
 ) -> str | None:
     """For either pass."""
     if reason := library.declines(inputs, spans, known):
@@ -59,21 +59,15 @@ def declines(
     return None
 
 
-def forward(library: Library, inputs: Inputs, spans: KeySpans, *, known: Known) -> Results:
+def forward(
+    library: Library, inputs: Inputs, spans: KeySpans, *, known: Known, keeps_lost: bool
+) -> Results:
     problem = _problem(inputs, spans, known)
     lowest = jnp.finfo(inputs.scale.dtype).min
-    out, largest, total = _where_seeing(
-        problem, library.forward(problem), Results._make([0, lowest, 0])
-    )
-    if inputs.sink is None:
-        return Results(out, largest, total)
-    sink = inputs.sink[None, None, :]
-    largest_with_sink = jnp.maximum(largest, sink)
-    of_keys = total * jnp.exp(largest - largest_with_sink)
-    total_with_sink = of_keys + jnp.exp(sink - largest_with_sink)
-    keys_share = of_keys * formula.inverse(total_with_sink)
-    out_with_sink = out.astype(keys_share.dtype) * keys_share[..., None]
-    return Results(out_with_sink.astype(out.dtype), largest_with_sink, total_with_sink)
+    of_keys = _where_seeing(problem, library.forward(problem), Results._make([0, lowest, 0, None]))
+    results = formula.spoiled_results(formula.with_sink(of_keys, inputs.sink), spans.bad_queries)
+    # A library does not say what it lost, and no form that follows it on a GPU reads that.
+    return results._replace(lost=jnp.zeros_like(results.out) if keeps_lost else None)
 
 
 def backward(
@@ -89,14 +83,16 @@ def backward(
 ) -> Gradients:
     """A sink needs nothing here, since the library takes its weights from the `results`."""
     problem, dtype = _problem(inputs, spans, known), inputs.scale.dtype
-    results = _where_seeing(problem, results, Results._make([0, 0, 1]))
+    results = _where_seeing(problem, results._replace(lost=None), Results._make([0, 0, 1, None]))
     query, dout = _where_seeing(problem, (inputs.query, dout), (0, 0))
     dquery, dkey, dvalue = library.backward(problem, results, dout)
+    dquery = _where_seeing(problem, dquery, 0)
     dscale = jnp.sum(query.astype(dtype) * dquery.astype(dtype), -1) / problem.scale
     if known.scale is None:
         dquery = _scaled(dquery, inputs.scale)
     mean_dweight = jnp.sum(dout.astype(dtype) * results.out.astype(dtype), -1)
-    return Gradients(dquery, dkey, dvalue, None, dscale, mean_dweight)
+    gradients = Gradients(dquery, dkey, dvalue, None, dscale, mean_dweight)
+    return formula.spoiled_gradients(gradients, spans)
 
 
 def _problem(inputs: Inputs, spans: KeySpans, known: Known) -> Problem:

@@ -15,13 +15,17 @@ class Inputs(NamedTuple):
 
 
 class Results(NamedTuple):
-    """The last two are `[B, Sq, N]`. Their derivatives take `largest` for a constant."""
+    """`largest` and `total` are `[B, Sq, N]`. Their derivatives take `largest` for a constant."""
 
     out: jax.Array
     # The largest of the seen logits and the sink, but at least the lowest finite number. A library
     # may give a larger number, and then a smaller `total`.
     largest: jax.Array
     total: jax.Array  # Of `exp(logit - largest)`, before dropout. It is 0 if there is no logit.
+    # What rounding `out` to 16 bits lost, if it is kept for the backward pass. That subtracts sums
+    # which nearly cancel, and multiplies what is left by keys that may be large.
+    # Results that have it are those of exactly the keys that the backward pass is given.
+    lost: jax.Array | None = None
 
 
 class Gradients(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,18 @@ from npujax._ops.attention.operands import Gradients, Inputs, Results, logits_sh
 from npujax._ops.attention.spans import KeySpans
 
 
-def _arrays(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
+class Pages(NamedTuple):
+    """Where the keys of packed sequences lie, if `key` and `value` are paged caches."""
+
+    table: jax.Array
+    first_keys: jax.Array  # The number by which the spans know each sequence's first key.
+
+
+def _arrays(inputs: Inputs, spans: KeySpans, pages: Pages | None = None) -> dict[str, Any]:
     arrays = inputs._asdict()
-    arrays |= {name: getattr(spans, name) for name in ("begin", "end", "mask", "mask_shift")}
+    names = "begin", "end", "mask", "mask_shift", "bad_queries"
+    arrays |= {name: getattr(spans, name) for name in names}
+    arrays |= {"table": None, "first_keys": None} if pages is None else pages._asdict()
     if stream := spans.stream:
         arrays |= {"stream_key": stream.key, "threshold": stream.threshold}
         arrays |= {"keep_prob": stream.keep_prob}
@@ -32,10 +41,15 @@ def _arrays(inputs: Inputs, spans: KeySpans) -> dict[str, Any]:
     return arrays
 
 
-def _numbers(inputs: Inputs, spans: KeySpans, known: Known) -> dict[str, Any]:
+def _numbers(
+    inputs: Inputs, spans: KeySpans, known: Known, pages: Pages | None = None
+) -> dict[str, Any]:
     batch, queries, heads, width = inputs.query.shape
     _, keys, key_heads, value_width = inputs.value.shape
     sizes = {"batch": batch, "queries": queries, "heads": heads, "width": width}
+    if pages is not None:
+        sizes["page_size"] = keys
+        keys *= pages.table.size
     sizes |= {"keys": keys, "key_heads": key_heads, "value_width": value_width}
     for name, array in (("bias", inputs.bias), ("mask", spans.mask)):
         shape = (1, 1, 1, keys) if array is None else array.shape
@@ -43,11 +57,20 @@ def _numbers(inputs: Inputs, spans: KeySpans, known: Known) -> dict[str, Any]:
     return sizes | {"soft_cap": known.soft_cap or 0}
 
 
-def _forward_kernel(run: Run, inputs: Inputs, spans: KeySpans, *, known: Known) -> Results:
+def forward_kernel(
+    run: Run,
+    inputs: Inputs,
+    spans: KeySpans,
+    *,
+    known: Known,
+    keeps_lost: bool,
+    pages: Pages | None = None,
+) -> Results:
     per_query = ShapeDtypeStruct(inputs.query.shape[:3], inputs.scale.dtype)
     out = ShapeDtypeStruct((*per_query.shape, inputs.value.shape[3]), inputs.query.dtype)
-    results = {"out": out, "largest": per_query, "total": per_query}
-    arrays, numbers = _arrays(inputs, spans), _numbers(inputs, spans, known)
+    lost = out if keeps_lost else None
+    results = {"out": out, "largest": per_query, "total": per_query, "lost": lost}
+    arrays, numbers = _arrays(inputs, spans, pages), _numbers(inputs, spans, known, pages)
     return Results(*run("attention_forward", inputs=arrays, results=results, **numbers))
 
 
@@ -64,17 +87,26 @@ def _backward_kernel(
 ) -> Gradients:
     dlse = jnp.zeros_like(results.total) if dlse is None else dlse
     logits = ShapeDtypeStruct(logits_shape(inputs.query, inputs.key), dlse.dtype)
+    reuses_lost = results.lost is not None and results.lost.shape == inputs.query.shape
     gradients = {
-        "dquery": inputs.query,
+        "dquery": None if reuses_lost else inputs.query,
         "dkey": inputs.key,
         "dvalue": inputs.value,
         "dlogits": logits if wants_dlogits else None,
         "dscale": dlse,
         "mean_dweight": dlse,
     }
-    arrays = _arrays(inputs, spans) | results._asdict() | {"dout": dout, "dlse": dlse}
+    arrays = _arrays(inputs, spans) | results._asdict()
+    arrays |= {"dout": dout, "dlse": dlse, "bad_keys": spans.bad_keys}
     numbers = _numbers(inputs, spans, known)
-    return Gradients(*run("attention_backward", inputs=arrays, results=gradients, **numbers))
+    updates = {"lost": arrays.pop("lost")} if reuses_lost else {}
+    computed = run(
+        "attention_backward", inputs=arrays, updates=updates, results=gradients, **numbers
+    )
+    if reuses_lost:  # The kernel has written `dquery` over it.
+        dquery, _, *others = computed
+        return Gradients(dquery, *others)
+    return Gradients(*computed)
 
 
 def _forms(
@@ -98,7 +130,7 @@ def _given_largest(inputs: Inputs, spans: KeySpans, given: jax.Array, *, known: 
 
 forward = Pass(
     formula.attention_forward,
-    _forms(_forward_kernel, libraries.forward, formula.attention_forward),
+    _forms(forward_kernel, libraries.forward, formula.attention_forward),
     name="attention",
     is_product=True,
     has_unique_results=False,

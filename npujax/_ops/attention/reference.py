@@ -80,6 +80,8 @@ def attention(
     is_padding = j[:, None, None] >= key_count
     value = np.where(is_padding, 0, value)
     out = np.einsum("...hqk,...khd->...qhd", weights * keep / (1 - dropout_rate), value)
+    sees_a_key = (logits != -np.inf).any(-1).swapaxes(-1, -2)
+    out = np.where(sees_a_key[..., None], out, 0)
     return (out, lse.swapaxes(-1, -2)) if return_residual else out
 
 

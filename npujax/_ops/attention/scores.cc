@@ -53,6 +53,26 @@ int64_t Broadcast::RowStart(const Column& column) const {
   return row * shape[3];
 }
 
+Pages::Pages(const Call& call)
+    : table(call.Optional("table").As<int32_t>()),
+      first_keys(call.Optional("first_keys").As<int32_t>()) {
+  if (!table) return;
+  sequences = call["first_keys"].size;
+  table_width = call["table"].size / sequences;
+  page_size = call.Size("page_size");
+  count = call["key"].size / (page_size * call.Size("key_heads") * call.Size("width"));
+}
+
+Span Pages::SlotsOf(Span wanted) const {
+  const int32_t* next = std::upper_bound(first_keys + 1, first_keys + sequences, wanted.begin);
+  if (next != first_keys + sequences) wanted = wanted.Within({0, *next});
+  const int64_t sequence = next - first_keys - 1, position = wanted.begin - first_keys[sequence];
+  const int64_t entry = position / page_size, row = position % page_size;
+  const int64_t page = entry < table_width ? table[sequence * table_width + entry] : -1;
+  const int64_t first = (page >= 0 && page < count ? page : -1) * page_size + row;
+  return {first, first + std::min(wanted.Size(), page_size - row)};
+}
+
 Problem::Problem(const Call& call)
     : batch(call.Size("batch")),
       queries(call.Size("queries")),
@@ -66,6 +86,8 @@ Problem::Problem(const Call& call)
       value(call["value"]),
       bias(call, "bias"),
       mask(call, "mask"),
+      pages(call),
+      bad_queries(call.Optional("bad_queries").As<uint8_t>()),
       begin(call["begin"].As<int32_t>()),
       end(call["end"].As<int32_t>()),
       mask_shift(call.Optional("mask_shift").As<int32_t>()),
@@ -89,7 +111,9 @@ Column Problem::ColumnOf(int64_t pair, int64_t index) const {
   const Span in_arrays = Span{0, keys}.Within({shift, shift + mask_keys});
   const int64_t span = element * span_stride + position;
   const Span seen = in_arrays.Within({begin[span], end[span]});
-  Column column{element, head, position, (element * queries + position) * heads + head, seen, 0, 0};
+  const int64_t token = element * queries + position;
+  const bool is_bad = bad_queries && bad_queries[token];
+  Column column{element, head, position, token * heads + head, seen, 0, 0, is_bad};
   if (!bias.array.data && !mask.array.data) return column;
 
   column.bias_row = bias.RowStart(column);
@@ -165,11 +189,19 @@ KeyBlock::KeyBlock(const Problem& problem)
 
 void KeyBlock::Load(const Problem& problem, int64_t pair, Span wanted) {
   span = wanted;
-  const auto read = [&](const Array& array, int64_t row_width, Matrix to) {
-    Read(problem.KeyRows(array, pair, row_width).From(span.begin, 0), {span.Size(), row_width}, to);
-  };
-  read(problem.key, problem.width, keys);
-  read(problem.value, problem.value_width, values);
+  for (int64_t done = 0; done < span.Size();) {
+    const Span rest{span.begin + done, span.end};
+    const Span rows = problem.pages.table ? problem.pages.SlotsOf(rest) : rest;
+    const auto read = [&](const Array& array, int64_t row_width, Matrix to, float missing) {
+      const Shape shape{rows.Size(), row_width};
+      if (rows.begin < 0) return Fill(to.From(done, 0), shape, missing);
+      Read(problem.KeyRows(array, pair, row_width).From(rows.begin, 0), shape, to.From(done, 0));
+    };
+    // A NaN in a key reaches only the queries that see it, and one in a value would reach more.
+    read(problem.key, problem.width, keys, kNan);
+    read(problem.value, problem.value_width, values, 0);
+    done += rows.Size();
+  }
 }
 
 Logits::Logits(const Problem& problem)

@@ -32,6 +32,7 @@ struct Column {
   int64_t row;                 // In the arrays that are `[B, Sq, N, ...]`.
   Span seen;                   // Empty if the mask or the bias hides all of it.
   int64_t bias_row, mask_row;  // Where key 0 would be in those arrays.
+  bool is_bad;                 // Then it sees no key, and its results are NaN.
 };
 
 // Neighbouring columns of a strip, and the keys that any of them sees.
@@ -49,6 +50,17 @@ struct Broadcast {
   int64_t shape[4];
 };
 
+// The `Pages` of `passes.py`. Without a `table` the keys and values are plain arrays.
+struct Pages {
+  explicit Pages(const Call& call);
+  // The slots of the `wanted` keys from the first to the end of its page or of its sequence. They
+  // begin below 0 if the cache lacks that page.
+  Span SlotsOf(Span wanted) const;
+
+  const int32_t *table, *first_keys;
+  int64_t sequences = 0, table_width = 0, page_size = 0, count = 0;
+};
+
 // The arrays of `Inputs` and `KeySpans`, and their sizes.
 struct Problem {
   explicit Problem(const Call& call);
@@ -63,6 +75,8 @@ struct Problem {
   int64_t batch, queries, heads, width, keys, key_heads, value_width;
   Array query, key, value;
   Broadcast bias, mask;
+  Pages pages;
+  const uint8_t* bad_queries;
   const int32_t *begin, *end, *mask_shift;
   int64_t span_stride;  // From one batch element's `begin` and `end` to the next one's.
   const uint32_t *stream_key, *head_stride, *place;

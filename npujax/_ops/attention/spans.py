@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._core.segments import segments
+from npujax._core.spoiling import is_within
 from npujax._ops.attention.dropout import Stream
 from npujax._ops.attention.known import Band
 
@@ -44,11 +45,15 @@ class KeySpans(NamedTuple):
 
     begin: jax.Array
     end: jax.Array
-    mask: jax.Array | None
-    mask_shift: jax.Array | None  # None for 0.
-    stream: Stream | None
-    head_stride: jax.Array
-    place: jax.Array
+    mask: jax.Array | None = None
+    mask_shift: jax.Array | None = None  # None for 0.
+    stream: Stream | None = None
+    head_stride: Any = None  # Only a stream needs these two.
+    place: Any = None
+    # `[B, Sq]` and `[B, Sk]`: the tokens of sequences whose traced lengths do not fit. Such a query
+    # sees no key. Each pass spoils the results of both.
+    bad_queries: jax.Array | None = None
+    bad_keys: jax.Array | None = None
 
 
 def key_spans(pattern: Pattern, query: jax.Array, key: jax.Array) -> KeySpans:
@@ -59,17 +64,22 @@ def key_spans(pattern: Pattern, query: jax.Array, key: jax.Array) -> KeySpans:
     row = jnp.arange(queries, dtype=jnp.int32)
     counts = (queries, keys) if pattern.counts is None else pattern.counts
     query_count, key_count = (jnp.full_like(row, count) for count in counts)
+    bad_queries = bad_keys = None
     if pattern.row_lengths is not None:
         of_queries, of_keys = pattern.row_lengths
-        lengths = jnp.clip(of_queries, 0, queries), jnp.clip(of_keys, 0, keys)
+        is_bad = ~(is_within(of_queries, queries) & is_within(of_keys, keys))
+        lengths = jnp.where(is_bad, 0, of_queries), jnp.where(is_bad, 0, of_keys)
         begin, end = jax.vmap(partial(_span_before_padding, pattern.band, row))(*lengths)
+        bad_queries = jnp.broadcast_to(is_bad[:, None], query.shape[:2])
+        bad_keys = jnp.broadcast_to(is_bad[:, None], key.shape[:2])
     elif pattern.counts is not None:
         begin, end = _span_before_padding(pattern.band, row, query_count, key_count)
     else:
         begin, end = key_span(pattern.band, row, query_count, key_count)
     mask = None if pattern.mask is None else with_four_axes(pattern.mask)
+    head_stride, place = query_count * key_count, row * key_count
     return KeySpans(
-        begin, end, mask, None, pattern.stream, query_count * key_count, row * key_count
+        begin, end, mask, None, pattern.stream, head_stride, place, bad_queries, bad_keys
     )
 
 
@@ -102,15 +112,21 @@ def _packed(pattern: Pattern, queries: Any, keys: Any, heads: int) -> KeySpans:
     key_count = of_keys.lengths[sequence]
     begin, end = key_span(pattern.band, row, of_queries.lengths[sequence], key_count)
 
+    is_bad = of_queries.is_bad | of_keys.is_bad
     mask = mask_shift = None
-    if pattern.mask is not None:  # Traced lengths may pass its edges, and see nothing there.
+    if pattern.mask is not None:
         rows, columns = pattern.mask.shape
-        end = jnp.where(row < rows, jnp.minimum(end, columns), 0)
+        is_bad |= (of_queries.lengths > rows) | (of_keys.lengths > columns)
         if pattern.mask.size:
             mask, mask_shift = pattern.mask.at[row].get(mode="clip")[None, None], first_key
+    is_bad = is_bad.at[-1].set(False)
+    bad_queries = is_bad[sequence]
+    bad_keys = is_bad.at[of_keys.of(jnp.arange(keys, dtype=jnp.int32))].get(mode="clip")
+    end = jnp.where(bad_queries, begin, end)
 
     areas = of_queries.lengths * of_keys.lengths
     first_place = heads * (jnp.cumsum(areas, dtype=jnp.int32) - areas)
     place = first_place[sequence] + row * key_count - first_key
     begin, end = first_key + begin, first_key + end
-    return KeySpans(begin, end, mask, mask_shift, pattern.stream, areas[sequence], place)
+    spans = KeySpans(begin, end, mask, mask_shift, pattern.stream, areas[sequence], place)
+    return spans._replace(bad_queries=bad_queries[None], bad_keys=bad_keys[None])

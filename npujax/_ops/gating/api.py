@@ -14,6 +14,7 @@ from npujax._core import checks
 from npujax._core.checks import Array, Number
 from npujax._core.dispatch import Pass
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
+from npujax._core.spoiling import spoiled
 from npujax._core.wrapped import takes_wrapped_arrays
 
 _FEW = 16  # Up to so many are picked one by one, which is far faster than XLA's sort.
@@ -50,7 +51,8 @@ def moe_gate(
         ids     = the k largest of p + bias, within the top_groups best groups
         weights = scale * p[ids], divided by (sum(p[ids]) + eps) if normalize
 
-    The largest comes first, and a tie goes to the lower index.
+    The largest comes first, and a tie goes to the lower index. An expert whose logit or bias is
+    NaN comes before all, with a weight of NaN.
 
     Args:
         logits: `[T, E]`, for `E` experts.
@@ -129,14 +131,16 @@ def gate(logits: jax.Array, bias: jax.Array | None, numbers: jax.Array, *, rule:
         merit = _within_the_best_groups(merit, rule)
     ids = _best(merit, rule.k)
     weights = jnp.take_along_axis(p, ids, axis=1, mode="promise_in_bounds")
+    if bias is not None:
+        weights = spoiled(weights, jnp.isnan(bias)[ids])
     if rule.normalize:
         weights /= weights.sum(1, keepdims=True) + eps
     return (scale * weights).astype(logits.dtype), ids, p
 
 
 def _above_minus_infinity(merit: jax.Array) -> jax.Array:
-    """That marks what may not be chosen. It and NaN become the lowest finite number."""
-    return jnp.fmax(merit, jnp.finfo(merit.dtype).min)
+    """That marks what may not be chosen. A NaN is chosen first, so that it shows."""
+    return jnp.where(jnp.isnan(merit), jnp.inf, jnp.maximum(merit, jnp.finfo(merit.dtype).min))
 
 
 def _best(merit: jax.Array, count: int) -> jax.Array:

@@ -35,12 +35,14 @@ def moe_gate(
         p = np.exp(-np.logaddexp(0, -logits))
     ids = np.zeros((len(p), k), np.int32)
     for token, merit in enumerate(p + (0 if bias is None else f64(bias))):
-        by_group = np.fmax(merit, -1e300).reshape(groups, -1)
+        by_group = np.where(np.isnan(merit), np.inf, np.maximum(merit, -1e300)).reshape(groups, -1)
         counted = 2 if group_score == "top2" else 1
         group_merit = np.sort(by_group)[:, -counted:].sum(1)
         by_group[np.argsort(-group_merit, kind="stable")[top_groups:]] = -np.inf
         ids[token] = np.argsort(-by_group.ravel(), kind="stable")[:k]
     weights = np.take_along_axis(p, ids, 1)
+    if bias is not None:
+        weights[np.isnan(f64(bias))[ids]] = np.nan
     if normalize:
         weights /= weights.sum(1, keepdims=True) + eps
     return scale * weights, ids

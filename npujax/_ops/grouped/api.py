@@ -16,6 +16,7 @@ from npujax._core.parameters import with_shared_parameters
 from npujax._core.products import resolve_precision
 from npujax._core.segments import Segments, segments
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
+from npujax._core.spoiling import spoiled
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.grouped import formula, passes
 
@@ -39,7 +40,8 @@ def grouped_matmul(
         lhs: `[M, K]`.
         rhs: `[G, K, N]`, in the same dtype. That is `lax.ragged_dot`'s layout, and **not**
             `linear`'s.
-        group_sizes: `[G]` counts, which may be 0. Traced ones are cut to fit.
+        group_sizes: `[G]` counts, which may be 0. If traced ones are negative or total more than
+            `M`, the rows are NaN from the group that does not fit onward.
         bias: `[G, N]`, in any float dtype.
         precision: As in `linear`.
 
@@ -116,7 +118,8 @@ def _of_a_batch(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) ->
         all_rows = _reordered(lax.collapse(lhs, 0, 2), order)
         all_sizes = groups.lengths.sum(0, dtype=jnp.int32)
         out = _with_shared_weights(precision, (all_rows, all_sizes), weights)
-        return _reordered(out, jnp.argsort(order)).reshape(batch, row_count, out.shape[1])
+        by_example = _reordered(out, jnp.argsort(order)).reshape(batch, row_count, out.shape[1])
+        return spoiled(by_example, jax.vmap(lambda own: own.bad_rows(row_count))(groups))
 
     (lhs, _), (rhs, _) = rows, weights
     spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:2], spec_of(rhs)[2]))

@@ -13,6 +13,7 @@ import numpy as np
 
 from npujax._core import checks
 from npujax._core.out import Tensor, ascend_operator, read
+from npujax._core.spoiling import spoiled
 from npujax._ops.grouped import api, quantized
 
 
@@ -57,7 +58,8 @@ def npu_grouped_matmul(
             it may be one `[G]`.
         antiquant_scale: That of an int8 `weight` beside floats in `x`, listed as `bias` is.
         antiquant_offset: What is added to such a `weight` first.
-        per_token_scale: That of `x`, as a list of one `[M]`, or for float8 of one **`[G]`**.
+        per_token_scale: That of `x`, as a list of one `[M]`, or for float8 of one **`[G]`**. Where
+            `M` is `G`, it is `[G]` only if `scale` is too.
         group_list: An array of the groups' cumulative ends.
         split_item: 0 or 1 for a result for each group, which is type -1's. 2 or 3 for one result.
         group_type: Required: what the groups split. -1 splits nothing, so each array of `x` has its
@@ -262,11 +264,16 @@ def _joined(xs: list[Any], weights: list[Any], biases: list[Any] | None, sizes: 
         checks.rank("x", x, "M", "K")
         checks.rank("weight", weight, "K", "N")
         checks.shape("weight", weight, (len(weight), weights[0].shape[1]), "one N for all")
-    if sizes is not None and not checks.is_traced(sizes):
-        rows = [len(x) for x in xs]
-        if np.asarray(sizes).tolist() != rows:
-            raise ValueError(f"group_list must agree with the rows of x, {rows}, got sizes {sizes}")
-    return jnp.concatenate(_separately(xs, weights, biases))
+    rows = [len(x) for x in xs]
+    is_traced = checks.is_traced(sizes)
+    if is_traced:
+        checks.shape("group_list", sizes, (len(xs),), "one entry for each array of x")
+    elif sizes is not None and np.asarray(sizes).tolist() != rows:
+        raise ValueError(f"group_list must agree with the rows of x, {rows}, got sizes {sizes}")
+    products = _separately(xs, weights, biases)
+    if is_traced:
+        products = list(map(spoiled, products, sizes != np.array(rows, np.int32)))
+    return jnp.concatenate(products)
 
 
 def _by_rows(x: Any, weights: list[Any], biases: list[Any] | None, sizes: Any) -> jax.Array:

@@ -9,11 +9,12 @@ import numpy as np
 
 from npujax._core import checks, dtype_numbers
 from npujax._core.segments import segments
+from npujax._core.spoiling import spoiled
 from npujax._ops.grouped import api
 from npujax._ops.quantization import ascend_products as products
 from npujax._ops.quantization import epilogue, mx
-from npujax._ops.quantization.api import quantized_matmul
 from npujax._ops.quantization.epilogue import Epilogue
+from npujax._ops.quantization.grouped import by_groups
 
 
 class Arrays(NamedTuple):
@@ -86,10 +87,10 @@ def _of_a_weight(arrays: Arrays, dtypes: Dtypes, sizes: Any) -> jax.Array:
 
 @jax.jit
 def _weight_product(arrays: Arrays, sizes: jax.Array) -> jax.Array:
-    x, weight, scale = arrays.x, arrays.weight, arrays.antiquant_scale[:, None]
-    if arrays.antiquant_offset is not None:
-        weight = weight.astype(jnp.float32) + arrays.antiquant_offset[:, None].astype(jnp.float32)
-    return quantized_matmul(x, weight, None, scale, arrays.bias, dtype=x.dtype, group_sizes=sizes)
+    of_groups = arrays.weight, arrays.antiquant_scale, arrays.antiquant_offset, arrays.bias
+    return by_groups(
+        lambda x, own: products.weight_product(x, *own, None), arrays.x, of_groups, sizes
+    )
 
 
 def _of_both(arrays: Arrays, dtypes: Dtypes, sizes: Any, group_type: int) -> jax.Array:
@@ -108,11 +109,14 @@ def _of_both(arrays: Arrays, dtypes: Dtypes, sizes: Any, group_type: int) -> jax
 
     after = Epilogue(bias=bias) if dtype == np.int32 else _scales(arrays, len(sizes), dtype)
     token_scale = after.token_scale
-    # Float8 has a scale for each group of `x`, and int8 one for each row.
-    is_by_row = x.dtype == np.int8 or (group_type == 0 and np.shape(token_scale) != sizes.shape)
+    # Float8 may have a scale for each group of `x`. Where that could be one for each row too, the
+    # rank of `scale` decides.
+    is_by_row = group_type == 0
+    if x.dtype != np.int8 and np.shape(token_scale) == sizes.shape:
+        is_by_row &= len(x) == len(sizes) and np.ndim(after.scale) == 2
     if token_scale is not None:
         expected = x.shape[:1] if is_by_row else sizes.shape
-        checks.shape("per_token_scale", token_scale, expected, "[M] for int8, [G] for float8", x=x)
+        checks.shape("per_token_scale", token_scale, expected, "[M], or for float8 [G]", x=x)
     return _scaled_product(x, weight, after, sizes, group_type, is_by_row, dtype)
 
 
@@ -148,17 +152,19 @@ def _check_mx(arrays: Arrays, groups: int, group_type: int) -> None:
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _mx_product(arrays: Arrays, sizes: jax.Array, group_type: int, dtype: np.dtype) -> jax.Array:
-    inner = arrays.x.shape[1]
+    def of_one_group(of_rows: Any, of_group: Any) -> jax.Array:
+        (x, x_scale), (weight, scale, bias) = of_rows, of_group
+        return products.mx_product(x, weight, x_scale, scale, Epilogue(bias=bias), dtype)
+
     if group_type == 0:
-        x_scale = mx.for_each_value(arrays.per_token_scale, 1, inner)
-        weight_scale = mx.for_each_value(arrays.scale, 1, inner)
-    else:
-        block = mx.grouped_places(sizes, inner) // mx.BLOCK
-        x_scale = mx.from_pairs(arrays.per_token_scale, 1).at[:, block].get(mode="clip")
-        weight_scale = mx.from_pairs(arrays.scale, 0).at[block].get(mode="clip")
+        of_rows = arrays.x, arrays.per_token_scale
+        return by_groups(of_one_group, of_rows, (arrays.weight, arrays.scale, arrays.bias), sizes)
+    block = mx.grouped_places(sizes, arrays.x.shape[1]) // mx.BLOCK
+    x_scale = mx.from_pairs(arrays.per_token_scale, 1).at[:, block].get(mode="clip")
+    weight_scale = mx.from_pairs(arrays.scale, 0).at[block].get(mode="clip")
     x = arrays.x.astype(jnp.float32) * x_scale
     weight = arrays.weight.astype(jnp.float32) * weight_scale
-    return _scaled_product(x, weight, Epilogue(bias=arrays.bias), sizes, group_type, False, dtype)
+    return _scaled_product(x, weight, Epilogue(), sizes, group_type, False, dtype)
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
@@ -175,14 +181,14 @@ def _scaled_product(
     as_matrices = jax.tree.map(lambda array: array if array.ndim == 2 else array[:, None], after)
     if group_type == 2:
         sums = api.outer(x.T.astype(jnp.float32), weight.astype(jnp.float32), sizes)
-        return epilogue.finished(sums, jax.tree.map(lambda a: a[:, None], as_matrices), dtype)
-    if len(sizes) == 0:
-        return jnp.zeros((len(x), weight.shape[2]), dtype)
+        out = epilogue.finished(sums, jax.tree.map(lambda a: a[:, None], as_matrices), dtype)
+        return spoiled(out, segments(sizes, len(weight)).is_bad)
 
-    summed_in = jnp.int32 if x.dtype == np.int8 else jnp.float32
-    sums = quantized_matmul(x, weight, None, None, dtype=summed_in, group_sizes=sizes)
-    group = segments(sizes, len(x)).of(jnp.arange(len(x), dtype=jnp.int32))
-    by_row = jax.tree.map(lambda array: array.at[group].get(mode="clip"), as_matrices)
-    if is_by_row:
-        by_row = by_row._replace(token_scale=as_matrices.token_scale)
-    return jnp.where((group < len(sizes))[:, None], epilogue.finished(sums, by_row, dtype), 0)
+    def of_one_group(of_rows: Any, of_group: Any) -> jax.Array:
+        (x, row_scale), (weight, after) = of_rows, of_group
+        after = after._replace(token_scale=row_scale) if is_by_row else after
+        return products.product(x, weight, None, None, after, None, dtype)
+
+    row_scale = as_matrices.token_scale if is_by_row else None
+    by_group = as_matrices._replace(token_scale=None) if is_by_row else as_matrices
+    return by_groups(of_one_group, (x, row_scale), (weight, by_group), sizes)

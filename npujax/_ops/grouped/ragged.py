@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from npujax._core import gpu
 from npujax._core.segments import segments
+from npujax._core.spoiling import spoiled
 
 # The kernels copy whole tiles, which are up to this long on either side.
 _ALIGNMENT = 64
@@ -33,27 +34,25 @@ def rows(
     transposed: bool,
     precision: Any,
 ) -> jax.Array:
-    from npujax._core import tokamax_ops
-
+    tokamax_ops = gpu.tokamax_ops()
     groups = segments(sizes, len(lhs))
     dtype = lhs.dtype if bias is None else bias.dtype  # The bias is added before the rounding.
     matrices = rhs.mT if transposed else rhs
-    out = tokamax_ops.rows_product(_in_whole_tiles(lhs), matrices, groups.lengths, dtype)[
-        : len(lhs)
-    ]
+    padded = tokamax_ops.rows_product(_in_whole_tiles(lhs), matrices, groups.lengths, dtype)
+    out = padded[: len(lhs)]
     if bias is not None:
         group_of_row = groups.of(jnp.arange(len(lhs), dtype=jnp.int32))
         out += bias.at[group_of_row].get(mode="clip")
-    return _zero_past_groups(out, groups.lengths).astype(lhs.dtype)
+    out = spoiled(_zero_past_groups(out, groups.lengths), groups.bad_rows(len(lhs)))
+    return out.astype(lhs.dtype)
 
 
 def outer(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, precision: Any) -> jax.Array:
-    from npujax._core import tokamax_ops
-
-    lengths = segments(sizes, len(lhs)).lengths
+    tokamax_ops = gpu.tokamax_ops()
+    _, lengths, is_bad = segments(sizes, len(lhs))
     # The kernel masks rows by multiplying them, which a NaN would survive.
     lhs, rhs = (_in_whole_tiles(_zero_past_groups(matrix, lengths)) for matrix in (lhs, rhs))
-    return tokamax_ops.outer_product(lhs, rhs, lengths)
+    return spoiled(tokamax_ops.outer_product(lhs, rhs, lengths), is_bad)
 
 
 def _zero_past_groups(matrix: jax.Array, lengths: jax.Array) -> jax.Array:

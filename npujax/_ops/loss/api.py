@@ -126,9 +126,8 @@ def checked_labels(
 
 def checked_smoothing(label_smoothing: Any, dtype: np.dtype) -> Any:
     smoothing = checks.number("label_smoothing", label_smoothing)
-    if not checks.is_traced(smoothing) and not 0 <= float(smoothing) <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
-    return checks.narrow(smoothing, dtype)
+    rule = "label_smoothing must be from 0 to 1"
+    return checks.narrow(checks.require(smoothing, lambda e: (e >= 0) & (e <= 1), rule), dtype)
 
 
 @partial(jax.jit, static_argnums=5)

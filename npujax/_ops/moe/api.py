@@ -13,6 +13,7 @@ from npujax._core import checks
 from npujax._core.checks import Array, Indices
 from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
+from npujax._core.spoiling import spoiled
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.moe import passes
 
@@ -29,8 +30,9 @@ def moe_permute(
 
     Args:
         tokens: `[T, H]`.
-        expert_ids: `[T, k]` or `[T]`. Ids of `num_experts` or more, and traced negative ones, sort
-            last and are not counted, so `grouped_matmul` gives their rows zeros.
+        expert_ids: `[T, k]` or `[T]`. Ids of `num_experts` or more sort last and are not counted,
+            so `grouped_matmul` gives their rows zeros. A traced negative one gives a copy of NaN
+            and a position of -1.
         num_experts: It is static.
 
     Returns:
@@ -58,8 +60,8 @@ def moe_unpermute(permuted: Array, positions: Indices, probs: Array | None = Non
 
     Args:
         permuted: `[rows, H]`.
-        positions: `[T, k]` or `[T]`. One past the last row adds nothing, as does a traced negative
-            one.
+        positions: `[T, k]` or `[T]`. One past the last row adds nothing. A traced negative one
+            makes its token NaN.
         probs: In that shape, and any float dtype. None means ones.
 
     Returns:
@@ -101,6 +103,8 @@ def _with_copies(per_token: jax.Array) -> jax.Array:
 def permute(tokens: jax.Array, ids: jax.Array, num_experts: int) -> Any:
     def results(tokens: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         order, positions = passes.sort(ids)
+        is_bad = ids.ravel() < 0
+        order, positions = spoiled(order, is_bad[order]), spoiled(positions, is_bad)
         permuted = _copy(tokens, order, positions.reshape(_with_copies(ids).shape))
         counts = jnp.zeros(num_experts, jnp.int32)
         group_sizes = counts.at[ids].add(1, mode="drop", wrap_negative_indices=False)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import checks
+from npujax._core.spoiling import spoiled
 
 
 def sort_copies(expert_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -24,15 +25,17 @@ def _rows_at(rows: jax.Array, positions: jax.Array) -> jax.Array:
 
 
 def _only_of_rows(values: jax.Array, positions: jax.Array, rows: Any) -> jax.Array:
-    return jnp.where((positions >= 0) & (positions < rows), values, 0)
+    """Zero for a position past the last row, and NaN for a negative one."""
+    return spoiled(jnp.where(positions < rows, values, 0), positions < 0)
 
 
 def combine_forward(rows: jax.Array, positions: jax.Array, probs: jax.Array | None) -> jax.Array:
     if probs is None and positions.shape[1] == 1:
-        return _rows_at(rows, positions)[:, 0]
+        return jnp.where(positions < 0, jnp.nan, _rows_at(rows, positions)[:, 0])
     terms = _rows_at(rows, positions).astype(checks.compute_dtype(rows, probs))
-    if probs is not None:
-        terms *= _only_of_rows(probs, positions, rows.shape[0]).astype(terms.dtype)[..., None]
+    if probs is None:
+        return spoiled(terms.sum(1), (positions < 0).any(1)).astype(rows.dtype)
+    terms *= _only_of_rows(probs, positions, rows.shape[0]).astype(terms.dtype)[..., None]
     return terms.sum(1).astype(rows.dtype)
 
 
@@ -45,9 +48,8 @@ def combine_backward(
     row_count: Any,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The gradients of `rows` and `probs`. Only the second reads `rows`."""
-    return scattered(grad, positions, probs, row_count), probs_gradient(
-        grad, rows, positions, probs
-    )
+    drows = scattered(grad, positions, probs, row_count)
+    return drows, probs_gradient(grad, rows, positions, probs)
 
 
 def scattered(

@@ -58,7 +58,11 @@ void Forward(const Call& call, const T* rows) {
       terms.clear();
       for (int64_t copy = token * k; copy < (token + 1) * k; ++copy) {
         const int64_t row = positions[copy];
-        if (0 <= row && row < row_count) terms.push_back({rows + row * width, ProbOf(probs, copy)});
+        if (row < 0) {
+          terms.push_back({rows, kNan});
+        } else if (row < row_count) {
+          terms.push_back({rows + row * width, ProbOf(probs, copy)});
+        }
       }
       WriteSum(terms, width, out + token * width);
     }
@@ -81,7 +85,7 @@ void Backward(const Call& call, const T* grad) {
     if (0 <= row && row < row_count) {
       next_copy[copy] = std::exchange(first_copy[row], copy);
     } else if (dprobs.data) {
-      Store(dprobs, copy, 1, Vec{});
+      Store(dprobs, copy, 1, Splat(row < 0 ? kNan : 0));
     }
   }
   call.threads.ForChunks(row_count, ItemsPerChunk(width), [&](int64_t begin, int64_t end) {

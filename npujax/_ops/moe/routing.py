@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from npujax._core import checks
+from npujax._core import checks, dtype_numbers
 from npujax._core.out import Tensor, ascend_operator, read
 from npujax._ops.moe import passes
 from npujax._ops.quantization.api import quantize
@@ -42,7 +42,7 @@ def npu_moe_init_routing_v2(
     quant_mode: int = -1,
     active_expert_range: Sequence[int] = (),
     row_idx_type: int = 0,
-    x_dtype: None = None,
+    x_dtype: int | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """A copy of each token for each of its experts in a range, sorted by expert, and then zeros.
 
@@ -63,6 +63,7 @@ def npu_moe_init_routing_v2(
             empty list means all of them.
         row_idx_type: With 0, `row_idx` is the row to which each copy went, or -1 if its expert is
             out of range. With 1 it is the copy that each row holds.
+        x_dtype: None, or the dtype that `x` has.
 
     Returns:
         `(rows, row_idx, counts, row_scale)`: `[T * k, H]`, int32 `[T * k]`, `[hi - lo]` in JAX's
@@ -71,8 +72,8 @@ def npu_moe_init_routing_v2(
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: Another `quant_mode`, a float8 `x`, `offset`, `x_dtype`, a nonzero
-            `drop_pad_mode`, and `expert_tokens_num_type=2`.
+        NotImplementedError: Another `quant_mode`, a float8 `x`, `offset`, an `x_dtype` that is not
+            its own, a nonzero `drop_pad_mode`, and `expert_tokens_num_type=2`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -81,7 +82,7 @@ def npu_moe_init_routing_v2(
         >>> print(rows.ravel(), row_idx)
         [20. 10.] [1 0]
     """
-    checks.out_of_scope(offset=offset, x_dtype=x_dtype)
+    checks.out_of_scope(offset=offset)
     checks.only("drop_pad_mode", drop_pad_mode, 0)
     is_plain = checks.only("expert_tokens_num_type", expert_tokens_num_type, 0, 1) == 1
     wants_counts = checks.flag("expert_tokens_num_flag", expert_tokens_num_flag)
@@ -97,6 +98,8 @@ def npu_moe_init_routing_v2(
         raise ValueError("expert_tokens_num_flag needs expert_num or active_expert_range")
     x, expert_idx, scale = read(x, expert_idx, scale)
     _check_arrays(x, scale, options)
+    if dtype_numbers.name_of(x_dtype) != checks.dtype_of(x).name:
+        checks.out_of_scope(**{"an x_dtype that is not x's own": x_dtype})
     ids = checks.as_int32(checks.integers("expert_idx", expert_idx))
     checks.rank("expert_idx", ids, "T", "k")
     checks.shape("expert_idx", ids, (x.shape[0], ids.shape[1]), "[T, k]", x=x)

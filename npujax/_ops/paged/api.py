@@ -6,26 +6,19 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
-from npujax._core.segments import segments
+from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.attention import api as attention
 from npujax._ops.attention.known import Known, Window, known_of
 from npujax._ops.attention.operands import Inputs
-from npujax._ops.attention.spans import Pattern, band_array, key_span
+from npujax._ops.attention.spans import Pattern, band_array
 from npujax._ops.paged import passes
-from npujax._ops.paged.formula import SeenKeys
 from npujax._ops.pages import api as pages
-from npujax._ops.pages.formula import read_pages
-
-# With more queries than this for each sequence, it pays to copy the keys out for the matrix
-# products of `packed_attention`.
-_FEW_QUERIES = 8
 
 
 @takes_wrapped_arrays
@@ -54,9 +47,9 @@ def paged_attention(
         query: `[T, N, D]`, with the sequences' queries end to end.
         key_pages: `[P, page, K, D]`. `K` divides `N`.
         value_pages: `[P, page, K, Dv]`. All three have one dtype.
-        page_table: `[B, pages]` integers. Where a traced entry that is read names no page of the
-            cache, the keys and values are zeros.
-        key_lengths: `[B]` counts of keys. Traced ones are cut to fit the table.
+        page_table: `[B, pages]` integers. A traced entry that names no page of the cache gives
+            NaN for the queries that see it.
+        key_lengths: `[B]` counts of keys. A traced one that does not fit makes its sequence NaN.
         query_lengths: `[B]` counts of queries. None means one for each sequence.
 
     Returns:
@@ -112,47 +105,22 @@ def check_arrays(query: Any, **caches: Any) -> None:
 def jitted_paged_attention(
     inputs: Inputs, table: jax.Array, pattern: Pattern, known: Known, with_lse: bool
 ) -> Any:
-    tokens, sequences = inputs.query.shape[0], table.shape[0]
-    has_keys = 0 not in (*table.shape, *inputs.key.shape, *inputs.value.shape)
-    are_few = checks.is_static(tokens, sequences) and tokens <= _FEW_QUERIES * sequences
-    is_decoding = has_keys and (pattern.query_lengths is None or are_few)
-
-    def attend(inputs: Inputs, table: jax.Array, pattern: Pattern) -> Any:
-        room = table.shape[1] * inputs.key.shape[1]
-        pattern = pattern._replace(key_lengths=jnp.clip(pattern.key_lengths, 0, room))
-        if is_decoding:
-            seen = vary_alike(_seen_keys(table, pattern, tokens))
-            return passes.decode(inputs, seen, soft_cap=known.soft_cap)
-        return _from_copies(inputs, table, pattern, known, sequences * room)
-
     per_query = PartitionSpec(*spec_of(inputs.query)[:2])
     arguments = vary_alike((inputs, table, pattern))
-    out, lse = automatically_sharded(attend, (per_query, per_query), *arguments)
+    out, lse = automatically_sharded(partial(_attend, known), (per_query, per_query), *arguments)
     return (out, lse) if with_lse else out
 
 
-def _seen_keys(table: jax.Array, pattern: Pattern, tokens: Any) -> SeenKeys:
-    token = jnp.arange(tokens, dtype=jnp.int32)
-    if pattern.query_lengths is None:
-        begin, end = key_span(pattern.band, 0, 1, pattern.key_lengths)
-        return SeenKeys(table, token, begin, end)
-    queries = segments(pattern.query_lengths, tokens)
-    found = queries.of(token)
-    sequence = jnp.minimum(found, table.shape[0] - 1)
-    key_count = jnp.where(found == sequence, pattern.key_lengths[sequence], 0)
-    row = token - queries.starts[sequence]
-    begin, end = key_span(pattern.band, row, queries.lengths[sequence], key_count)
-    return SeenKeys(table, sequence, begin, end)
+def _forward(known: Known, inputs: Inputs, table: jax.Array, pattern: Pattern) -> Any:
+    return passes.forward(inputs, table, pattern, known=known)
 
 
-def _from_copies(
-    inputs: Inputs, table: jax.Array, pattern: Pattern, known: Known, size: Any
-) -> Any:
-    lengths = pattern.key_lengths
-    key, value = (
-        read_pages(p, table, lengths, 0 * lengths, size) for p in (inputs.key, inputs.value)
-    )
-    if pattern.query_lengths is None:
-        pattern = pattern._replace(query_lengths=jnp.ones_like(lengths))
-    arguments = vary_alike((inputs._replace(key=key, value=value), pattern))
-    return attention.jitted_attention(*arguments, known, True)
+def _forward_and_save(known: Known, *arguments: Any) -> tuple[Any, Any]:
+    return _forward(known, *arguments), arguments
+
+
+def _pullback(known: Known, arguments: Any, grads: Any) -> tuple[Inputs, None, None]:
+    return passes.backward(*arguments, *grads, known=known), None, None
+
+
+_attend = with_gradient_rule(_forward, _forward_and_save, _pullback, static_count=1)

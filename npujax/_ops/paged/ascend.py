@@ -376,6 +376,7 @@ def npu_prompt_flash_attention(
         pre_tokens=pre_tokens,
         next_tokens=next_tokens,
         sparse_mode=sparse_mode,
+        is_for_prompts=True,
         callers_names={"scale": "scale_value"},
     )
     return infer.attend(given)[0]

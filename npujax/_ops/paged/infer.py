@@ -1,7 +1,7 @@
 """Checks the arguments of Ascend's attention for inference. `routes.py` then computes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -42,6 +42,7 @@ class Arguments:
     next_tokens: Any = 2**31 - 1
     sparse_mode: Any = 0
     has_plain_lengths: bool = False  # Even where the sequences are packed.
+    is_for_prompts: bool = False  # Then a single query is not taken for a step of decoding.
     callers_names: Mapping[str, str] = field(default_factory=dict)
 
     def name_of(self, field_name: str) -> str:
@@ -54,14 +55,15 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
     arrays = routes.Arrays(*read(*(getattr(given, name) for name in routes.Arrays._fields)))
     query_axes, key_axes, out_axes = _axes(given)
     query, key = _standard_shapes(given, arrays, query_axes, key_axes)
+    is_packed = query.ndim == 3
+    is_one_query = not is_packed and query.shape[1] == 1
+    ignores_band = is_one_query and arrays.query_rope is None and not given.is_for_prompts
+    if ignores_band:
+        _listed(given.name_of("actual_seq_lengths"), given.actual_seq_lengths)  # For its type.
+        given = replace(given, actual_seq_lengths=None)
     query_lengths, key_lengths = _lengths(given, query, key)
     table = _table(given, key, key_lengths)
 
-    is_packed = query.ndim == 3
-    is_one_query = not is_packed and query.shape[1] == 1
-    ignores_band = is_one_query and arrays.query_rope is None
-    if ignores_band:
-        query_lengths = None
     batch = len(query_lengths) if is_packed else query.shape[0]
     mask, band = _mask_and_band(given, batch, is_one_query, ignores_band)
     bias = _bias(given, batch, query_axes.heads)
@@ -208,7 +210,9 @@ def _mask_and_band(
     given: Arguments, batch: int, is_one_query: bool, ignores_band: bool
 ) -> tuple[Any, Band]:
     """The mask has four axes, and true still hides."""
-    mode = checks.only("sparse_mode", given.sparse_mode, 0, 1, 2, 3, 4)
+    mode = checks.whole("sparse_mode", given.sparse_mode)
+    if not ignores_band:
+        checks.only("sparse_mode", mode, 0, 1, 2, 3, 4)
     before = checks.whole("pre_tokens", given.pre_tokens)
     after = checks.whole("next_tokens", given.next_tokens)
     (mask,), name = read(given.atten_mask), given.name_of("atten_mask")

@@ -1,6 +1,6 @@
-// `formula.py`'s pass. A task is one query token and one piece of its keys, with all the heads, so
-// it reads whole rows of the cache. The pieces follow from the keys' positions alone, and are
-// merged in order.
+// The forward pass for a few queries of each sequence. A task is one query token and one piece of
+// its keys, with all the heads, so it reads whole rows of the cache. The pieces follow from the
+// keys' positions alone, and are merged in order.
 #include <cmath>
 #include <vector>
 
@@ -10,7 +10,8 @@ namespace npujax {
 namespace {
 
 constexpr int64_t kPieceKeys = 256;
-constexpr int64_t kStepKeys = 16;  // So many rows are fetched while as many others are used.
+constexpr int64_t kRoundPieces = 1024;  // A round ends with the token that reaches so many.
+constexpr int64_t kStepKeys = 16;       // So many rows are fetched while as many others are used.
 constexpr int64_t kTileHeads = 4, kTileKeys = 2;
 
 struct Sizes {
@@ -21,8 +22,7 @@ struct Piece {
   int64_t token, sequence, begin, end;
 };
 
-// The rows of a cache that hold a piece's keys or values. A page that the cache lacks reads as
-// zeros.
+// The rows of a cache that hold a piece's keys or values. A page that the cache lacks reads as NaN.
 template <class T>
 struct Rows {
   const T* at[kPieceKeys];
@@ -140,21 +140,28 @@ std::pair<float, float> ToWeights(float* logits, int64_t keys, float scale, floa
   return {largest, Sum(totals)};
 }
 
+// One round of tokens, which bounds the memory of their pieces' sums.
 template <class T>
 class Decoder {
  public:
-  explicit Decoder(const Call& call)
+  Decoder(const Call& call, int64_t first_token)
       : call_(call),
         pages_(call.Size("pages")),
         page_size_(call.Size("page_size")),
         table_width_(call.Size("table_width")),
         sizes_(SizesOf(call)),
-        zeros_(sizes_.key_heads * std::max(sizes_.width, sizes_.value_width)),
-        pieces_(PiecesOf()),
+        missing_row_(sizes_.key_heads * std::max(sizes_.width, sizes_.value_width)),
+        first_token_(first_token),
+        end_token_(first_token),
+        pieces_(TakeRound()),
         sums_(PieceCount() * sizes_.heads, sizes_.value_width + kLanes),
-        statistics_(PieceCount() * sizes_.heads) {}
+        statistics_(PieceCount() * sizes_.heads) {
+    // With every bit set, a float of any dtype is NaN.
+    std::memset(missing_row_.data(), 0xff, missing_row_.size() * sizeof(T));
+  }
 
-  void Run() {
+  // Returns the token after the round's last.
+  int64_t Run() {
     struct Scratch {
       Block queries, weights;
     };
@@ -165,11 +172,12 @@ class Decoder {
       Attend(index, scratch.queries, scratch.weights);
     });
     const FlushSubnormals flush;
-    for (int64_t token = 0, end = 0; token < call_["sequence"].size; ++token) {
+    for (int64_t token = first_token_, end = 0; token < end_token_; ++token) {
       const int64_t begin = end;
       while (end < PieceCount() && pieces_[end].token == token) ++end;
       Merge(token, begin, end);
     }
+    return end_token_;
   }
 
  private:
@@ -181,11 +189,12 @@ class Decoder {
 
   int64_t PieceCount() const { return static_cast<int64_t>(pieces_.size()); }
 
-  std::vector<Piece> PiecesOf() const {
+  std::vector<Piece> TakeRound() {
     const Array sequences = call_["sequence"], begins = call_["begin"], ends = call_["end"];
     const int64_t last_sequence = call_["table"].size / table_width_ - 1;
     std::vector<Piece> pieces;
-    for (int64_t t = 0; t < sequences.size; ++t) {
+    while (end_token_ < sequences.size && static_cast<int64_t>(pieces.size()) < kRoundPieces) {
+      const int64_t t = end_token_++;
       const int64_t sequence = std::clamp<int64_t>(sequences.As<int32_t>()[t], 0, last_sequence);
       const int64_t begin = std::max(begins.As<int32_t>()[t], 0);
       const int64_t end = std::min<int64_t>(ends.As<int32_t>()[t], table_width_ * page_size_);
@@ -208,7 +217,7 @@ class Decoder {
       const int64_t page = table[entry];
       const bool is_in_cache = page >= 0 && page < pages_;
       rows.at[j] =
-          is_in_cache ? cache.As<T>() + (page * page_size_ + row) * rows.size : zeros_.data();
+          is_in_cache ? cache.As<T>() + (page * page_size_ + row) * rows.size : missing_row_.data();
     }
     return rows;
   }
@@ -264,6 +273,7 @@ class Decoder {
     const Array sinks = call_.Optional("sink");
     const Array out = call_["out"];
     float* lse = call_["lse"].As<float>() + token * heads;
+    const bool is_bad = call_["is_bad"].As<uint8_t>()[token] != 0;
     std::vector<float> shares(end - begin);
     for (int64_t h = 0; h < heads; ++h) {
       const float sink = sinks.data ? Load(sinks, h, 1)[0] : -kInfinity;
@@ -271,7 +281,7 @@ class Decoder {
       for (int64_t i = begin; i < end; ++i) {
         largest = std::max(largest, statistics_[i * heads + h].first);
       }
-      float total = std::exp(sink - largest);
+      float total = is_bad ? kNan : std::exp(sink - largest);
       for (int64_t i = begin; i < end; ++i) {
         const auto [own_largest, own_total] = statistics_[i * heads + h];
         shares[i - begin] = std::exp(own_largest - largest);
@@ -298,7 +308,8 @@ class Decoder {
   const Call& call_;
   const int64_t pages_, page_size_, table_width_;
   const Sizes sizes_;
-  const std::vector<T> zeros_;
+  std::vector<T> missing_row_;
+  int64_t first_token_, end_token_;
   const std::vector<Piece> pieces_;
   // For each piece and head: the weighted sum of the values, and the largest logit and the total.
   const Block sums_;
@@ -306,8 +317,11 @@ class Decoder {
 };
 
 const Kernel kDecode("paged_decode", [](const Call& call) {
-  WithData(call["query"],
-           [&](auto* query) { Decoder<std::remove_pointer_t<decltype(query)>>(call).Run(); });
+  WithData(call["query"], [&](auto* query) {
+    for (int64_t token = 0; token < call["sequence"].size;) {
+      token = Decoder<std::remove_pointer_t<decltype(query)>>(call, token).Run();
+    }
+  });
 });
 
 }  // namespace

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from npujax._core.spoiling import spoiled
 from npujax._ops.attention.api import jitted_attention
 from npujax._ops.attention.known import Band, Known
 from npujax._ops.attention.operands import Inputs
@@ -85,15 +86,19 @@ def _paged(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
         return api.jitted_paged_attention(inputs, table, pattern, plan.known, True)
     batch, size = inputs.query.shape[:2]
     lengths = _or_all(pattern.query_lengths, batch, size)
+    is_bad = sequences.do_not_fit(lengths, size)
+    lengths = jnp.where(is_bad, size, lengths)
     packed = inputs._replace(query=sequences.to_packed(inputs.query, lengths, batch * size))
-    pattern = pattern._replace(query_lengths=lengths)
+    pattern = pattern._replace(
+        query_lengths=lengths, key_lengths=spoiled(pattern.key_lengths, is_bad)
+    )
     out, lse = api.jitted_paged_attention(packed, table, pattern, plan.known, True)
     lse = sequences.without_padding(sequences.from_packed(lse, lengths, size), lengths, -jnp.inf)
     return sequences.from_packed(out, lengths, size), lse
 
 
 def _or_all(lengths: jax.Array | None, batch: int, size: int) -> jax.Array:
-    return jnp.full(batch, size, jnp.int32) if lengths is None else jnp.clip(lengths, 0, size)
+    return jnp.full(batch, size, jnp.int32) if lengths is None else lengths
 
 
 def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
@@ -104,6 +109,8 @@ def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     batch = len(pattern.query_lengths) if is_packed else query_shape[0]
     query_lengths = _or_all(pattern.query_lengths, batch, queries)
     key_lengths = _or_all(pattern.key_lengths, batch, keys)
+    is_bad = sequences.do_not_fit(query_lengths, queries, query_shape[0] if is_packed else None)
+    is_bad |= _have_bad_keys(plan, operands, key_lengths)
 
     def dense(axes: Axes, lengths: jax.Array, size: int, array: jax.Array) -> jax.Array:
         if is_packed:
@@ -120,12 +127,24 @@ def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     inputs = _inputs(operands, of_queries, of_keys if operands.table is None else from_pages)
     bias = None if operands.bias is None else operands.bias[..., :queries, :keys]
     mask = None if pattern.mask is None else ~pattern.mask[..., :queries, :keys].astype(bool)
-    by_rows = Pattern(pattern.band, mask, row_lengths=(query_lengths, key_lengths))
+    by_rows = Pattern(pattern.band, mask, row_lengths=(query_lengths, spoiled(key_lengths, is_bad)))
     out, lse = jitted_attention(inputs._replace(bias=bias), by_rows, plan.known, True)
     lse = sequences.without_padding(lse, query_lengths, -jnp.inf)
 
     if is_packed:
         out = sequences.to_packed(out, query_lengths, query_shape[0])
-        return out, sequences.to_packed(lse, query_lengths, query_shape[0], -jnp.inf)
-    missing = (0, 0), (0, query_shape[1] - queries), (0, 0)
-    return jnp.pad(out, (*missing, (0, 0))), jnp.pad(lse, missing, constant_values=-jnp.inf)
+        lse = sequences.to_packed(lse, query_lengths, query_shape[0], -jnp.inf)
+        is_bad = sequences.for_each_token(is_bad, query_lengths, query_shape[0])
+    else:
+        missing = (0, 0), (0, query_shape[1] - queries), (0, 0)
+        out, lse = jnp.pad(out, (*missing, (0, 0))), jnp.pad(lse, missing, constant_values=-jnp.inf)
+    return spoiled(out, is_bad), spoiled(lse, is_bad)
+
+
+def _have_bad_keys(plan: Plan, operands: Operands, lengths: jax.Array) -> jax.Array:
+    _, most = plan.room
+    shape = jax.eval_shape(plan.key_axes.to_standard, operands.arrays.key).shape
+    is_bad = sequences.do_not_fit(lengths, most, shape[0] if len(shape) == 3 else None)
+    if operands.table is None:
+        return is_bad
+    return is_bad | sequences.lack_a_page(operands.table, lengths, *shape[:2])

@@ -11,7 +11,9 @@ import numpy as np
 
 from npujax._core import checks
 from npujax._core.segments import segments
+from npujax._core.spoiling import is_within
 from npujax._ops.pages.formula import read_slots
+from npujax._ops.pages.in_place import numpy_or_jax
 
 
 def room_for(lengths: Any, most: int) -> int:
@@ -28,9 +30,16 @@ def require_at_most(name: str, lengths: Any, most: int, of: str) -> None:
 
 
 def in_use(table: Any, lengths: Any, page_size: int) -> Any:
-    """The table without the columns that no sequence reaches, as far as that is known."""
-    page_size = max(page_size, 1)
-    return table[:, : -(-room_for(lengths, table.shape[1] * page_size) // page_size)]
+    """The table with a width that follows from concrete lengths, which are known to fit it.
+
+    So a wide table costs nothing, and one that grows with its sequences compiles few programs.
+    """
+    if checks.is_traced(lengths) or not checks.is_static(*table.shape):
+        return table
+    width = -(-room_for(lengths, 2**31) // max(page_size, 1))
+    xp = numpy_or_jax(table)
+    reached = xp.asarray(table)[:, :width]
+    return xp.pad(reached, ((0, 0), (0, width - reached.shape[1])), constant_values=-1)
 
 
 def without_padding(dense: jax.Array, lengths: jax.Array, fill: float = 0) -> jax.Array:
@@ -61,9 +70,24 @@ def from_pages(
     pages: jax.Array, table: jax.Array, lengths: jax.Array, heads_first: bool = False
 ) -> jax.Array:
     """`[P, page, K, D]`, or with `heads_first` `[P, K, page, D]`, as `[B, S, K, D]`."""
-    if pages.size == 0:
-        own = jnp.zeros((*table.shape, *pages.shape[1:]), pages.dtype)
-    else:
-        own = read_slots(pages[:, None], table)
+    own = read_slots(pages[:, None], table, 0)
     by_row = own.swapaxes(2, 3) if heads_first else own
     return without_padding(jax.lax.collapse(by_row, 1, 3), lengths)
+
+
+def do_not_fit(lengths: jax.Array, most: int, packed_rows: int | None = None) -> jax.Array:
+    """For each sequence, whether its length is bad. `packed_rows` is the most for all together."""
+    is_bad = ~is_within(lengths, most)
+    return is_bad if packed_rows is None else is_bad | segments(lengths, packed_rows).is_bad
+
+
+def lack_a_page(table: jax.Array, lengths: jax.Array, count: int, page_size: int) -> jax.Array:
+    """For each sequence, whether it reads an entry that names none of the `count` pages."""
+    first_row = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)
+    return ((first_row[None, :] < lengths[:, None]) & ~is_within(table, count - 1)).any(1)
+
+
+def for_each_token(flags: jax.Array, lengths: jax.Array, tokens: int) -> jax.Array:
+    """From a flag for each packed sequence. A token past the total gets False."""
+    sequence = segments(lengths, tokens).of(jnp.arange(tokens, dtype=jnp.int32))
+    return jnp.pad(flags, (0, 1))[sequence]

@@ -7,6 +7,7 @@ from typing import Any
 
 from npujax._core import card
 from npujax._core.padding import Layout, Padding, Varying
+from npujax._ops.attention.fusion import COMPRESSED_MASK
 from npujax._ops.attention.stand_in import require_triangle
 from npujax._ops.paged import ascend, atb, layouts
 
@@ -86,6 +87,15 @@ def _padding(
         arguments |= dict.fromkeys(["key", "value", "key_rope"], layout)
         if axis == "S" and not others[key_name]:
             changes[key_name] = [keys]
+    for name in ("atten_mask", "pse_shift"):  # Their last axis is the keys'.
+        corner = others[name]
+        if corner is None or corner.ndim < 2 or not (is_paged or axis == "S"):
+            continue
+        if name == "atten_mask" and corner.shape[-2] == COMPRESSED_MASK[0]:
+            continue
+        if max(changes.get(key_name) or others[key_name] or [0]) > corner.shape[-1]:
+            return None
+        arguments[name] = (*[None] * (corner.ndim - 1), Varying(corner.shape[-1:]))
     return Padding(arguments, results, changes=changes) if arguments else None
 
 

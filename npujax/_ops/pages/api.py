@@ -65,12 +65,12 @@ def read_pages(
     """The rows of several sequences from a cache, end to end, and then zeros.
 
     Row `j` of sequence `b` is row `j % page` of page `page_table[b, first_page[b] + j // page]`.
+    Where a traced page or count does not fit, the rows are NaN, or -1 if they are integers.
 
     Args:
         pages: `[P, page, K, D]`, of any dtype.
-        page_table: `[B, pages]` integers. Only the entries that the lengths reach are read. Where a
-            traced one names no page of the cache, the rows are zeros.
-        lengths: `[B]` counts of rows. Traced ones are cut to fit `size`.
+        page_table: `[B, pages]` integers. Only the entries that the lengths reach are read.
+        lengths: `[B]` counts of rows.
         size: The result's number of rows. It is static.
         first_page: `[B]` counts of the table's entries to skip. None means zeros.
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from npujax._core import checks, out
@@ -206,7 +207,9 @@ def npu_gather_pa_kv_cache(
     if checks.flag("is_seq_lens_cumsum", is_seq_lens_cumsum):
         if lengths.size == 0 or (not checks.is_traced(lengths) and lengths[0] != 0):
             raise ValueError(f"with is_seq_lens_cumsum, seq_lens must start with 0, got {lengths}")
-        lengths = checks.between_ends("seq_lens", lengths[1:])
+        start, lengths = lengths[0], checks.between_ends("seq_lens", lengths[1:])
+        if checks.is_traced(start):
+            lengths = jnp.where(start == 0, lengths, -1)
     if seq_offset is not None:
         seq_offset = checks.naturals("seq_offset", seq_offset)
         checks.shape("seq_offset", seq_offset, lengths.shape, "one for each sequence")

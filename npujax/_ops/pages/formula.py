@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from npujax._core.bits import on_bits
 from npujax._core.segments import segments
+from npujax._core.spoiling import spoiled_value
 
 
 def by_slot(pages: jax.Array) -> jax.Array:
@@ -25,15 +27,21 @@ def write_pages(pages: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Arra
 def read_pages(
     pages: jax.Array, page_table: jax.Array, lengths: jax.Array, first_page: jax.Array, size: Any
 ) -> jax.Array:
-    if 0 in (*pages.shape, *page_table.shape):
+    if lengths.shape[0] == 0:
         return jnp.zeros((size, *pages.shape[2:]), pages.dtype)
     sequences = segments(lengths, size)
     row = jnp.arange(size, dtype=jnp.int32)
     sequence = sequences.of(row)
     position = row - sequences.starts.at[sequence].get(mode="clip")
-    skipped = jnp.clip(first_page, -1, page_table.shape[1]).at[sequence].get(mode="clip")
-    slots = slots_of(pages, page_table, sequence, position + skipped * pages.shape[1])
-    return read_slots(pages, jnp.where(skipped < 0, -1, slots))
+    page_size, table_width = pages.shape[1], page_table.shape[1]
+    skipped = jnp.clip(first_page, 0, table_width)
+    is_bad = sequences.is_bad | (first_page < 0) | (lengths > (table_width - skipped) * page_size)
+    position += skipped.at[sequence].get(mode="clip") * page_size
+    slots = slots_of(pages, page_table, sequence, position)
+    slots = jnp.where(is_bad.at[sequence].get(mode="clip"), -1, slots)
+    is_in_a_sequence = sequence < lengths.shape[0]
+    missing = jnp.where(is_in_a_sequence, spoiled_value(pages.dtype), np.zeros((), pages.dtype))
+    return read_slots(pages, slots, missing)
 
 
 def slots_of(
@@ -41,15 +49,23 @@ def slots_of(
 ) -> jax.Array:
     """Where each position of each sequence lies, or -1 if the table names no page of the cache."""
     count, page_size = pages.shape[:2]
+    if 0 in (page_size, *page_table.shape):
+        return jnp.full_like(position, -1)
     entries = page_table.at[sequence, position // page_size]
     page = entries.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
     return jnp.where((page >= 0) & (page < count), page * page_size + position % page_size, -1)
 
 
-def read_slots(pages: jax.Array, slots: jax.Array) -> jax.Array:
-    """A slot of -1 gives zeros."""
+def read_slots(pages: jax.Array, slots: jax.Array, missing: Any) -> jax.Array:
+    """A slot that the cache lacks, such as -1, gives `missing`: one number, or one for each."""
+    row_axes = range(slots.ndim, slots.ndim + pages.ndim - 2)
+    fill = jnp.expand_dims(jnp.broadcast_to(jnp.array(missing, pages.dtype), slots.shape), row_axes)
+    if 0 in pages.shape:
+        return jnp.broadcast_to(fill, (*slots.shape, *pages.shape[2:]))
 
-    def read(slots: jax.Array, pages: jax.Array) -> jax.Array:
-        return by_slot(pages).at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    def read(slots: jax.Array, pages: jax.Array, fill: jax.Array) -> jax.Array:
+        rows = by_slot(pages)
+        is_in_cache = jnp.expand_dims((slots >= 0) & (slots < rows.shape[0]), row_axes)
+        return jnp.where(is_in_cache, rows.at[slots].get(mode="clip"), fill)
 
-    return on_bits(read, slots, pages)
+    return on_bits(read, slots, pages, fill)

@@ -34,7 +34,7 @@ def rotary_embedding(
     Args:
         x: `[T, N, D]`.
         positions: `[T]` rows of the table, or `[len(sections), T]`. A traced one that the table
-            lacks reads as a row of zeros.
+            lacks makes the values that it turns NaN.
         table: `[L, R]`, with `R` even and at most `D`. A row is `R / 2` cosines, and then as many
             sines.
         interleaved: As in `rotary_mul`.
@@ -112,10 +112,7 @@ def _embedding(
     interleaved: bool,
     sources: tuple[int, ...] | None,
 ) -> jax.Array:
-    if 0 in table.shape:
-        rows = jnp.zeros((*positions.shape, 1, table.shape[1]), table.dtype)
-    else:
-        rows = read_slots(table[:, None, None, :], positions)
+    rows = read_slots(table[:, None, None, :], positions, np.nan)
     if sources is not None:
         is_source = np.tile(sources, 2)[None, :] == np.arange(len(positions))[:, None]
         rows = jnp.where(is_source[:, None, None, :], rows, 0).sum(0)

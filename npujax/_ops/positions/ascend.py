@@ -103,7 +103,7 @@ def npu_apply_rotary_pos_emb(
         key: The same, with any number of heads.
         cos: In that layout, with 1 for `N`. All four have one dtype.
         sin: Like `cos`.
-        layout: "BSND", "SBND", "BNSD" or "TND".
+        layout: "BSND", "SBND", "BNSD" or "TND". "BSH" means "BSND", and also has four axes.
         rotary_mode: "half" or "interleave".
 
     Returns:
@@ -124,7 +124,8 @@ def npu_apply_rotary_pos_emb(
     if isinstance(rotary_mode, str) and rotary_mode == "quarter":
         raise NotImplementedError("rotary_mode='quarter' is not implemented")
     interleaved = _is_interleaved(rotary_mode)
-    layout = checks.choice("layout", layout, "BSND", "SBND", "BNSD", "TND")
+    layout = checks.choice("layout", layout, "BSND", "SBND", "BNSD", "TND", "BSH")
+    layout = "BSND" if layout == "BSH" else layout
     targets = {"query": query, "key": key}
     out.check_writable(**targets)
     *arrays, cos, sin = read(query, key, cos, sin)

@@ -15,9 +15,10 @@ from npujax._core import checks
 from npujax._core.checks import Array, Indices
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
-from npujax._ops.quantization import grouped, passes
+from npujax._ops.quantization import passes
 from npujax._ops.quantization.blocks import Block, checked_block, scale_shape, spread
 from npujax._ops.quantization.formula import INT8, LARGEST
+from npujax._ops.quantization.grouped import by_groups
 
 _QUANTIZED_NAMES = "int8, float8_e4m3fn or float8_e5m2"
 
@@ -91,8 +92,8 @@ def quantized_matmul(
 ) -> jax.Array:
     """`(lhs * lhs_scale) @ (rhs * rhs_scale) + bias`, rounded once.
 
-    Products of int8 by int8 are summed exactly, in int32, unless a scale changes along `K`. All
-    others are summed in at least float32.
+    Products of int8 by int8 are summed exactly, unless a scale changes along `K`. All others are
+    summed in at least float32.
 
     Args:
         lhs: `[..., M, K]`, of int8, float8 or any float dtype.
@@ -102,7 +103,8 @@ def quantized_matmul(
             absent.
         rhs_scale: The same for `rhs`.
         bias: `[N]` floats, or `[G, N]` with `group_sizes`.
-        dtype: The result's: a float dtype, or int32 for int8 by int8 with no scale or bias.
+        dtype: The result's: a float dtype, or int32 for int8 by int8 with no scale or bias. A sum
+            that int32 cannot hold is then clamped, which takes a `K` of at least 131,072.
         group_sizes: `[G]` counts. Then `lhs` is `[M, K]`, `rhs` is `[G, K, N]`, and the groups of
             rows are as in `grouped_matmul`.
         lhs_block: The `block` with which `quantize` made `lhs` and its scale.
@@ -220,15 +222,27 @@ def _jitted_quantized_matmul(
     blocks: tuple[Block | None, Block | None],
     dtype: np.dtype,
 ) -> jax.Array:
+    lhs_block, rhs_block = blocks
+
+    def dense(rhs_block: Block | None, left: Any, right: Any) -> jax.Array:
+        (lhs, lhs_scale), (rhs, rhs_scale, bias) = left, right
+        rhs_scale = None if rhs_scale is None else spread(rhs_scale, rhs_block, rhs.shape)
+        return passes.product(lhs, rhs, lhs_scale, rhs_scale, bias, dtype=dtype)
+
     def product(operands: Any, scales: Any, bias: Any, group_sizes: Any) -> jax.Array:
-        lhs, rhs = operands
-        lhs_scale, rhs_scale = (
-            None if scale is None else spread(scale, block, operand.shape)
-            for operand, scale, block in zip(operands, scales, blocks, strict=True)
-        )
+        (lhs, rhs), (lhs_scale, rhs_scale) = operands, scales
+        if lhs_scale is not None:
+            lhs_scale = spread(lhs_scale, lhs_block, lhs.shape)
         if group_sizes is None:
-            return passes.product(lhs, rhs, lhs_scale, rhs_scale, bias, dtype=dtype)
-        return grouped.product(lhs, rhs, lhs_scale, rhs_scale, bias, group_sizes, dtype)
+            return dense(rhs_block, (lhs, lhs_scale), (rhs, rhs_scale, bias))
+
+        if lhs_scale is not None:
+            wide = lhs_scale.astype(checks.compute_dtype(lhs_scale))  # For its gradient's sum.
+            lhs_scale = jnp.broadcast_to(wide, (lhs.shape[0], wide.shape[1]))
+        if rhs_scale is not None:
+            rhs_scale = spread(rhs_scale, rhs_block and rhs_block[:1], rhs.shape)
+        of_one_matrix = partial(dense, rhs_block and rhs_block[1:])
+        return by_groups(of_one_matrix, (lhs, lhs_scale), (rhs, rhs_scale, bias), group_sizes)
 
     added_axes = 0 if group_sizes is not None else max(rhs.ndim - lhs.ndim, 0)
     spec = append_axis_spec((*[None] * added_axes, *spec_of(lhs)[:-1]), spec_of(rhs)[-1])

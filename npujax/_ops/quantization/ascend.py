@@ -14,6 +14,7 @@ from jax import lax
 from npujax._core import checks, dtype_numbers
 from npujax._core.out import Tensor, ascend_operator, read
 from npujax._core.segments import segments
+from npujax._core.spoiling import spoiled
 from npujax._ops.quantization import api, formula, mx
 
 FLOAT8 = "float8_e4m3fn", "float8_e5m2"
@@ -112,7 +113,7 @@ def npu_dynamic_quant(
     Args:
         input: `[..., M, D]`.
         smooth_scales: `[D]`, or `[G, D]` with `group_index`. It multiplies `input` first, and the
-            scale does not undo that.
+            scale does not undo that. Under "perchannel" it is **`[M]`**: one for each row.
         group_index: The **cumulative** ends of `G` groups of the flattened rows.
         dst_type: int8 or a float8. None means int8.
         quant_mode: "pertoken", "perchannel" or "pertensor".
@@ -123,7 +124,8 @@ def npu_dynamic_quant(
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: 4-bit types, `hifloat8`, and a nonzero `dst_type_max`.
+        NotImplementedError: 4-bit types, `hifloat8`, a nonzero `dst_type_max`, and `group_index`
+            under "perchannel".
 
     Examples:
         >>> import jax.numpy as jnp
@@ -143,6 +145,9 @@ def npu_dynamic_quant(
         checks.floats(smooth_scales=smoothing)
         expected = x.shape[-1:] if sizes is None else (len(sizes), x.shape[-1])
         why = "[D], or [G, D] with group_index"
+        if mode == "perchannel":
+            checks.out_of_scope(**{"group_index with quant_mode='perchannel'": ends})
+            expected, why = x.shape[-2:-1], "[M] under 'perchannel'"
         checks.shape("smooth_scales", smoothing, expected, why, input=x)
     return _dynamic(x, smoothing, sizes, dtype, mode)
 
@@ -163,20 +168,26 @@ def _group_sizes(group_index: Any, rows: int, of: str) -> Any:
 
 @partial(jax.jit, static_argnums=(3, 4))
 def _dynamic(x: Any, smoothing: Any, sizes: Any, dtype: np.dtype, mode: str) -> tuple[Any, Any]:
+    is_bad = None
     if sizes is not None:
         rows = math.prod(x.shape[:-1])
-        group = segments(sizes, rows).of(jnp.arange(rows, dtype=jnp.int32))
+        groups = segments(sizes, rows)
+        group = groups.of(jnp.arange(rows, dtype=jnp.int32))
+        is_bad = groups.bad_rows(rows).reshape(x.shape[:-1])
         smoothing = smoothing.at[group].get(mode="fill", fill_value=0).reshape(x.shape)
+        smoothing = spoiled(smoothing, is_bad)
+    elif smoothing is not None and mode == "perchannel":
+        smoothing = smoothing[:, None]
     if smoothing is not None:
         x = x.astype(jnp.float32) * jnp.broadcast_to(smoothing, x.shape).astype(jnp.float32)
     if mode == "pertensor":
         q, scale = api.quantize(x, dtype, block=[None] * x.ndim)
-        return q, scale.reshape(1)
+        return spoiled(q, is_bad), scale.reshape(1)
     shared_axis = x.ndim - (1 if mode == "pertoken" else 2)
     q, scale = api.quantize(
         x, dtype, block=[None if a == shared_axis else 1 for a in range(x.ndim)]
     )
-    return q, scale.squeeze(shared_axis)
+    return spoiled(q, is_bad), scale.squeeze(shared_axis)
 
 
 @ascend_operator

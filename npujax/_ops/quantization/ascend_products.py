@@ -16,6 +16,7 @@ from npujax._ops.quantization import api, epilogue, mx
 from npujax._ops.quantization.ascend import FLOAT8
 from npujax._ops.quantization.blocks import scale_shape, spread
 from npujax._ops.quantization.epilogue import Epilogue
+from npujax._ops.quantization.formula import EXACT_TERMS
 
 
 @ascend_operator
@@ -92,11 +93,13 @@ def npu_quant_matmul(
     sizes = () if group_sizes is None else checks.whole_numbers("group_sizes", group_sizes)
     if is_mx(scale_dtype=scale_dtype, pertoken_scale_dtype=pertoken_scale_dtype):
         _check_mx(x1, x2, token_scale, scale, sizes)
-        return _mx_product(x1, x2, token_scale, scale, Epilogue(bias=bias, offset=offset), dtype)
+        return mx_product(x1, x2, token_scale, scale, Epilogue(bias=bias, offset=offset), dtype)
     if any(sizes):
+        if dtype == np.int32:
+            raise ValueError("an output_dtype of int32 is not scaled, and so takes no group_sizes")
         blocks = _checked_blocks(x1, x2, token_scale, scale, sizes)
         after = Epilogue(bias=bias, offset=offset)
-        return _product(x1, x2, token_scale, scale, after, blocks, dtype)
+        return product(x1, x2, token_scale, scale, after, blocks, dtype)
 
     scale, offset = epilogue.scale_and_offset(
         "scale",
@@ -110,7 +113,7 @@ def npu_quant_matmul(
     if token_scale is not None:
         _check_vector("pertoken_scale", token_scale, shape[-2], "M")
         token_scale = token_scale[:, None]
-    return _product(x1, x2, None, None, Epilogue(scale, token_scale, bias, offset), None, dtype)
+    return product(x1, x2, None, None, Epilogue(scale, token_scale, bias, offset), None, dtype)
 
 
 def check_operands(**operands: tuple[Any, Any]) -> None:
@@ -179,7 +182,6 @@ def _check_mx(x1: Any, x2: Any, token_scale: Any, scale: Any, sizes: tuple[int, 
 
 
 def _checked_blocks(x1: Any, x2: Any, token_scale: Any, scale: Any, sizes: Any) -> Any:
-    checks.among("x1", x1, *FLOAT8)
     if len(sizes) != 3 or min(sizes) < 1:
         raise ValueError(f"group_sizes must be three positive sizes, [m, n, k], got {sizes}")
     m, n, k = sizes
@@ -193,11 +195,13 @@ def _checked_blocks(x1: Any, x2: Any, token_scale: Any, scale: Any, sizes: Any) 
 
 
 @partial(jax.jit, static_argnums=(5, 6))
-def _product(
+def product(
     x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, after: Epilogue, blocks: Any, dtype: np.dtype
 ) -> jax.Array:
     x1_block, x2_block = blocks or (None, None)
-    summed_in = jnp.int32 if x1.dtype == np.int8 else jnp.float32
+    fits_int32 = not checks.is_static(x1.shape[-1]) or x1.shape[-1] <= EXACT_TERMS
+    is_exact = x1.dtype == np.int8 and blocks is None and (fits_int32 or dtype == np.int32)
+    summed_in = jnp.int32 if is_exact else jnp.float32
     sums = api.quantized_matmul(
         x1, x2, x1_scale, x2_scale, dtype=summed_in, lhs_block=x1_block, rhs_block=x2_block
     )
@@ -205,11 +209,11 @@ def _product(
 
 
 @partial(jax.jit, static_argnums=5)
-def _mx_product(x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, after: Epilogue, dtype: Any) -> Any:
+def mx_product(x1: Any, x2: Any, x1_scale: Any, x2_scale: Any, after: Epilogue, dtype: Any) -> Any:
     inner = x1.shape[-1]
     x1_scale = mx.for_each_value(x1_scale, x1.ndim - 1, inner)
     x2_scale = mx.for_each_value(x2_scale, x2.ndim - 2, inner)
-    return _product(x1, x2, x1_scale, x2_scale, after, None, dtype)
+    return product(x1, x2, x1_scale, x2_scale, after, None, dtype)
 
 
 @ascend_operator
@@ -320,11 +324,11 @@ def npu_weight_quant_batchmatmul(
     if bias is not None:
         checks.floats(bias=bias)
         checks.shape("bias", bias, (1, columns) if bias.ndim == 2 else (columns,), "[N] or [1, N]")
-    return _weight_product(x, weight, scale, offset, bias, group_size)
+    return weight_product(x, weight, scale, offset, bias, group_size)
 
 
 @partial(jax.jit, static_argnums=5)
-def _weight_product(x: Any, weight: Any, scale: Any, offset: Any, bias: Any, size: Any) -> Any:
+def weight_product(x: Any, weight: Any, scale: Any, offset: Any, bias: Any, size: Any) -> Any:
     block = None if size is None else (size, 1)
     if offset is not None:
         offsets = spread(offset, block, weight.shape).astype(jnp.float32)

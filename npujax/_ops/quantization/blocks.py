@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import checks
+from npujax._core.spoiling import spoiled
 
 # A size for each axis, or None for all of it.
 Block = tuple[int | None, ...]
@@ -27,16 +28,22 @@ def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
 
 
 def largest_in_each(magnitudes: jax.Array, block: Block) -> jax.Array:
+    """It is NaN for a block that holds one."""
     counts = scale_shape(magnitudes.shape, block)
     for axis, (size, count) in enumerate(zip(block, counts, strict=True)):
         before, (length, *after) = magnitudes.shape[:axis], magnitudes.shape[axis:]
         if size is None or count == 1:
-            magnitudes = magnitudes.max(axis, keepdims=True, initial=0)
+            magnitudes = jnp.expand_dims(_largest(magnitudes, axis), axis)
         elif size > 1:
             widths = [(0, count * size - length if a == axis else 0) for a in range(len(block))]
             padded = jnp.pad(magnitudes, widths)
-            magnitudes = padded.reshape(*before, count, size, *after).max(axis + 1)
+            magnitudes = _largest(padded.reshape(*before, count, size, *after), axis + 1)
     return magnitudes
+
+
+def _largest(magnitudes: jax.Array, axis: int) -> jax.Array:
+    # On a CPU, `max` drops a NaN from an array of 4096 values or more. A sum keeps it.
+    return spoiled(magnitudes.max(axis, initial=0), jnp.isnan(magnitudes.sum(axis)))
 
 
 def spread(scale: jax.Array, block: Block | None, shape: tuple[int, ...]) -> jax.Array:

@@ -1,53 +1,51 @@
-"""`quantized_matmul` with `group_sizes`, through `grouped_matmul`."""
+"""Products by groups, one tile of rows at a time, so that only one group's matrix is widened."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from npujax._core import checks
-from npujax._core.segments import segments
-from npujax._ops.grouped.api import grouped_matmul
-from npujax._ops.quantization import formula
-
-_EXACT_TERMS = 1024  # float32 holds every sum of so many products of int8 by int8.
+from npujax._core.bits import map_in_floats, on_bits
+from npujax._core.sharding import vary_as
+from npujax._core.tiles import Tiles
 
 
-def product(
-    lhs: jax.Array,
-    rhs: jax.Array,
-    lhs_scale: jax.Array | None,
-    rhs_scale: jax.Array | None,
-    bias: jax.Array | None,
-    group_sizes: jax.Array,
-    dtype: Any,
+def by_groups(
+    product: Callable[[Any, Any], jax.Array], of_rows: Any, of_groups: Any, sizes: jax.Array
 ) -> jax.Array:
-    rows, groups = lhs.shape[0], rhs.shape[0]
-    if groups == 0:
-        return jnp.zeros((rows, rhs.shape[2]), dtype)
-    group = segments(group_sizes, rows).of(jnp.arange(rows, dtype=jnp.int32))
+    """`product(some rows, their group's arrays)` for all the rows, grouped as in `grouped_matmul`.
 
-    def for_each_row(of_groups: jax.Array) -> jax.Array:
-        """From `[G, 1, N]`, where `G` may be 1."""
-        wide = of_groups[:, 0].astype(checks.compute_dtype(of_groups))  # For its gradient's sum.
-        return wide.at[group].get(mode="clip")
+    Each array in the tree `of_rows` begins with the rows. Each in `of_groups` begins with the
+    groups, or with an axis of 1 if they share it.
+    """
+    rows = jax.tree.leaves(of_rows)[0].shape[0]
+    if rows == 0 or len(sizes) == 0:
+        one_group = jax.tree.map(lambda array: jnp.zeros(array.shape[1:], array.dtype), of_groups)
+        result = jax.eval_shape(product, of_rows, one_group)
+        return jnp.zeros(result.shape, result.dtype)
+    tiles = Tiles(sizes, rows)
+    # Gathered inside the loop, an array would get a whole gradient at each step. So that is only
+    # for 8 bits, which are the bulk, and have none.
+    arrays, tree = jax.tree.flatten(of_groups)
+    gathered = [None if a.dtype.itemsize == 1 else on_bits(_taken, tiles.group, a) for a in arrays]
 
-    def multiply(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        if lhs.dtype != formula.INT8:
-            return in_floats(lhs, rhs)
-        starts = range(0, max(lhs.shape[1], 1), _EXACT_TERMS)
-        parts = [slice(start, start + _EXACT_TERMS) for start in starts]
-        sums = [in_floats(lhs[:, part], rhs[:, part]).astype(jnp.int32) for part in parts]
-        return sum(sums[1:], sums[0])
+    def of_a_tile(group: jax.Array, own_rows: Any, own_gathered: list[Any]) -> jax.Array:
+        pairs = zip(arrays, own_gathered, strict=True)
+        own = [on_bits(_taken, group, whole) if part is None else part for whole, part in pairs]
+        return product(own_rows, jax.tree.unflatten(tree, own))
 
-    def in_floats(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        wide = checks.compute_dtype(lhs)
-        return grouped_matmul(lhs.astype(wide), rhs.astype(wide), group_sizes, precision="highest")
+    @jax.checkpoint  # Otherwise the backward pass would keep each tile's matrix.
+    def unless_empty(tile: tuple) -> jax.Array:
+        has_rows, *operands = tile
+        result = jax.eval_shape(of_a_tile, *operands)
+        zeros = vary_as(jnp.zeros(result.shape, result.dtype), sizes)
+        return lax.cond(has_rows, lambda: of_a_tile(*operands), lambda: zeros)
 
-    # Rows that are in no group may hold NaN, and so may their scales.
-    is_in_a_group = (group < groups)[:, None]
-    if lhs_scale is not None:
-        lhs_scale = jnp.where(is_in_a_group, lhs_scale, 0)
-    sums = formula.scaled_product(multiply, lhs, rhs, lhs_scale, rhs_scale, for_each_row)
-    out = formula.rounded(sums, None if bias is None else for_each_row(bias[:, None]), dtype)
-    return jnp.where(is_in_a_group, out, 0)
+    by_tile = tiles.is_row[:, 0], tiles.group, jax.tree.map(tiles.split, of_rows), gathered
+    return tiles.join(map_in_floats(unless_empty, by_tile))
+
+
+def _taken(groups: jax.Array, array: jax.Array) -> jax.Array:
+    return array.at[groups].get(mode="clip")

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from npujax._core.segments import segments
+from npujax._core.spoiling import spoiled
 from npujax._ops.quantization import api
 
 BLOCK = 32
@@ -72,6 +73,7 @@ def quantize_groups(x: jax.Array, sizes: jax.Array, dtype: Any, rule: str) -> tu
     rows, width = x.shape
     places = grouped_places(sizes, rows)
     zeros = jnp.zeros((grouped_pairs(rows, len(sizes)) * 2 * BLOCK, width), jnp.float32)
-    spread_out = zeros.at[places].set(x.astype(jnp.float32), mode="drop")
+    wide = spoiled(x.astype(jnp.float32), segments(sizes, rows).bad_rows(rows))
+    spread_out = zeros.at[places].set(wide, mode="drop")
     q, scale = quantize(spread_out, dtype, 0, BLOCK, rule)
     return q.at[places].get(mode="fill", fill_value=0), scale

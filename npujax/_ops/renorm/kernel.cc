@@ -43,7 +43,7 @@ float Anchor(const T* row, int64_t dim, float p) {
   const Vec candidates = (Vec)(p < 0 ? smallest : largest);
   float anchor = candidates[0];
   for (int i = 0; i < kLanes; ++i) {
-    if (std::isnan(((Vec)largest)[i])) return NAN;
+    if (std::isnan(((Vec)largest)[i])) return kNan;
     anchor = p < 0 ? std::min(anchor, candidates[i]) : std::max(anchor, candidates[i]);
   }
   return anchor;

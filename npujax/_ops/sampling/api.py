@@ -15,6 +15,7 @@ from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
 from npujax._core.dispatch import Pass
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
+from npujax._core.spoiling import spoiled
 from npujax._core.wrapped import takes_wrapped_arrays
 
 
@@ -25,6 +26,7 @@ def top_k_top_p(logits: Array, *, k: Indices | None = None, p: Number | None = N
     First it drops the tokens below the `k`th largest, so those that tie with it stay. Then it takes
     the softmax of what is left, and drops the least likely tokens for as long as their sum is at
     most `1 - p`. Of equal tokens the earlier is dropped first. The most likely one always stays.
+    A traced `k` or `p` that is out of range makes its row NaN.
 
     Args:
         logits: `[..., V]`.
@@ -87,10 +89,13 @@ def filtered(logits: jax.Array, k: jax.Array | None, p: jax.Array | None) -> jax
         return flags.sum(-1, keepdims=True, dtype=jnp.int32)
 
     is_dropped = jnp.zeros(values.shape, bool)
+    is_bad = for_each_row(jnp.array(False))
     if k is not None:
+        is_bad |= for_each_row(k < 1)
         kept = jnp.clip(for_each_row(k), 1, values.shape[-1])
         is_dropped = order < _greatest(lambda least: count(order >= least) >= kept, order)
     if p is not None:
+        is_bad |= for_each_row(~((p >= 0) & (p <= 1)))
         shares = jax.nn.softmax(jnp.where(is_dropped, -jnp.inf, values))
         tail = 1 - for_each_row(p).astype(values.dtype)
 
@@ -104,7 +109,7 @@ def filtered(logits: jax.Array, k: jax.Array | None, p: jax.Array | None) -> jax
         rank = jnp.cumsum(is_tied, -1, dtype=jnp.int32)
         is_in_tail = share_below(least) + rank.astype(shares.dtype) * shares <= tail
         is_dropped |= (order < least) | (is_tied & is_in_tail & (rank < count(is_tied)))
-    return jnp.where(is_dropped, -jnp.inf, logits)
+    return spoiled(jnp.where(is_dropped, -jnp.inf, logits), is_bad)
 
 
 def _as_ordered_integers(values: jax.Array) -> jax.Array:

@@ -6,22 +6,19 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
-from npujax._core.dispatch import Pass
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.attention import api as attention
-from npujax._ops.attention.known import Band, Known, Window, known_of
+from npujax._ops.attention.core import log_sum_exp
+from npujax._ops.attention.formula import spoiled_results
+from npujax._ops.attention.known import Known, Window, known_of
 from npujax._ops.attention.operands import Inputs
-from npujax._ops.attention.spans import Pattern, band_array
 from npujax._ops.sparse import formula
-
-indexer = Pass(formula.index_top_k, name="index_top_k")
 
 
 @takes_wrapped_arrays
@@ -32,7 +29,7 @@ def index_top_k(
 
         score[i, j] = sum over the heads h of weights[i, h] * relu(query[i, h] . key[j])
 
-    It holds a score for every query and key in memory.
+    Its memory grows with the length, and its time with the square of the length.
 
     Args:
         query: `[B, Sq, N, D]`, where `B` may be absent.
@@ -43,8 +40,8 @@ def index_top_k(
 
     Returns:
         `(indices, scores)`, both `[B, Sq, k]`: in int32, and in at least float32. The best key
-        comes first, and a tie goes to the earlier. After the last key that a query sees come -1
-        and `-inf`.
+        comes first, and a tie goes to the earlier. A score of NaN counts as the best. After the
+        last key that a query sees come -1 and `-inf`.
 
     Raises:
         ValueError: The shapes do not fit one another, or `k` is below 1.
@@ -78,16 +75,16 @@ def sparse_attention(
 ) -> Any:
     """`attention` in which each query sees only the keys that it lists.
 
-    It takes as long as dense attention does, and holds a number for every query and key in memory.
-    A key that no query lists may hold NaN. The other arguments are those of `npujax.attention`.
+    It gathers those keys, so its time follows the size of `indices`. A NaN in a key reaches only
+    the queries that list it. The other arguments are those of `npujax.attention`.
 
     Args:
         query: `[B, Sq, N, D]`, where `B` may be absent.
         key: `[B, Sk, 1, D]`.
         value: `[B, Sk, 1, Dv]`. All three have one dtype.
         indices: `[B, Sq, k]` integers, as `index_top_k` gives them. A query's list ends at its
-            first negative entry. A key that is listed twice counts twice, and a traced index past
-            the last key is skipped.
+            first negative entry. A key that is listed twice counts twice. A traced index past the
+            last key makes its query NaN.
         is_causal: Also hides the later keys. The last query is level with the last key.
 
     Returns:
@@ -138,20 +135,8 @@ def _jitted_index_top_k(
         results = _jitted_index_top_k(query[None], key[None], weights[None], k, is_causal)
         return tuple(result[0] for result in results)
     specs = (PartitionSpec(*spec_of(query)[:2]),) * 2
-    run = partial(indexer, k=k, is_causal=is_causal)
+    run = partial(formula.index_top_k, k=k, is_causal=is_causal)
     return automatically_sharded(run, specs, *vary_alike((query, key, weights, None)))
-
-
-def showing_listed(inputs: Inputs, indices: jax.Array, counts: Any, is_causal: bool) -> Inputs:
-    """With a bias that hides the other keys, and zeros in those that nobody lists."""
-    times = formula.times_listed(indices, inputs.key.shape[1], counts, is_causal)
-    is_read = (times > 0).any(1)[..., None, None]
-    key, value = (jnp.where(is_read, array, 0) for array in (inputs.key, inputs.value))
-    bias = jnp.log(times.astype(inputs.scale.dtype))[:, None]
-    return inputs._replace(key=key, value=value, bias=bias)
-
-
-EVERY_KEY = Pattern(band_array(Band()))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -165,8 +150,10 @@ def _jitted_sparse_attention(
         return jax.tree.map(lambda result: result[0], results)
 
     def attend(inputs: Inputs, indices: jax.Array) -> Any:
-        shown = showing_listed(inputs, indices, None, is_causal)
-        return attention.jitted_attention(shown, EVERY_KEY, known, True)
+        results = formula.sparse_attention(inputs, indices, None, known, is_causal=is_causal)
+        is_bad = (formula.is_in_the_list(indices) & (indices >= key.shape[1])).any(-1)
+        results = spoiled_results(results, is_bad)
+        return results.out, log_sum_exp(results)
 
     per_query = PartitionSpec(*spec_of(query)[:3])
     out, lse = automatically_sharded(attend, (per_query,) * 2, *vary_alike((inputs, indices)))

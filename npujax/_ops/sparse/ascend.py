@@ -11,10 +11,9 @@ import jax.numpy as jnp
 from npujax._core import checks
 from npujax._core.checks import Number
 from npujax._core.out import Tensor, ascend_operator, read
-from npujax._ops.attention import core
 from npujax._ops.attention.known import Known, Window, known_of
 from npujax._ops.attention.operands import Inputs
-from npujax._ops.sparse import api, sides
+from npujax._ops.sparse import formula, sides
 from npujax._ops.sparse.sides import Side
 
 _NO_WINDOW = 2**63 - 1
@@ -111,9 +110,10 @@ def _index(
 ) -> tuple[jax.Array, jax.Array]:
     arrays = queries.dense(query), keys.dense(key), queries.dense(weights)
     counts = queries.counts, keys.counts
-    indices, scores = api.indexer(*arrays, counts, k=count, is_causal=is_causal)
-    values = queries.restored(scores[:, :, None], query, -jnp.inf).astype(query.dtype)
-    return queries.restored(indices[:, :, None], query, -1), values
+    indices, scores = formula.index_top_k(*arrays, counts, k=count, is_causal=is_causal)
+    is_bad = queries.are_bad(query) | keys.are_bad(key)
+    values = queries.restored(scores[:, :, None], query, is_bad, -jnp.inf).astype(query.dtype)
+    return queries.restored(indices[:, :, None], query, is_bad, -1), values
 
 
 @ascend_operator
@@ -227,15 +227,17 @@ def _attend(
     key = jnp.concatenate([keys.dense(part) for part in key_parts], -1)
     inputs = Inputs(query, key, keys.dense(value), None, None, scale)
     counts = queries.counts, keys.counts
-    inputs = api.showing_listed(inputs, queries.dense(indices)[:, :, 0], counts, is_causal)
-    results = core.attend(inputs, api.EVERY_KEY, known)
-    out = queries.restored(results.out, query_parts[0])
+    lists = queries.dense(indices)[:, :, 0]
+    out, largest, total, _ = formula.sparse_attention(
+        inputs, lists, counts, known, is_causal=is_causal, wants_true_largest=wants_statistics
+    )
+    is_bad = queries.are_bad(query_parts[0]) | keys.are_bad(value)
+    out = queries.restored(out, query_parts[0], is_bad)
     if not wants_statistics:
         return out, jnp.zeros(0, jnp.float32), jnp.zeros(0, jnp.float32)
 
-    _, largest, total = core.with_true_largest(inputs, api.EVERY_KEY, results, known)
     total = jnp.where(total == 0, jnp.finfo(total.dtype).max, total)  # As in fused attention.
     largest, total = (
-        queries.restored(a, query_parts[0])[..., None, :, :] for a in (largest, total)
+        queries.restored(a, query_parts[0], is_bad)[..., None, :, :] for a in (largest, total)
     )
     return out, largest, total

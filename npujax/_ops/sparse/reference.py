@@ -28,7 +28,7 @@ def index_top_k(
     for *batch, i in np.ndindex(query.shape[:-2]):
         seen = max(i + 1 + keys - queries, 0) if is_causal else keys
         own = weights[*batch, i] @ np.maximum(query[*batch, i] @ key[*batch, :seen, 0].T, 0)
-        best = np.argsort(-own, kind="stable")[:k]
+        best = np.argsort(np.where(np.isnan(own), -np.inf, -own), kind="stable")[:k]
         indices[*batch, i, : len(best)], scores[*batch, i, : len(best)] = best, own[best]
     return indices, scores
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._core import checks
+from npujax._core.spoiling import spoiled
 from npujax._ops.paged import sequences
 from npujax._ops.pages import api as pages
 
@@ -24,6 +25,14 @@ class Side:
     def counts(self) -> jax.Array:
         return jnp.clip(self.lengths, 0, self.size)
 
+    def are_bad(self, array: jax.Array) -> jax.Array:
+        """For each sequence, whether its traced length, or a page that it reads, does not fit."""
+        packed_rows = len(array) if self.layout == "TND" else None
+        is_bad = sequences.do_not_fit(self.lengths, self.size, packed_rows)
+        if self.table is None:
+            return is_bad
+        return is_bad | sequences.lack_a_page(self.table, self.lengths, *array.shape[:2])
+
     def dense(self, array: jax.Array) -> jax.Array:
         """As `[B, S, ...]`, with zeros past each length."""
         if self.layout == "TND":
@@ -32,8 +41,11 @@ class Side:
             return sequences.from_pages(array, self.table, self.lengths)
         return sequences.without_padding(array, self.lengths)
 
-    def restored(self, dense: jax.Array, like: jax.Array, fill: float = 0) -> jax.Array:
-        """A result for each query, in the layout of the queries `like`."""
+    def restored(
+        self, dense: jax.Array, like: jax.Array, is_bad: jax.Array, fill: float = 0
+    ) -> jax.Array:
+        """A result for each query, in the layout of the queries `like`. Bad ones are spoiled."""
+        dense = spoiled(dense, is_bad)
         if self.layout == "TND":
             return sequences.to_packed(dense, self.lengths, len(like), fill)
         return dense

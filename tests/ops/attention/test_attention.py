@@ -205,7 +205,7 @@ def test_any_packed_sequences_attend_within_themselves(query_lengths, key_length
 
 
 @pytest.mark.usefixtures("implementation")
-def test_padding_may_hold_nan_and_traced_lengths_are_cut_to_fit():
+def test_padding_may_hold_nan_and_traced_lengths_that_do_not_fit_give_nan():
     clean = [normal(3, (9, 4, 3)), *inputs((), 9, 9)]
     dirty = [np.concatenate([a[:6], np.full_like(a[6:], np.nan)]) for a in clean]
 
@@ -213,13 +213,40 @@ def test_padding_may_hold_nan_and_traced_lengths_are_cut_to_fit():
     def run(lengths, *arrays):
         return with_gradients(partial(npujax.packed_attention, query_lengths=lengths), *arrays)
 
-    def assert_equal(first, second):
-        for a, b in zip(first, second, strict=True):
-            np.testing.assert_array_equal(a, b)
+    expected = run(jnp.array([2, 0, 4]), *clean)
+    assert not any(a[6:].any() for a in expected)
+    jax.tree.map(np.testing.assert_array_equal, run(jnp.array([2, 0, 4]), *dirty), expected)
+    for lengths in ([2, -7, 4], [2, 2**31 - 1, 5], [2, 8, 0], [2, 7, 1], [2, 7, -1]):
+        for got, exact in zip(run(jnp.array(lengths), *dirty), expected, strict=True):
+            np.testing.assert_array_equal(got[:2], exact[:2])
+            assert np.isnan(got[2:]).all()
 
-    assert_equal(run(jnp.array([2, -7, 4]), *dirty), run(jnp.array([2, 0, 4]), *clean))
-    assert_equal(run(jnp.array([2, 2**31 - 1, 5]), *clean), run(jnp.array([2, 7, 0]), *clean))
-    assert not any(a[6:].any() for a in run(jnp.array([2, 0, 4]), *dirty))
+
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_a_traced_sequence_that_passes_the_masks_edge_or_the_keys_spoils_no_earlier_one():
+    arrays, mask = inputs((), 7, 7), np.tri(3, dtype=bool)
+    attend = jax.jit(npujax.packed_attention)
+    expected = reference.packed_attention(*arrays, [2, 4, 1], mask=np.tri(4, dtype=bool))
+    expected[2:6] = np.nan
+    assert_near(attend(*arrays, np.array([2, 4, 1]), mask=mask), expected, 4)
+    expected[2:] = np.nan
+    assert_near(attend(*arrays, np.array([2, 4, 1]), np.array([2, 6, 1]), mask=mask), expected, 4)
+
+
+@pytest.mark.parametrize("scale", [None, 0.1])
+@pytest.mark.usefixtures("one_of_each_form")
+def test_a_feature_that_is_large_in_every_key_does_not_spoil_bfloat16_gradients(scale):
+    query, grad, key, value = (normal(i, (n, 2, 64)) for i, n in enumerate([40, 40, 300, 300]))
+    query[..., 0], key[..., 0] = 512, -2048
+    arrays = [array.astype(jnp.bfloat16) for array in (grad, query, key, value)]
+
+    def plain(query, key, value):
+        logits = (scale or 1 / 8) * torch.einsum("qhd,khd->hqk", query, key)
+        return torch.einsum("hqk,khd->qhd", logits.softmax(-1), value)
+
+    got = with_gradients(partial(npujax.attention, scale=scale), *arrays)
+    for ours, exact in zip(got, in_pytorch(plain, *arrays), strict=True):
+        assert np.linalg.norm(f64(ours) - exact) < 0.05 * np.linalg.norm(exact)
 
 
 @pytest.mark.usefixtures("implementation")

@@ -80,19 +80,37 @@ def test_the_lengths_are_jaxs():
 
 
 @pytest.mark.usefixtures("implementation")
-def test_a_rows_padding_may_hold_nan_and_traced_lengths_are_cut_to_fit():
+def test_a_rows_padding_may_hold_nan_and_a_traced_length_that_does_not_fit_gives_nan():
     clean = [normal(3, (3, 6, 4, 3)), *inputs((3,), 6, 6)]
     is_token = np.arange(6) < np.array([[6], [0], [4]])
     dirty = [np.where(is_token[..., None, None], array, np.nan) for array in clean]
 
     @jax.jit
-    def run(lengths, *arrays):
-        options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    def run(query_lengths, key_lengths, *arrays):
+        options = {"query_seq_lengths": query_lengths, "key_value_seq_lengths": key_lengths}
         return with_gradients(partial(npujax.attention, **options, logits_soft_cap=9), *arrays)
 
-    got = run(jnp.array([2**31 - 1, -3, 4]), *dirty)
-    assert_same(got, run(jnp.array([6, 0, 4]), *clean))
-    assert not any(np.asarray(array)[~is_token].any() for array in got)
+    lengths = jnp.array([6, 0, 4])
+    expected = run(lengths, lengths, *clean)
+    assert_same(run(lengths, lengths, *dirty), expected)
+    assert not any(np.asarray(array)[~is_token].any() for array in expected)
+    for bad in ([[7, -3, 4], lengths], [lengths, [2**31 - 1, -1, 4]]):
+        got = run(*map(jnp.array, bad), *dirty)
+        assert all(np.isnan(array[:2]).all() for array in got)
+        assert_same([array[2] for array in got], [array[2] for array in expected])
+
+
+@pytest.mark.usefixtures("one_of_each_form")
+def test_nan_in_a_real_token_leaves_the_padding_zero():
+    grad, (query, key, value) = normal(3, (1, 6, 4, 3)), inputs((1,), 6, 6)
+    value[0, 1] = np.nan
+    is_shown = np.arange(6)[:, None] != 1
+    options = {"query_seq_lengths": [4], "key_value_seq_lengths": [5], "mask": is_shown}
+    attend = partial(npujax.attention, **options)
+    out, dquery, dkey, dvalue = map(np.asarray, with_gradients(attend, grad, query, key, value))
+    assert np.isnan(out[0, [0, 2, 3]]).all()
+    assert not any(a.any() for a in (out[0, [1, 4, 5]], dquery[0, [1, 4, 5]], dkey[0, 5]))
+    assert not dvalue[0, 5].any()
 
 
 def test_lengths_without_a_batch_and_wrong_ones():

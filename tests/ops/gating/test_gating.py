@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -40,9 +42,19 @@ def test_k_must_fit_in_the_chosen_groups():
 
 
 def test_experts_with_no_merit_are_still_distinct_and_within_the_chosen_group():
-    bias = np.float32([-np.inf, -np.inf, -np.inf, np.nan, 1, -np.inf])
+    bias = np.float32([-np.inf, -np.inf, -np.inf, -np.inf, 1, -np.inf])
     _, ids = npujax.moe_gate(np.zeros((1, 6)), 3, bias=bias, groups=2)
     assert_array_equal(ids, [[4, 3, 5]])
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": 2, "group_score": "top2"}])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_a_nan_shows_in_its_tokens_weights(score, options):
+    logits = np.tile(np.float32([1, 0, 3, 2]), (2048, 1))
+    gate = partial(npujax.moe_gate, k=2, score=score, **options)
+    assert np.isnan(gate(logits, bias=np.float32([0, np.nan, 0, 0]))[0][:, 0]).all()
+    logits[7, 1] = np.nan
+    assert_array_equal(np.flatnonzero(np.isnan(gate(logits)[0]).any(1)), [7])
 
 
 def test_so_many_experts_that_they_are_sorted():

@@ -74,14 +74,23 @@ def test_an_odd_count_of_bfloat16_terms_takes_in_no_neighbour():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "expected"),
-    [([-5, 1, 9], [20, 60, 90]), ([2**31 - 1] * 3, [10, 20, 30]), ([0, 1, -1], [20, 0, 0])],
+    ("sizes", "good_rows", "good_groups"),
+    [([-5, 1, 9], 0, 0), ([2**31 - 1] * 3, 0, 0), ([0, 1, -1], 1, 2), ([1, 2, 1], 1, 1)],
 )
-@pytest.mark.usefixtures("implementation")
-def test_traced_sizes_are_cut_to_fit(sizes, expected):
-    assert (
-        jax.jit(npujax.grouped_matmul)(ROWS, WEIGHTS, jnp.array(sizes)).ravel().tolist() == expected
-    )
+@pytest.mark.usefixtures("any_form")
+def test_traced_sizes_that_do_not_fit_give_nan_from_there_on(sizes, good_rows, good_groups):
+    @jax.jit
+    def run(sizes):
+        def product(rows, weights, bias):
+            return npujax.grouped_matmul(rows, weights, sizes, bias)
+
+        return with_gradients(product, jnp.ones((3, 1)), ROWS, WEIGHTS, jnp.ones((3, 1)))
+
+    expected = run(jnp.array(sizes[:good_groups] + [0] * (3 - good_groups)))
+    counts = good_rows, good_rows, good_groups, good_groups
+    for got, exact, count in zip(run(jnp.array(sizes)), expected, counts, strict=True):
+        np.testing.assert_array_equal(got[:count], exact[:count])
+        assert np.isnan(got[count:]).all()
     with pytest.raises(ValueError, match="group_sizes"):
         npujax.grouped_matmul(ROWS, WEIGHTS, sizes)
 

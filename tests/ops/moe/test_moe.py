@@ -77,18 +77,20 @@ def test_copies_are_exact_and_their_sums_do_not_stall():
 
 
 @pytest.mark.usefixtures("any_form")
-def test_traced_integers_out_of_range_are_dropped():
+def test_a_traced_integer_past_the_end_is_dropped_and_a_negative_one_gives_nan():
     permute = jax.jit(npujax.moe_permute, static_argnums=2)
-    permuted, _, sizes = permute(TOKENS, jnp.array([-1, 1, 2**31 - 1]), 2)
-    assert permuted[0] == 20 and sizes.tolist() == [0, 1]
-    positions, probs = jnp.array([[-1, 0], [3, 2**31 - 1]]), jnp.array([[np.nan, 2], [1, 1]])
+    permuted, positions, sizes = permute(TOKENS, jnp.array([-1, 1, 2**31 - 1]), 2)
+    np.testing.assert_array_equal(permuted.ravel(), [20, 30, np.nan])
+    assert positions.tolist() == [-1, 0, 1] and sizes.tolist() == [0, 1]
+    positions, probs = jnp.array([[-1, 0], [3, 2**31 - 1]]), jnp.array([[0, 2], [np.nan, 1]])
     out, dtokens, dprobs = jax.jit(
         lambda at: with_gradients(
             lambda x, p: npujax.moe_unpermute(x, at, p), jnp.ones((2, 1)), TOKENS, probs
         )
     )(positions)
-    assert (out.ravel().tolist(), dtokens.ravel().tolist()) == ([20, 0], [2, 0, 0])
-    assert dprobs.tolist() == [[0, 10], [0, 0]]
+    np.testing.assert_array_equal(out.ravel(), [np.nan, 0])
+    np.testing.assert_array_equal(dtokens.ravel(), [2, 0, 0])
+    np.testing.assert_array_equal(dprobs, [[np.nan, 10], [0, 0]])
 
 
 def test_what_is_refused():

@@ -38,6 +38,18 @@ PADDED = {
         [half(2, 1, 1, 4), half(2, 1, n, 4), half(2, 1, n, 4)],
         {"input_layout": "BNSD", "actual_seq_lengths": [n, 2]},
     ),
+    "incre with a mask and a bias": lambda n: (
+        "npu_incre_flash_attention",
+        [half(2, 1, 1, 4), half(2, 1, n, 4), half(2, 1, n, 4)],
+        {"input_layout": "BNSD", "atten_mask": half(2, 1, 1, n) > 0.5}
+        | {"pse_shift": half(1, 1, 1, n + 1)},
+    ),
+    "infer with a mask and a growing table": lambda n: (
+        "npu_fused_infer_attention_score",
+        [half(2, 1, 4), half(3, 16, 4), half(3, 16, 4)],
+        {"block_table": ids(3, 2, n).int(), "actual_seq_lengths_kv": [16 * n, 3]}
+        | {"atten_mask": half(2, 16 * n) > 0.5},
+    ),
 }
 REFUSED = [
     ("query dtype", lambda: torch_npu.npu_prompt_flash_attention(*[npu(1, 2, 4)] * 3)),

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,16 @@ import pytest
 
 import npujax
 from npujax import reference
-from tests.helpers import around, assert_near, kernels_in, normal, quick_and_slow, with_gradients
+from tests.helpers import (
+    around,
+    assert_near,
+    in_pytorch,
+    kernels_in,
+    normal,
+    quick_and_slow,
+    torch,
+    with_gradients,
+)
 
 
 def cache(lengths, page_size, heads, widths, dtype=np.float32):
@@ -33,6 +44,13 @@ def test_lengths_around_each_piece_of_keys(dtype):
     lengths = [0, 1, *around(16, 128, 512), 1100]
     query = normal(2, (len(lengths), 6, 24), dtype)
     check(query, *cache(lengths, 5, 2, (24, 40), dtype), lengths)
+
+
+@pytest.mark.usefixtures("widest_kernel")
+def test_sequences_around_a_round_of_pieces():
+    lengths = [130, 0, 3] * 400
+    table = np.arange(len(lengths) * 2).reshape(-1, 2) % 7
+    check(normal(2, (len(lengths), 2, 4)), *normal(0, (2, 7, 80, 1, 4)), table, lengths)
 
 
 WIDTHS = [(1, 1), (7, 2), (8, 3), (9, 4), (16, 5), (17, 1), (31, 9), (32, 2), (33, 3), (72, 4)]
@@ -77,14 +95,68 @@ def test_nan_in_unused_rows_reaches_no_gradient(queries):
 
 @pytest.mark.parametrize("queries", [1, 12])
 @pytest.mark.usefixtures("implementation")
-def test_traced_pages_outside_the_cache_are_zeros_and_lengths_are_cut(queries):
-    query, pages = normal(0, (3 * queries, 2, 8)), normal(1, (2, 4, 1, 8))
-    table = np.array([[1, 2], [-1, 0], [2**31 - 1, 1]], np.int32)
-    lengths = np.array([2**31 - 1, 6, -3], np.int32), np.full(3, queries)
-    got = jax.jit(npujax.paged_attention)(query, pages, pages, table, *lengths)
-    padded = np.concatenate([pages, 0 * pages[:1]])
-    where = [[1, 2], [2, 0], [2, 1]], [8, 6, 0], lengths[1]
-    assert_near(got, reference.paged_attention(query, padded, padded, *where), 8)
+def test_traced_pages_and_lengths_that_do_not_fit_spoil_their_own_sequences(queries):
+    query, pages = normal(0, (6 * queries, 2, 8)), normal(1, (2, 4, 1, 8))
+    table = np.array([[1, 2], [-1, 0], [0, 1], [0, 1], [0, 1], [1, 2**31 - 1]], np.int32)
+    key_lengths, query_lengths = np.array([5, 6, 9, -3, 2**31 - 1, 4]), np.full(6, queries)
+    attend = jax.jit(partial(npujax.paged_attention, return_residual=True))
+    got = attend(query, pages, pages, table, key_lengths, query_lengths)
+    last = query[-queries:], pages, pages, [[1]], [4], [queries]
+    assert all(np.isnan(array[:-queries]).all() for array in got)
+    expected = reference.paged_attention(*last, return_residual=True)
+    assert_near([array[-queries:] for array in got], expected, 8)
+
+    def total(query):
+        return attend(query, pages, pages, table, key_lengths, query_lengths)[0].sum()
+
+    assert np.isnan(jax.grad(total)(query)).all((1, 2)).tolist() == np.isnan(got[1][:, 0]).tolist()
+
+
+@pytest.mark.parametrize("key_lengths", [[2, 3], [3, 2]])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_traced_lengths_that_are_swapped(key_lengths):
+    arrays = normal(2, (2, 1, 8)), *cache([3, 3], 4, 1, (8, 8))
+    got = jax.jit(npujax.paged_attention)(*arrays, np.ones(2, int), np.array(key_lengths))
+    assert np.isnan(got).all()
+
+
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_pages_before_the_window_may_be_freed():
+    query, (*pages, table) = normal(2, (9, 4, 8)), cache([64], 8, 2, (8, 8))
+    options = {"is_causal": True, "local_window_size": 15}
+    expected = reference.paged_attention(query, *pages, table, [64], [9], **options)
+    for array in pages:
+        array[table[0, :5]] = np.nan
+    assert_near(npujax.paged_attention(query, *pages, table, [64], [9], **options), expected, 8)
+
+
+@pytest.mark.parametrize("kind", [np.float32, jnp.bfloat16])
+def test_gradients_over_several_blocks_with_a_page_that_is_shared(kind):
+    table, key_lengths, query_lengths = np.array([[2, 0, 1], [2, 3, 4]]), [300, 130], [5, 3]
+    shapes = (8, 4, 8), (8, 4, 8), (5, 100, 2, 8), (5, 100, 2, 8), (4,), ()
+    grad, *arrays = (normal(seed, shape, kind) for seed, shape in enumerate(shapes))
+    options = {"is_causal": True, "local_window_size": 280, "logits_soft_cap": 3}
+
+    def paged(query, keys, values, sink, scale):
+        where = table, key_lengths, query_lengths
+        return npujax.paged_attention(
+            query, keys, values, *where, sink=sink, scale=scale, **options
+        )
+
+    def plain(query, keys, values, sink, scale):
+        outs = []
+        for own, pages, count in zip(query.split(query_lengths), table, key_lengths, strict=True):
+            key, value = (
+                a[pages].flatten(0, 1)[:count].repeat_interleave(2, 1) for a in (keys, values)
+            )
+            logits = 3 * (scale * torch.einsum("qhd,khd->hqk", own, key) / 3).tanh()
+            behind = torch.arange(count - len(own), count)[:, None] - torch.arange(count)
+            logits = logits.masked_fill((behind < 0) | (behind > 280), -torch.inf)
+            weights = torch.cat([logits, sink[:, None, None].expand(4, len(own), 1)], 2).softmax(2)
+            outs.append(torch.einsum("hqk,khd->qhd", weights[..., :-1], value))
+        return torch.cat(outs)
+
+    assert_near(with_gradients(paged, grad, *arrays), in_pytorch(plain, grad, *arrays), 16)
 
 
 @pytest.mark.usefixtures("default_choice")

@@ -46,6 +46,16 @@ WORKED = [
         {**THREE_QUERIES, "atten_mask": np.zeros((3, 3), np.int8)},
         [half([1, 1.5, 7 / 3], 1, 3, 1)],
     ),
+    Worked(  # Unlike the others, it keeps its window for a single query.
+        "npu_prompt_flash_attention",
+        {**ONE_QUERY, "atten_mask": TRIANGLE, "sparse_mode": 4, "pre_tokens": 1},
+        [half([[[3]]])],
+    ),
+    Worked(  # For a single query they do not check the mode or the queries' lengths.
+        "npu_fused_infer_attention_score",
+        {**ONE_QUERY, "actual_seq_lengths": [9], "sparse_mode": 9},
+        [half([[[7 / 3]]]), NO_LSE],
+    ),
     Worked("npu_prompt_flash_attention", THREE_QUERIES, [half([7 / 3] * 3, 1, 3, 1)]),
     Worked(
         "npu_incre_flash_attention",

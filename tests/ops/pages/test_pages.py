@@ -43,11 +43,25 @@ def test_traced_slots_outside_the_cache_are_skipped():
     assert_array_equal(got, reference.write_pages(pages, rows[4:5], [3]))
 
 
-def test_traced_pages_and_lengths_outside_the_cache_read_as_zeros():
-    pages = 1 + np.arange(4, dtype=np.float32).reshape(2, 2, 1, 1)
+@pytest.mark.parametrize("kind", [np.float32, jnp.bfloat16, jnp.float8_e4m3fn, np.int8])
+@pytest.mark.parametrize(
+    ("table", "lengths", "first_page", "expected"),
+    [
+        ([[1, 2], [-1, 0]], [3, 3], [0, 0], [3, 4, -1, -1, -1, 1, 0]),
+        ([[1, 0], [0, 1]], [5, 1], [0, 0], [-1, -1, -1, -1, -1, 1, 0]),
+        ([[1, 0], [0, 1]], [3, 1], [1, -1], [-1, -1, -1, -1, 0, 0, 0]),
+        ([[1, 0], [0, 1]], [1, -4], [0, 0], [3, -1, -1, -1, -1, -1, -1]),
+        ([[1, 0], [0, 1]], [4, 4], [0, 0], [3, 4, 1, 2, -1, -1, -1]),
+    ],
+)
+def test_traced_pages_and_lengths_that_do_not_fit_spoil_their_rows(
+    table, lengths, first_page, expected, kind
+):
+    pages = np.arange(1, 5).astype(kind).reshape(2, 2, 1, 1)
     read = jax.jit(npujax.read_pages, static_argnames="size")
-    got = read(pages, np.array([[1, 2], [-1, 0], [0, 0]]), np.array([5, 3, -4]), size=9)
-    assert_array_equal(got.ravel(), [3, 4, 0, 0, 0, 0, 0, 1, 0])
+    got = read(pages, np.array(table), np.array(lengths), first_page=np.array(first_page), size=7)
+    spoiled = -1 if kind == np.int8 else np.nan
+    assert_array_equal(np.float32(got).ravel(), [spoiled if n == -1 else n for n in expected])
 
 
 @pytest.mark.parametrize(

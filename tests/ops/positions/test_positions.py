@@ -30,11 +30,11 @@ def test_which_position_each_angle_reads(alternates, sources):
 
 
 @pytest.mark.parametrize("position", [-1, 2])
-def test_a_position_outside_the_table_is_an_error_or_if_traced_zeros(position):
+def test_a_position_outside_the_table_is_an_error_or_if_traced_nan(position):
     arrays = np.ones((1, 1, 3)), np.array([position]), np.ones((2, 2))
     with pytest.raises(IndexError, match=f"positions holds {position}, but table has 2 rows"):
         npujax.rotary_embedding(*arrays)
-    assert_array_equal(jax.jit(npujax.rotary_embedding)(*arrays).ravel(), [0, 0, 1])
+    assert_array_equal(jax.jit(npujax.rotary_embedding)(*arrays).ravel(), [np.nan, np.nan, 1])
 
 
 def test_a_traced_row_past_one_sequences_cache_does_not_reach_the_next():
@@ -43,3 +43,9 @@ def test_a_traced_row_past_one_sequences_cache_does_not_reach_the_next():
     caches = jnp.zeros((2, 1, 2, 2)), jnp.zeros((2, 1, 2, 1))
     write = jax.jit(lambda index: compat.npu_kv_rmsnorm_rope_cache(*inputs, index, *caches)[0])
     assert_array_equal(write(np.array([[2], [1]]))[:, 0, :, 0], [[0, 0], [0, 1]])
+
+
+def test_the_layout_bsh_is_bsnd():
+    query, cos = np.float32([[[[1, 2]]]]), np.zeros((1, 1, 1, 2), np.float32)
+    compat.npu_apply_rotary_pos_emb(query, query.copy(), cos, cos + 1, "BSH")
+    assert_array_equal(query.ravel(), [-2, 1])

@@ -164,3 +164,28 @@ X, Q = np.ones((2, 2), np.float32), np.ones((2, 2), np.int8)
 def test_what_is_not_implemented(call, message):
     with pytest.raises(NotImplementedError, match=re.escape(message)):
         call()
+
+
+def test_smoothing_by_channel_multiplies_the_rows():
+    x = np.float32([[127, 254], [127, 127]])
+    q, scale = compat.npu_dynamic_quant(
+        x, smooth_scales=np.float32([1, 4]), quant_mode="perchannel"
+    )
+    assert q.tolist() == [[32, 64], [127, 127]] and scale.tolist() == [4, 4]
+
+
+def test_int8_with_scales_by_blocks():
+    x1, x2 = np.ones((2, 256), np.int8), np.full((256, 130), 3, np.int8)
+    of_x1, of_x2 = np.float32([[1, 2], [3, 4]]), np.float32([[1, 10], [100, 1000]])
+    options = {"group_sizes": [1, 128, 128], "output_dtype": jnp.float32}
+    got = compat.npu_quant_matmul(x1, x2, of_x2, pertoken_scale=of_x1, **options)
+    np.testing.assert_array_equal(got, 384 * (of_x1 @ of_x2).repeat([128, 2], 1))
+
+
+@pytest.mark.parametrize(("scale_shape", "expected"), [((2, 1), [2, 3]), ((2,), [2, 2])])
+def test_with_as_many_rows_as_groups_the_rank_of_scale_decides(scale_shape, expected):
+    x, weight = (np.ones(shape, jnp.float8_e4m3fn) for shape in [(2, 1), (2, 1, 1)])
+    scales = {"scale": [np.ones(scale_shape, np.float32)], "per_token_scale": [np.float32([2, 3])]}
+    options = {"group_list": np.array([2, 2]), "split_item": 2, "group_type": 0}
+    (got,) = compat.npu_grouped_matmul([x], [weight], **scales, **options, output_dtype=jnp.float32)
+    assert got.ravel().tolist() == expected

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ from hypothesis import given
 from numpy.testing import assert_array_equal
 
 import npujax
-from npujax import reference
+from npujax import compat, reference
 from tests.helpers import SEEDS, VECTOR_SIZES, assert_near, bits, f64, normal, quick_and_slow, torch
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -123,3 +125,39 @@ def test_every_tie_goes_to_the_even_side_whatever_the_scale():
     q, found = npujax.quantize(scales * ratios, np.int8, block=(1, None))
     assert_array_equal(found, scales)
     assert_array_equal(q, np.broadcast_to(np.rint(ratios), q.shape))
+
+
+@pytest.mark.parametrize("kind", [jnp.int8, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("block", [(None, 1), (1, None), (None, None), (32, 32)])
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_one_nan_among_many_values_spoils_its_blocks_scale(block, kind):
+    x = np.ones((128, 128), np.float32)
+    x[40, 70] = np.nan
+    rule = "max" if kind == jnp.int8 else "ceil"
+    _, scale = npujax.quantize(x, kind, block=block, scale_rule=rule)
+    own = [
+        0 if size is None else index // size for index, size in zip((40, 70), block, strict=True)
+    ]
+    assert np.argwhere(np.isnan(scale)).tolist() == [own]
+
+
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_a_sum_that_int32_cannot_hold():
+    lhs, rhs = np.full((1, 140_000), 127, np.int8), np.zeros((140_000, 3), np.int8)
+    rhs[:, 0], rhs[:, 1], rhs[:3, 2] = 127, -128, -1
+    exact = lhs.astype(np.int64) @ rhs
+    product = partial(npujax.quantized_matmul, lhs_scale=None, rhs_scale=None)
+    assert_array_equal(product(lhs, rhs, dtype=jnp.float32), np.float32(exact))
+    assert_array_equal(
+        product(lhs, rhs[None], dtype=jnp.float32, group_sizes=[1]), np.float32(exact)
+    )
+    assert_array_equal(product(lhs, rhs, dtype=jnp.int32), exact.clip(-(2**31), 2**31 - 1))
+    ascends = compat.npu_quant_matmul(lhs, rhs, np.float32([1]), output_dtype=jnp.float32)
+    assert_array_equal(ascends, np.float32(exact))
+
+
+@pytest.mark.parametrize(("kind", "spoiled"), [(jnp.float32, np.nan), (jnp.int32, -1)])
+def test_traced_group_sizes_that_do_not_fit(kind, spoiled):
+    lhs, rhs = np.ones((4, 2), np.int8), np.ones((2, 2, 1), np.int8)
+    product = jax.jit(partial(npujax.quantized_matmul, lhs, rhs, None, None, dtype=kind))
+    assert_array_equal(product(group_sizes=np.array([3, 3])).ravel(), [2, 2, 2, spoiled])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import npujax
 from npujax import compat, reference
-from tests.helpers import assert_near, normal, quick_and_slow, with_gradients
+from tests.helpers import assert_near, in_pytorch, normal, quick_and_slow, torch, with_gradients
 from tests.ops.paged.test_infer import laid_out
 from tests.ops.paged.test_paged import cache
 
@@ -35,11 +37,41 @@ def test_repeats_an_empty_list_and_nan_in_a_key_that_nobody_lists():
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-def test_an_index_past_the_keys_is_an_error_or_if_traced_skipped():
+def test_an_index_past_the_keys_is_an_error_or_if_traced_nan():
     arrays = np.zeros((1, 1, 1)), *[np.float32([[[1]], [[2]]])] * 2, np.array([[2, 1]])
     with pytest.raises(IndexError, match="indices holds 2, but key has 2 rows"):
         npujax.sparse_attention(*arrays)
-    assert jax.jit(npujax.sparse_attention)(*arrays).item() == 2
+    assert np.isnan(jax.jit(npujax.sparse_attention)(*arrays).item())
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("formula_or_kernel")
+def test_several_blocks_of_queries():
+    query, key, weights = (
+        normal(0, (2, 701, 8, 16)),
+        normal(1, (2, 720, 1, 16)),
+        normal(2, (2, 701, 8)),
+    )
+    indices, scores = npujax.index_top_k(query, key, weights, 96)
+    assert_near(scores, reference.index_top_k(query, key, weights, 96)[1], 8)
+
+    def plain(query, key, value):
+        lists = torch.tensor(np.asarray(indices)).long()
+        keys, values = (a[torch.arange(2)[:, None, None], lists, 0] for a in (key, value))
+        logits = torch.einsum("bqhd,bqkd->bqhk", query, keys) / 4
+        return logits.masked_fill(lists[:, :, None] < 0, -torch.inf).softmax(-1) @ values
+
+    arrays = normal(3, query.shape), query, key, normal(4, key.shape)
+    got = with_gradients(partial(npujax.sparse_attention, indices=indices), *arrays)
+    assert_near(got, in_pytorch(plain, *arrays), 16)
+
+
+def test_the_indexer_picks_a_nan_first_so_that_it_shows():
+    query, key, weights = normal(0, (64, 2, 4)), normal(1, (128, 1, 4)), normal(2, (64, 2))
+    key[5] = -np.nan
+    indices, scores = npujax.index_top_k(query, key, weights, 2)
+    assert (indices[:, 0] == 5).all() and np.isnan(scores[:, 0]).all()
+    assert np.isfinite(scores[:, 1]).all()
 
 
 LAYOUTS = [("BSND", "BSND"), ("TND", "TND"), ("TND", "PA_BSND"), ("BSND", "PA_BSND")]
