@@ -144,6 +144,39 @@ def test_ranks_that_never_run_at_once_and_then_another_job(tmp_path):
     assert seen == [(1, [0]), (2, [0, 1]), (1, [0])]
 
 
+def test_a_job_whose_first_rank_never_started_is_not_part_of_the_next(tmp_path):
+    job = {"MASTER_PORT": str(free_port()), "LOCAL_WORLD_SIZE": "2", "TMPDIR": str(tmp_path)}
+    counts = []
+    for rank, cast in [("1", "double"), ("0", "half")]:
+        (tmp_path / "script.py").write_text(f"import torch; torch.ones(1).npu().{cast}()")
+        options = "--report-json", "report.json", "script.py"
+        launch(*STAND_IN, *options, cwd=tmp_path, RANK=rank, LOCAL_RANK=rank, **job)
+        counts.append(len(json.loads((tmp_path / "report.json").read_text())["warnings"]))
+    assert counts == [1, 0]
+
+
+HANDING_OVER = """
+import multiprocessing, os, sys
+
+def work():
+    import torch
+    torch.ones(1).npu().double()
+
+if __name__ == "__main__":
+    if sys.argv[1] == "exec":
+        os.execv(sys.executable, [sys.executable, __file__, "spawn"])
+    multiprocessing.get_context("spawn").Process(target=work).start()
+"""
+
+
+@pytest.mark.parametrize("way", ["exec", "spawn"])
+def test_work_that_the_script_hands_over(way, tmp_path):
+    (tmp_path / "script.py").write_text(HANDING_OVER)
+    done = launch(*STAND_IN, "--report-json", "report.json", "script.py", way, cwd=tmp_path)
+    (warning,) = json.loads((tmp_path / "report.json").read_text())["warnings"]
+    assert done.returncode == 0 and warning["code"] == "torch.ones(1).npu().double()"
+
+
 THROUGH_OTHERS = """
 import multiprocessing, os, sys, npujax.torch
 npujax.torch.install(report_json="report.json")

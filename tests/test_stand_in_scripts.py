@@ -39,6 +39,10 @@ def test_collectives(run):
     run(*STRICT, *torchrun(), SCRIPTS / "collectives.py")
 
 
+def test_ranks_that_disagree_or_meet_in_another_order(run):
+    run(*STRICT, *torchrun(), SCRIPTS / "disagreeing_ranks.py")
+
+
 def test_fused_collectives(run, tmp_path):
     run(*STAND_IN, "--report-json", "report.json", *torchrun(), SCRIPTS / "fused_collectives.py")
     report = json.loads((tmp_path / "report.json").read_text())

@@ -257,6 +257,24 @@ def work_from(future: Any) -> Any:
     return _C._distributed_c10d._create_work_from_future(future)
 
 
+def let_python_finish_works(job_of: Callable[[Any], Any]) -> None:
+    """A work that is made from a future has no timeout, no source, and hides the future's error."""
+    work_type: Any = torch.distributed.Work
+    wait, source_rank = work_type.wait, work_type._source_rank
+
+    def wait_for_job(work: Any, *args: Any, **kwargs: Any) -> bool:
+        if (job := job_of(work)) is None:
+            return wait(work, *args, **kwargs)
+        job.wait(*args, **kwargs)
+        return wait(work)
+
+    def source_of_job(work: Any) -> int:
+        return source_rank(work) if (job := job_of(work)) is None else job.source
+
+    work_type.wait = wait_for_job
+    work_type._source_rank = work_type.source_rank = source_of_job
+
+
 def watch_backends(watch: Callable[[Any, Any], None]) -> None:
     """It is shown each group and its back end. What makes a back end is not told the group."""
     group_type: Any = torch.distributed.ProcessGroup

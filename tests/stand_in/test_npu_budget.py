@@ -72,6 +72,15 @@ def backward(x):
         lambda x: torch.zeros(2**50, device=x.device),  # The host could not allocate these.
         lambda x: x.new_empty(2**25, 2**25),
         lambda x: x.resize_(2**50),
+        lambda x: x[:, None].expand(2**12, -1, 1) * x,
+        lambda x: torch.mul(x.expand(2**30, -1), 2, out=x.new_empty(0)),
+        lambda x: torch.arange(2**48, device=x.device),
+        lambda x: x.repeat(2**30),
+        lambda x: x.expand(2**30, -1).contiguous(),
+        lambda x: torch.repeat_interleave(x[:1].long() * 2**48),
+        lambda x: torch.bincount(x[:1].long() * 2**48),
+        lambda x: torch.UntypedStorage(2**50, device=x.device),
+        lambda x: torch_npu.npu_linear(x[:1].expand(2**24, 1), x[:1].expand(2**24, 1)),
     ],
 )
 def test_each_way_to_go_over(grow):
@@ -80,6 +89,13 @@ def test_each_way_to_go_over(grow):
     with pytest.raises(torch.OutOfMemoryError):
         grow(x)
     assert x.untyped_storage().nbytes() == MIB and x.sum().item() == MIB // 4
+
+
+def test_a_result_fits_though_it_would_not_if_it_were_padded():
+    x = torch.ones(1027, 64, device="npu:1")
+    for rows in (1025, 1026, 1027):
+        leave_free(x[:rows].nbytes)
+        assert torch_npu.npu_gelu(x[:rows]).shape == (rows, 64)
 
 
 def test_views_and_writes_in_place_take_nothing():

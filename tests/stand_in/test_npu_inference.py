@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -208,3 +209,29 @@ def test_sparse_attentions_gradients_are_pytorchs_and_do_not_go_through_pages():
     where = {"block_table": ids(1, 1, 1).int(), "actual_seq_lengths_kv": 4 + ids(1, 1).int()}
     with pytest.raises(NotImplementedError, match="gradient through a block_table"):
         attend(layout_kv="PA_BSND", **where).sum().backward()
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_lengths_may_be_tensors(device):
+    x, ends = npu(5, 1, 4).half(), torch.tensor([2, 5], device=device)
+    for f, options, names in [
+        (torch_npu.npu_fusion_attention, {"head_num": 1}, ["actual_seq_qlen", "actual_seq_kvlen"]),
+        (
+            torch_npu.npu_fused_infer_attention_score,
+            {},
+            ["actual_seq_lengths", "actual_seq_lengths_kv"],
+        ),
+    ]:
+        got, expected = (
+            f(x, x, x, input_layout="TND", **options, **dict.fromkeys(names, lengths))[0]
+            for lengths in (ends, [2, 5])
+        )
+        assert torch.equal(got, expected)
+
+
+def test_an_x_dtype_may_be_xs_own():
+    x, experts = npu(2, 4).half(), torch.tensor([[1], [0]], dtype=torch.int32).npu()
+    route = partial(torch_npu.npu_moe_init_routing_v2, x, experts, expert_num=2)
+    assert torch.equal(route(x_dtype=torch.float16)[0], x.flip(0))
+    with pytest.raises(NotImplementedError, match="x_dtype that is not x's own"):
+        route(x_dtype=torch.bfloat16)

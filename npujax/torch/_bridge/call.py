@@ -68,6 +68,15 @@ def parse(text: str) -> Call:
     return Call(*json.loads(text))
 
 
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. A compiled graph is then tied to the value of each symbol."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+
+
 def split(name: str, arguments: dict[str, Any]) -> tuple[Call, list[torch.Tensor]]:
     constants, names, tensors = {}, [], []
     for key, value in arguments.items():
@@ -76,8 +85,7 @@ def split(name: str, arguments: dict[str, Any]) -> tuple[Call, list[torch.Tensor
         names += [key] * len(held)
         tensors += held
         if not held:
-            is_dtype = isinstance(value, torch.dtype)
-            constants[key] = str(value).removeprefix("torch.") if is_dtype else value
+            constants[key] = _plain(value)
         elif isinstance(value, list):
             constants[key] = []
     return Call(name, constants, names), tensors

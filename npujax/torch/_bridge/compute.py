@@ -14,9 +14,9 @@ from torch import Tensor
 from npujax import compat
 from npujax._core import card
 from npujax.torch import _settings, _warnings
-from npujax.torch._bridge import buckets, in_jax, programs
+from npujax.torch._bridge import buckets, in_jax, programs, shapes
 from npujax.torch._bridge.call import Call, parse
-from npujax.torch._device import memory
+from npujax.torch._device import memory, usage
 from npujax.torch._report import events
 
 
@@ -37,7 +37,11 @@ def compute(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Ten
             call = call._replace(constants={**call.constants, **drawn})
         _count(call, hosts)
         _check(call, hosts)
-        results = _in_buckets(call, hosts) or _run(call, hosts)
+        results = _in_buckets(call, hosts, index)
+        if results is None:
+            if usage.is_limited():
+                usage.require(index, shapes.result_bytes(call, hosts))
+            results = _run(call, hosts)
         if call.pullbacks:
             pairs = zip(results, hosts, strict=False)
             results = [None if grad is None else grad.to(host.dtype) for grad, host in pairs]
@@ -84,7 +88,7 @@ def _run(call: Call, hosts: Sequence[Tensor]) -> list[Any]:
     return [torch.from_dlpack(r) if isinstance(r, jax.Array) else r for r in results]
 
 
-def _in_buckets(call: Call, hosts: Sequence[Tensor]) -> list[Any] | None:
+def _in_buckets(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any] | None:
     """None if the call is to run unpadded."""
     padding = call.operator.padding and call.operator.padding(**call.arguments(hosts))
     if padding is None:
@@ -100,9 +104,13 @@ def _in_buckets(call: Call, hosts: Sequence[Tensor]) -> list[Any] | None:
     chosen = buckets.choose(call, padding, hosts)
     if chosen is None:
         return None
+    call = call._replace(constants=constants)
+    if usage.is_limited():  # Where the padded results would not fit, the true ones still may.
+        padded_shapes = list(map(chosen.pad, [host.to("meta") for host in hosts], chosen.inputs))
+        if not usage.has_room(index, shapes.result_bytes(call, padded_shapes)):
+            return None
     try:
-        padded = list(map(chosen.pad, hosts, chosen.inputs))
-        results = _run(call._replace(constants=constants), padded)
+        results = _run(call, list(map(chosen.pad, hosts, chosen.inputs)))
     except (TypeError, ValueError):  # The unpadded call will say so, with the user's own shapes.
         return None
     return [chosen.cut(i, r) if isinstance(r, Tensor) else r for i, r in enumerate(results)]

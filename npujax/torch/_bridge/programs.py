@@ -23,11 +23,13 @@ def run(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
     numbers = {name: float(value) for name, value in call.constants.items() if name in traceable}
     others = {name: value for name, value in call.constants.items() if name not in traceable}
     static = call._replace(constants=others)
-    return _gradients(_Static(static, repr(static)), numbers, arrays)
+    return _gradients(Static(static, repr(static)), numbers, arrays)
 
 
 @dataclass(frozen=True)
-class _Static:
+class Static:
+    """A call that can be hashed."""
+
     call: Call = field(compare=False)
     key: str
 
@@ -55,7 +57,7 @@ def _from_saved_results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
 
 # Under `jit`, what the gradients do not need of the forward pass is not computed again.
 @partial(jax.jit, static_argnums=0)
-def _gradients(static: _Static, numbers: dict[str, Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
+def _gradients(static: Static, numbers: dict[str, Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
     f = partial(_results, static.call._replace(constants={**static.call.constants, **numbers}))
     for used, wanted in static.call.pullbacks:
         f = partial(_pull_back, f, used, wanted)

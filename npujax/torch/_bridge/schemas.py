@@ -1,6 +1,7 @@
 """PyTorch's schemas for an operator, from the signature of its function in `compat`."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ _TYPES = {
     **{annotation | None: f"{name}?" for annotation, name in _REQUIRED_TYPES.items()},
     None: "Tensor?",  # An argument that is not implemented is most often a tensor.
 }
+# Ascend's schemas have `SymInt[]` for these, and so a caller may pass a tensor.
+_SYMBOLIC_LISTS = re.compile(r"actual_\w+|prefix|\w+_start_idx|\w*shape|size")
 
 
 def schemas(operator: card.Operator) -> list[str]:
@@ -87,6 +90,8 @@ def _arguments(operator: card.Operator, types: Mapping[str, str]) -> list[str]:
                 f"{operator.name}'s {name} has the annotation {parameter.annotation}, for which"
                 " a schema has no type; give it one in the operator's `types`"
             )
+        if _SYMBOLIC_LISTS.fullmatch(name):
+            kind = kind.replace("int[]", "SymInt[]")
         default = [] if parameter.default == () else parameter.default
         arguments.append(f"{kind} {name}" + ("" if default is parameter.empty else f"={default!r}"))
     return arguments

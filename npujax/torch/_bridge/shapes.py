@@ -1,6 +1,7 @@
-"""The shapes and dtypes of a `Call`'s results, for `torch.compile`."""
+"""The shapes and dtypes of a `Call`'s results, for `torch.compile` and for the memory's budget."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -42,6 +43,23 @@ def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> lis
         return tensors[0].new_empty(shape, dtype=getattr(torch, result.dtype.name))
 
     return [fake(index, result) for index, result in enumerate(results)]
+
+
+def result_bytes(call: Call, tensors: Sequence[Tensor]) -> int:
+    """It is 0 for a call that is wrong, since running it will say how."""
+    if "seed" in call.constants:  # Each call has another, on which no size depends.
+        call = call._replace(constants={**call.constants, "seed": 1, "offset": 0})
+    examples = tuple(jax.ShapeDtypeStruct(tuple(t.shape), card.dtype_name(t)) for t in tensors)
+    return _result_bytes(programs.Static(call, repr(call)), examples)
+
+
+@lru_cache(1024)
+def _result_bytes(static: programs.Static, examples: tuple[Any, ...]) -> int:
+    try:
+        results = jax.eval_shape(partial(programs.run, static.call), examples)
+    except (TypeError, ValueError, IndexError, NotImplementedError):
+        return 0
+    return sum(r.size * r.dtype.itemsize for r in jax.tree.leaves(results) if r.ndim > 0)
 
 
 def _varying_axes(call: Call, tensors: list[Tensor]) -> Padding:

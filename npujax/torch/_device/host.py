@@ -1,6 +1,5 @@
 """Runs an ordinary operator's CPU kernel on the memory of `npu` tensors."""
 
-import math
 import re
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npujax.torch import _callers, _private, _warnings
-from npujax.torch._device import devices, generators, memory, usage
+from npujax.torch._device import devices, forecast, generators, memory, usage
 from npujax.torch._private import OpOverload
 
 # Operators, and arguments of others, that may be on another device than the rest.
@@ -70,10 +69,9 @@ class _Call:
         if device is None or device.type != "npu":
             return self.op(*args, **kwargs)
         index = devices.index_of(device)
-        if usage.is_limited() and "size" in self.roles.all:
-            usage.require(
-                index, self.bytes_wanted(dict(zip(self.roles.all, args, strict=False)) | kwargs)
-            )
+        if usage.is_limited():
+            by_name = dict(zip(self.roles.all, args, strict=False)) | kwargs
+            usage.require(index, forecast.new_bytes(self.op, by_name, self.roles.resized))
         if "generator" in self.roles.all:
             kwargs |= zip(self.roles.all, args, strict=False)
             args, kwargs["generator"] = [], kwargs.get("generator") or generators.DEFAULTS[index]
@@ -84,19 +82,6 @@ class _Call:
         if self.roles.operator == "_pack_padded_sequence":  # Its batch sizes stay on the CPU.
             return self.to_device(result[0], index), result[1]
         return self.to_device(result, index)
-
-    def bytes_wanted(self, arguments: dict[str, Any]) -> int:
-        """A factory or a resize is refused before the host allocates what it may not have."""
-        like = arguments.get("self")
-        if self.roles.operator == "resize_":
-            held = arguments["self"].untyped_storage().nbytes()
-            return math.prod(arguments["size"]) * arguments["self"].itemsize - held
-        if "device" not in self.roles.all or "stride" in self.roles.all:
-            return 0
-        default = like.dtype if isinstance(like, Tensor) else torch.get_default_dtype()
-        is_filled_with_bool = isinstance(arguments.get("fill_value"), bool)
-        dtype = arguments.get("dtype") or (torch.bool if is_filled_with_bool else default)
-        return math.prod(arguments["size"]) * dtype.itemsize
 
     def compute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:

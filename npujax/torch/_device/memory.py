@@ -4,6 +4,7 @@ Each `npu` storage points at the bytes of a CPU storage, which it keeps alive in
 attribute. So either side can be viewed from the other without a copy.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,7 @@ class _Memory:
 
     def __init__(self, host: UntypedStorage) -> None:
         self.host = host
+        self.wait: Callable[[], None] | None = None  # For a collective that is using the bytes.
 
 
 def _hold(storage: Any, host: UntypedStorage) -> None:
@@ -39,7 +41,18 @@ def host_storage(storage: Any) -> UntypedStorage:
     if not hasattr(storage, "memory"):  # C++ made it over another's bytes, as `pickle` does.
         host = _private.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
         storage.memory = _Memory(host)  # The other storage has counted them.
-    return storage.memory.host
+    held = storage.memory
+    if wait := held.wait:
+        try:
+            wait()
+        finally:
+            held.wait = None
+    return held.host
+
+
+def reserve(tensor: Any, wait: Callable[[], None]) -> None:
+    """The next use of its storage, which must have been on the host, first calls `wait`."""
+    tensor.untyped_storage().memory.wait = wait
 
 
 def follow(storage: Any, host: UntypedStorage) -> None:

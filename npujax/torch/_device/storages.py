@@ -24,6 +24,8 @@ def _new(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if not devices.is_npu(kwargs.get("device")):
         return StorageBase.__new__(cls, *args, **kwargs)
     index = devices.index_of(kwargs.pop("device"))
+    if args and isinstance(args[0], int):
+        usage.require(index, args[0])
     return memory.storage_over(UntypedStorage(*args, **kwargs), index)
 
 

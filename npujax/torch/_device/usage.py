@@ -60,17 +60,21 @@ def _limit(index: int) -> int | None:
     return int(fractions[index] * total()) if index in fractions else _settings.current.memory
 
 
+def has_room(index: int, nbytes: int) -> bool:
+    limit = _limit(index)
+    return limit is None or nbytes <= 0 or allocated(index) + nbytes <= limit
+
+
 def require(index: int, nbytes: int) -> None:
     """Raises a card's error unless the device has room for that many more bytes."""
-    limit = _limit(index)
-    if limit is None or nbytes <= 0 or allocated(index) + nbytes <= limit:
+    if has_room(index, nbytes):
         return
     gc.collect()  # Whether a program fits must not depend on when Python last did this.
-    in_use = allocated(index)
-    if in_use + nbytes <= limit:
+    if has_room(index, nbytes):
         return
     refusals[index] += 1
-    allowed = f"; {size_text(limit)} allowed" if index in fractions else ""
+    in_use = allocated(index)
+    allowed = f"; {size_text(_limit(index) or 0)} allowed" if index in fractions else ""
     error = torch.OutOfMemoryError(
         f"NPU out of memory. Tried to allocate {size_text(nbytes)} (NPU {index};"
         f" {size_text(total())} total capacity; {size_text(in_use)} already allocated{allowed})"

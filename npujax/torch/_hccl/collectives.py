@@ -1,11 +1,11 @@
-"""The kernels of `torch.ops.c10d` on `npu`. Each has finished when it returns, but for `isend` and
-`irecv`.
+"""The kernels of `torch.ops.c10d` on `npu`.
 
 The functions below take the arguments of their operators, with every tensor on the host.
 """
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -18,16 +18,19 @@ from torch import Tensor
 from npujax._core import card
 from npujax.torch import _private
 from npujax.torch._device import memory
-from npujax.torch._hccl import groups, limits, transport
-from npujax.torch._hccl.transport import Reduction, exchange, reduced, to_all
+from npujax.torch._hccl import groups, jobs, limits, messages
+from npujax.torch._hccl.transport import DisagreementError, Reduction, exchange, reduced, to_all
 from npujax.torch._report import events
 
 _LIBRARY = _private.Library("c10d", "IMPL")
 _thread = threading.local()
+# Each back end's newest collective in the background. They must run in the order of their calls.
+_newest: weakref.WeakKeyDictionary[Any, jobs.Job] = weakref.WeakKeyDictionary()
 
 
 def register() -> None:
     groups.register()
+    jobs.register()
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns of kernels that are replaced.
         for op in _private.operators_with("PrivateUse1", namespace="c10d"):
             _LIBRARY.impl(op, partial(_run, op), "PrivateUse1")
@@ -46,15 +49,43 @@ def _run(op: _private.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(backend, groups.ProcessGroupHCCL):
             backend.has_communicated = True
         on_host = _private.tree_map_only(Tensor, memory.on_host, arguments)
+        written = args[0]
+        results = _private.tree_leaves(written)
         if collective in _POINT_TO_POINT:
-            return _POINT_TO_POINT[collective](backend, **on_host).boxed()
-        _COLLECTIVES[collective](backend, **on_host)
+            finish = _POINT_TO_POINT[collective](backend, **on_host)
+            return jobs.Job().start(finish, results, is_awaited_at_exit=False).boxed()
+        earlier = _newest.pop(backend, None)
+        task = partial(_after, earlier, partial(_COLLECTIVES[collective], backend, **on_host))
+        if arguments.get("async_op"):
+            work = _in_the_background(task, backend, arguments, results)
+        else:
+            work = _at_once(task, results)
+    return (written, work.boxed()) if len(schema.returns) == 2 else work.boxed()
 
-    written = args[0]
+
+def _after(earlier: jobs.Job | None, collective: Callable[[], None]) -> None:
+    if earlier:
+        earlier.is_over.wait()
+    collective()
+
+
+def _at_once(task: Callable[[], None], results: list[Any]) -> Any:
+    with events.errors_of("hccl", DisagreementError):
+        task()
     done: Any = torch.futures.Future()
-    done.set_result(_private.tree_leaves(written))
-    work = _private.work_from(done).boxed()
-    return (written, work) if len(schema.returns) == 2 else work
+    done.set_result(results)
+    return _private.work_from(done)
+
+
+def _in_the_background(
+    task: Callable[[], None], backend: Any, arguments: dict[str, Any], results: list[Any]
+) -> Any:
+    """Any use of its tensors waits for it, so a program cannot see that it is unfinished."""
+    job = _newest[backend] = jobs.Job()
+    for value in _private.tree_leaves(arguments):
+        if isinstance(value, Tensor):
+            memory.reserve(value, job.wait_before_use)
+    return job.start(task, results, is_awaited_at_exit=True)
 
 
 def _reduction(boxed: Any) -> Reduction:
@@ -236,15 +267,15 @@ _COLLECTIVES: dict[str, Callable[..., None]] = {
 
 
 def _send(backend: Any, tensors: list[Tensor], dst: int, tag: int) -> Any:
-    return transport.send(backend, tensors[0], dst, tag)
+    return messages.send(backend, tensors[0], dst, tag)
 
 
 def _recv(backend: Any, tensors: list[Tensor], src: int, tag: int) -> Any:
-    return transport.receive(tensors[0], lambda data: backend.recv(data, src, tag))
+    return messages.receive(backend, tensors[0], lambda data: backend.recv(data, src, tag))
 
 
 def _recv_from_any(backend: Any, tensors: list[Tensor], tag: int) -> Any:
-    return transport.receive(tensors[0], lambda data: backend.recv_anysource(data, tag))
+    return messages.receive(backend, tensors[0], lambda data: backend.recv_anysource(data, tag))
 
 
 _POINT_TO_POINT: dict[str, Callable[..., Any]] = {

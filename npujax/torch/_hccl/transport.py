@@ -4,17 +4,13 @@ Gloo itself knows only some dtypes, reads memory in its order, and aborts the pr
 disagree on a size.
 """
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
-
-from npujax.torch import _private
 
 _TAG = 0x4843434C  # Keeps a collective's messages apart from the program's own.
 _ON_INTEGERS: dict[Any, np.ufunc] = {
@@ -27,6 +23,14 @@ _ON_INTEGERS: dict[Any, np.ufunc] = {
     ReduceOp.BOR: np.bitwise_or,
     ReduceOp.BXOR: np.bitwise_xor,
 }
+# The ranks name these to one another by their places here.
+DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
+_KINDS: list[Any] = [*_ON_INTEGERS, ReduceOp.PREMUL_SUM]
+_PURPOSES = ["a copy", *(f"ReduceOp.{kind.name}" for kind in _KINDS)]
+
+
+class DisagreementError(RuntimeError):
+    """Unlike the loss of another rank, this is a fault that the report lists."""
 
 
 class Reduction(NamedTuple):
@@ -34,21 +38,23 @@ class Reduction(NamedTuple):
     factor: float | Tensor = 1.0  # `PREMUL_SUM`'s.
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     """In the order of the indices. It is a view if the tensor is contiguous."""
     return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def _fill(target: Tensor, its_bytes: Tensor) -> None:
+def fill(target: Tensor, its_bytes: Tensor) -> None:
     target.copy_(its_bytes.view(target.dtype).view(target.shape))
 
 
-def exchange(backend: Any, sent: dict[int, Tensor], received: dict[int, Tensor]) -> None:
+def exchange(
+    backend: Any, sent: dict[int, Tensor], received: dict[int, Tensor], kind: Any = None
+) -> None:
     """Every rank of the group calls it. A tensor's key is the rank at its other end."""
-    _check_sizes(backend, sent, received)
+    _require_agreement(backend, sent, received, kind)
     own = backend.rank()
-    outgoing = {rank: _bytes_of(tensor) for rank, tensor in sent.items() if tensor.numel()}
-    incoming = {rank: _bytes_of(tensor) for rank, tensor in received.items() if tensor.numel()}
+    outgoing = {rank: bytes_of(tensor) for rank, tensor in sent.items() if tensor.numel()}
+    incoming = {rank: bytes_of(tensor) for rank, tensor in received.items() if tensor.numel()}
     works = [backend.recv([data], rank, _TAG) for rank, data in incoming.items() if rank != own]
     works += [backend.send([data], rank, _TAG) for rank, data in outgoing.items() if rank != own]
     if own in incoming:
@@ -57,23 +63,41 @@ def exchange(backend: Any, sent: dict[int, Tensor], received: dict[int, Tensor])
         work.wait()
     for rank, data in incoming.items():
         if not received[rank].is_contiguous():
-            _fill(received[rank], data)
+            fill(received[rank], data)
 
 
-def _check_sizes(backend: Any, sent: dict[int, Tensor], received: dict[int, Tensor]) -> None:
-    """Each rank sees all the sizes, and so all raise together."""
+def _require_agreement(
+    backend: Any, sent: dict[int, Tensor], received: dict[int, Tensor], kind: Any
+) -> None:
+    """On each size and dtype, and on the `kind` of reduction. Each rank sees all, and so raises."""
     ranks = range(backend.size())
-    own = [
-        [side[rank].nbytes if rank in side else 0 for rank in ranks] for side in (sent, received)
-    ]
-    sizes = np.empty((len(ranks), 2, len(ranks)), np.int64)
-    backend.allgather(list(torch.from_numpy(sizes)), torch.from_numpy(np.array(own))).wait()
-    sending, expecting = sizes[:, 0], sizes[:, 1].T
-    for source, target in np.argwhere(sending != expecting):
-        raise RuntimeError(
-            f"the ranks of a collective disagree: rank {source} sends {sending[source, target]}"
-            f" bytes to rank {target}, which expects {expecting[source, target]}"
+    purpose = 0 if kind is None else 1 + _KINDS.index(kind)
+
+    def described(tensor: Tensor | None) -> tuple[int, int, int]:
+        if tensor is None or tensor.numel() == 0:
+            return 0, 0, purpose
+        return tensor.nbytes, DTYPES.index(tensor.dtype), purpose
+
+    own = np.array([[described(side.get(rank)) for rank in ranks] for side in (sent, received)])
+    everyones = np.empty((len(ranks), *own.shape), own.dtype)
+    backend.allgather(list(torch.from_numpy(everyones)), torch.from_numpy(own)).wait()
+    sending, expecting = everyones[:, 0], everyones[:, 1].swapaxes(0, 1)
+    for source, target in np.argwhere((sending != expecting).any(-1)):
+        given, wanted = _told_apart(sending[source, target], expecting[source, target])
+        raise DisagreementError(
+            f"the ranks of a collective disagree: rank {source} sends {given} to rank {target},"
+            f" which expects {wanted}"
         )
+
+
+def _told_apart(first: np.ndarray, second: np.ndarray) -> tuple[str, str]:
+    """Two descriptions of a tensor, by what most plainly differs between them."""
+    (size, dtype, kind), (other_size, other_dtype, other_kind) = first, second
+    if kind != other_kind:
+        return f"data for {_PURPOSES[kind]}", f"data for {_PURPOSES[other_kind]}"
+    if dtype != other_dtype and size and other_size:
+        return str(DTYPES[dtype]), str(DTYPES[other_dtype])
+    return f"{size} bytes", str(other_size)
 
 
 def to_all(backend: Any, tensor: Tensor) -> dict[int, Tensor]:
@@ -85,8 +109,8 @@ def reduced(backend: Any, parts: Sequence[Tensor], reduction: Reduction) -> Tens
     flat = torch.cat([part.reshape(-1) for part in parts])
     if not (flat.is_floating_point() or flat.is_complex()):
         return _reduced_integers(backend, flat, reduction.kind)
-    # No rank sends anything here, but each sees whether the others have as many values.
-    _check_sizes(backend, to_all(backend, flat), to_all(backend, flat))
+    # No rank sends anything here, but each sees whether the others have the like.
+    _require_agreement(backend, to_all(backend, flat), to_all(backend, flat), reduction.kind)
     values = flat.float() if flat.itemsize == 1 else flat
     if reduction.kind == ReduceOp.PREMUL_SUM:
         values.mul_(reduction.factor)
@@ -100,33 +124,10 @@ def reduced(backend: Any, parts: Sequence[Tensor], reduction: Reduction) -> Tens
 def _reduced_integers(backend: Any, flat: Tensor, kind: Any) -> Tensor:
     """By NumPy, which has every operation for every width."""
     each_ranks = flat.new_empty(backend.size(), len(flat))
-    exchange(backend, to_all(backend, flat), dict(enumerate(each_ranks)))
+    exchange(backend, to_all(backend, flat), dict(enumerate(each_ranks)), kind)
     values = each_ranks.numpy()
     is_widened = flat.dtype in (torch.bool, torch.uint8)
     total = _ON_INTEGERS[kind].reduce(values, dtype=np.int32 if is_widened else values.dtype)
     if kind == ReduceOp.AVG:  # Towards zero.
         total = (total - np.fmod(total, backend.size())) // backend.size()
     return torch.from_numpy(total.astype(values.dtype))
-
-
-def send(backend: Any, tensor: Tensor, rank: int, tag: int) -> dist.Work:
-    return backend.send([_bytes_of(tensor)], rank, tag)
-
-
-def receive(target: Tensor, start: Callable[[list[Tensor]], dist.Work]) -> dist.Work:
-    data = _bytes_of(target)
-    work = start([data])
-    if target.is_contiguous():
-        return work
-    arrived: Any = torch.futures.Future()
-
-    def copy_on_arrival() -> None:
-        try:
-            work.wait()
-            _fill(target, data)
-            arrived.set_result([])
-        except RuntimeError as error:
-            arrived.set_exception(error)
-
-    threading.Thread(target=copy_on_arrival, daemon=True).start()
-    return _private.work_from(arrived)

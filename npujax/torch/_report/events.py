@@ -53,10 +53,10 @@ def raised(error: RuntimeError, operator: str) -> None:
 
 
 @contextmanager
-def errors_of(operator: str) -> Iterator[None]:
+def errors_of(operator: str, kind: type[RuntimeError] = RuntimeError) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except kind as error:
         raised(error, operator)
         raise
 

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 # Users' tools read the JSON, so within a format it only gains keys.
 FORMAT = 1
+ENDED = "ended"  # An empty tally of this name says that a rank's program is over.
 
 Row = dict[str, Any]
 _PLACE = "file", "line", "code", "library"
@@ -148,9 +150,14 @@ def _write_whole(file: Path, text: str) -> None:
     unfinished.replace(file)
 
 
-def main(folder: Path, lock: int, ranks: int, is_printed: bool, json_file: str) -> None:
+def main(own: Path, owner: int, lock: int, ranks: int, is_printed: bool, json_file: str) -> None:
+    """`own` is the folder of this rank, whose process is the `owner`."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler sends it to all of a job.
-    sys.stdin.readline()
+    # The owner is still the parent after an `exec`, which would have closed a pipe.
+    while os.getppid() == owner and not (own / ENDED).exists():
+        time.sleep(0.01)
+    (own / ENDED).touch()  # The folder's time is then that of the end.
+    folder = own.parent
     if not _is_last(lock, folder):
         return
     report = added_up(folder)
@@ -164,5 +171,6 @@ def main(folder: Path, lock: int, ranks: int, is_printed: bool, json_file: str) 
 
 
 if __name__ == "__main__":
-    _, folder_name, lock_number, rank_count, printed, json_name = sys.argv
-    main(Path(folder_name), int(lock_number), int(rank_count), printed == "1", json_name)
+    _, folder_name, parent, lock_number, rank_count, printed, json_name = sys.argv
+    numbers = int(parent), int(lock_number), int(rank_count)
+    main(Path(folder_name), *numbers, printed == "1", json_name)
