@@ -53,15 +53,14 @@ def kernels(enabled: bool | str = True, *, require: bool = False) -> AbstractCon
         [[1.]]
     """
     is_required = checks.flag("require", require)
-    usual_set = _from_environment().instruction_set or _widest_if_built()
     if isinstance(enabled, str) and enabled == "mosaic":
-        choice = Choice(usual_set, every_size=is_required, with_mosaic=True)
+        choice = Choice(_usual_set(), every_size=is_required, with_mosaic=True)
     elif isinstance(enabled, str):
         choice = Choice(_supported("enabled", enabled), every_size=True)
     elif checks.flag("enabled", enabled):
-        if usual_set is None and not is_required:  # A GPU's user may require only its libraries.
-            native.instruction_sets()  # It raises, with the cause.
-        choice = Choice(usual_set, every_size=True)
+        if not is_required:  # A GPU's user may require only its libraries.
+            native.instruction_sets()  # If they were not built, it raises with the cause.
+        choice = Choice(_usual_set(), every_size=True)
     elif is_required:
         raise ValueError("require=True needs the kernels to be enabled")
     else:
@@ -83,6 +82,10 @@ def _from_environment() -> Choice:
     if setting in ("", "mosaic"):
         return Choice(_widest_if_built(), with_mosaic=setting == "mosaic")
     return Choice(_supported("NPUJAX_KERNELS", setting))
+
+
+def _usual_set() -> str | None:
+    return _from_environment().instruction_set or _widest_if_built()
 
 
 def _widest_if_built() -> str | None:

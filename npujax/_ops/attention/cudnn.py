@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import gpu
+from npujax._core.alignment import padded_to_multiple
 from npujax._ops.attention.batches import mapped_alike
 from npujax._ops.attention.known import Known
 from npujax._ops.attention.libraries import Library, Problem
@@ -77,9 +78,8 @@ def _arguments(problem: Problem) -> tuple[list[jax.Array], jax.Array | None]:
     if problem.sees_a_key is not None:
         # A row with no key would have an `lse` too large to compute with.
         mask |= ~problem.sees_a_key.swapaxes(1, 2)[..., None]
-    more_keys, same = (0, -key.shape[1] % _KEYS_IN_A_TILE), (0, 0)
-    key, value = (jnp.pad(array, (same, more_keys, same, same)) for array in (key, value))
-    return [query, key, value], jnp.pad(mask, (same, same, same, more_keys))
+    key, value = (padded_to_multiple(array, 1, _KEYS_IN_A_TILE) for array in (key, value))
+    return [query, key, value], padded_to_multiple(mask, 3, _KEYS_IN_A_TILE)
 
 
 def _with_pullback(

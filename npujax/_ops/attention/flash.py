@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from npujax._core import gpu
+from npujax._core.alignment import padded_to_multiple
 from npujax._ops.attention.batches import mapped_alike
 from npujax._ops.attention.known import Known
 from npujax._ops.attention.libraries import Library, Problem
@@ -31,14 +31,13 @@ def _declines(inputs: Inputs, spans: KeySpans, known: Known) -> str | None:
 
 
 def _padded(array: jax.Array, axis: int, fill: float = 0) -> jax.Array:
-    widths = [(0, -size % _TILE if a == axis else 0) for a, size in enumerate(array.shape)]
-    return jnp.pad(array, widths, constant_values=fill)
+    return padded_to_multiple(array, axis, _TILE, fill)
 
 
 def _mask(problem: Problem) -> Any:
     spans, window = problem.spans, problem.window
     keys_mask = None if spans.mask is None else _padded(spans.mask, 3, False)
-    begin, end = (_padded(bound, bound.ndim - 1) for bound in (spans.begin, spans.end))
+    begin, end = (_padded(bound, -1) for bound in (spans.begin, spans.end))
     if begin.ndim == 2:  # Each row has its own spans, which its heads share.
         begin, end = begin[:, None], end[:, None]
     # Its backward pass skips blocks only for a causal mask with no `k_end`. Its forward pass then

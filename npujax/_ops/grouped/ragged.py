@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import gpu
+from npujax._core.alignment import padded_to_multiple
 from npujax._core.segments import segments
 from npujax._core.spoiling import spoiled
 
@@ -61,4 +62,4 @@ def _zero_past_groups(matrix: jax.Array, lengths: jax.Array) -> jax.Array:
 
 
 def _in_whole_tiles(matrix: jax.Array) -> jax.Array:
-    return jnp.pad(matrix, ((0, -len(matrix) % _ALIGNMENT), (0, 0)))
+    return padded_to_multiple(matrix, 0, _ALIGNMENT)

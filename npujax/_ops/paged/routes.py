@@ -86,7 +86,7 @@ def _paged(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
         return api.jitted_paged_attention(inputs, table, pattern, plan.known, True)
     batch, size = inputs.query.shape[:2]
     lengths = _or_all(pattern.query_lengths, batch, size)
-    is_bad = sequences.do_not_fit(lengths, size)
+    is_bad = sequences.do_not_fit(lengths, size, inputs.query.shape)
     lengths = jnp.where(is_bad, size, lengths)
     packed = inputs._replace(query=sequences.to_packed(inputs.query, lengths, batch * size))
     pattern = pattern._replace(
@@ -105,12 +105,13 @@ def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """Copies the sequences into `[B, S, N, D]`, and runs attention on each with its own lengths."""
     pattern, (queries, keys) = operands.pattern, plan.room
     query_shape = jax.eval_shape(plan.query_axes.to_standard, operands.arrays.query).shape
+    key_shape = jax.eval_shape(plan.key_axes.to_standard, operands.arrays.key).shape
     is_packed = len(query_shape) == 3
     batch = len(pattern.query_lengths) if is_packed else query_shape[0]
     query_lengths = _or_all(pattern.query_lengths, batch, queries)
     key_lengths = _or_all(pattern.key_lengths, batch, keys)
-    is_bad = sequences.do_not_fit(query_lengths, queries, query_shape[0] if is_packed else None)
-    is_bad |= _have_bad_keys(plan, operands, key_lengths)
+    is_bad = sequences.do_not_fit(query_lengths, queries, query_shape)
+    is_bad |= sequences.do_not_fit(key_lengths, keys, key_shape, operands.table)
 
     def dense(axes: Axes, lengths: jax.Array, size: int, array: jax.Array) -> jax.Array:
         if is_packed:
@@ -139,12 +140,3 @@ def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
         missing = (0, 0), (0, query_shape[1] - queries), (0, 0)
         out, lse = jnp.pad(out, (*missing, (0, 0))), jnp.pad(lse, missing, constant_values=-jnp.inf)
     return spoiled(out, is_bad), spoiled(lse, is_bad)
-
-
-def _have_bad_keys(plan: Plan, operands: Operands, lengths: jax.Array) -> jax.Array:
-    _, most = plan.room
-    shape = jax.eval_shape(plan.key_axes.to_standard, operands.arrays.key).shape
-    is_bad = sequences.do_not_fit(lengths, most, shape[0] if len(shape) == 3 else None)
-    if operands.table is None:
-        return is_bad
-    return is_bad | sequences.lack_a_page(operands.table, lengths, *shape[:2])

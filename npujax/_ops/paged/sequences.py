@@ -75,16 +75,23 @@ def from_pages(
     return without_padding(jax.lax.collapse(by_row, 1, 3), lengths)
 
 
-def do_not_fit(lengths: jax.Array, most: int, packed_rows: int | None = None) -> jax.Array:
-    """For each sequence, whether its length is bad. `packed_rows` is the most for all together."""
+def do_not_fit(
+    lengths: jax.Array, most: int, shape: tuple[int, ...], table: jax.Array | None = None
+) -> jax.Array:
+    """For each sequence, whether its length is bad, or it reads a page that the cache lacks.
+
+    `shape` is that of the array which holds them: `[T, N, D]`, `[B, S, N, D]`, or with a `table`
+    `[P, page, K, D]`.
+    """
     is_bad = ~is_within(lengths, most)
-    return is_bad if packed_rows is None else is_bad | segments(lengths, packed_rows).is_bad
-
-
-def lack_a_page(table: jax.Array, lengths: jax.Array, count: int, page_size: int) -> jax.Array:
-    """For each sequence, whether it reads an entry that names none of the `count` pages."""
-    first_row = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)
-    return ((first_row[None, :] < lengths[:, None]) & ~is_within(table, count - 1)).any(1)
+    if len(shape) == 3:
+        is_bad |= segments(lengths, shape[0]).is_bad
+    if table is not None:
+        count, page_size = shape[:2]
+        first_row = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)
+        is_read = first_row[None, :] < lengths[:, None]
+        is_bad |= (is_read & ~is_within(table, count - 1)).any(1)
+    return is_bad
 
 
 def for_each_token(flags: jax.Array, lengths: jax.Array, tokens: int) -> jax.Array:

@@ -72,10 +72,13 @@ class Walk:
     def _in_tiles(self, array: jax.Array) -> jax.Array:
         return array[:, None] if self._tiles is None else self._tiles.split(array)
 
+    def _where_seeing(self, array: jax.Array, otherwise: float) -> jax.Array:
+        sees_a_key = jnp.expand_dims(self.seen.begin < self.seen.end, range(1, array.ndim))
+        return jnp.where(sees_a_key, array, otherwise)
+
     def split(self, array: jax.Array) -> jax.Array:
         """`[T, N, ...]` as `[t, h, q, g, ...]`, widened, and zero for a query that sees no key."""
-        sees_a_key = jnp.expand_dims(self.seen.begin < self.seen.end, range(1, array.ndim))
-        tiled = self._in_tiles(jnp.where(sees_a_key, array, 0)).astype(self._inputs.scale.dtype)
+        tiled = self._in_tiles(self._where_seeing(array, 0)).astype(self._inputs.scale.dtype)
         key_heads = self._inputs.key.shape[2]
         heads = key_heads, array.shape[1] // key_heads
         return tiled.reshape(*tiled.shape[:2], *heads, *tiled.shape[3:]).swapaxes(1, 2)
@@ -84,8 +87,7 @@ class Walk:
         """The reverse of `split`. A query that sees no key gets `otherwise`."""
         by_query = lax.collapse(tiled.swapaxes(1, 2), 2, 4)
         array = by_query[:, 0] if self._tiles is None else self._tiles.join(by_query)
-        sees_a_key = jnp.expand_dims(self.seen.begin < self.seen.end, range(1, array.ndim))
-        return jnp.where(sees_a_key, array, otherwise)
+        return self._where_seeing(array, otherwise)
 
     def through(self, step: Callable[[Block, Any], Any], state: Any) -> Any:
         """Passes `state` through `step(block, state)` for each block."""

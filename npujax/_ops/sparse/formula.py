@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from npujax._core import checks
+from npujax._core.alignment import padded_to_multiple
 from npujax._core.bits import map_in_floats
 from npujax._core.dispatch import Pass
 from npujax._core.forms import EVERYWHERE, Form
@@ -40,8 +41,8 @@ def _by_blocks(f: Callable[..., Any], arrays: Any, cost: Any, shared_size: Any) 
     count = -(-queries // size)
 
     def in_blocks(array: jax.Array) -> jax.Array:
-        widths = [(0, count * size - queries if axis == 1 else 0) for axis in range(array.ndim)]
-        return jnp.pad(array, widths).reshape(batch, count, size, *array.shape[2:]).swapaxes(0, 1)
+        padded = padded_to_multiple(array, 1, size)
+        return padded.reshape(batch, count, size, *array.shape[2:]).swapaxes(0, 1)
 
     blocks = map_in_floats(jax.checkpoint(lambda block: f(*block)), tuple(map(in_blocks, arrays)))
     return jax.tree.map(lambda a: lax.collapse(a.swapaxes(0, 1), 1, 3)[:, :queries], blocks)

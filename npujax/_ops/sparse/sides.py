@@ -27,11 +27,7 @@ class Side:
 
     def are_bad(self, array: jax.Array) -> jax.Array:
         """For each sequence, whether its traced length, or a page that it reads, does not fit."""
-        packed_rows = len(array) if self.layout == "TND" else None
-        is_bad = sequences.do_not_fit(self.lengths, self.size, packed_rows)
-        if self.table is None:
-            return is_bad
-        return is_bad | sequences.lack_a_page(self.table, self.lengths, *array.shape[:2])
+        return sequences.do_not_fit(self.lengths, self.size, array.shape, self.table)
 
     def dense(self, array: jax.Array) -> jax.Array:
         """As `[B, S, ...]`, with zeros past each length."""
