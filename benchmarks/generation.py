@@ -1,4 +1,4 @@
-"""`examples/decoding.py` beside transformers and llama.cpp, in SmolLM2-135M's shape.
+"""`examples/llm/decoding.py` beside transformers and llama.cpp, in SmolLM2-135M's shape.
 
 The weights are random. Each contender reads 512 tokens, and then takes greedy steps from there.
 """
@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import decoding
 import jax
 import numpy as np
 import torch
 from generate import with_int8_weights
-from llama_settings import Settings, completed, config_of, layout_of
+from llm import decoding
+from llm.config import Settings, completed, config_of, layout_of
 
 from benchmarks import language_model
 from benchmarks.case import Run, nbytes, on_gpu

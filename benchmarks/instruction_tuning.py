@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import conversations
 import finetune
-import lora
 import numpy as np
 import peft
 import torch
-from conversations import Conversation
-from llama import Pack
-from llama_settings import Settings, completed, config_of, layout_of
+from llm import lora
+from llm.config import Settings, completed, config_of, layout_of
+from llm.llama import Pack
+from llm.tuning import conversations
+from llm.tuning.conversations import Conversation
 
 import npujax
 from benchmarks import language_model

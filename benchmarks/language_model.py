@@ -1,4 +1,4 @@
-"""A whole training step of `examples/llama.py`, in SmolLM2-135M's shape and with random weights."""
+"""A whole training step of `llm.llama`, in SmolLM2-135M's shape and with random weights."""
 
 import os
 import zlib
@@ -10,12 +10,12 @@ from unittest import mock
 import finetune
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
 import optax
 import torch
 import transformers
-from llama_settings import Settings, Stored, completed, config_of, layout_of
+from llm import llama
+from llm.config import Settings, Stored, completed, config_of, layout_of
 
 import npujax
 from benchmarks import plain_transformer

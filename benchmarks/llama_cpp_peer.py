@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import numpy as np
-from llama_settings import Settings
+from llm.config import Settings
 
 # Its names for Hugging Face's modules.
 _MODULES = {

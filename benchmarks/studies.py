@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import byte_model
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from demo import model as byte_model
 from flax import nnx
 
 import npujax

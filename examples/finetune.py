@@ -8,22 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import corpus
-import decoding
 import jax
 import jax.numpy as jnp
-import llama
-import lora
 import numpy as np
 import optax
-import tuning_data
-from llama import Config, Pack, Params
+from common import corpus
+from llm import decoding, llama, lora
+from llm.llama import Config, Pack, Params
+from llm.pretrained import Pretrained
+from llm.tuning import data as tuning_data
+from llm.tuning.data import Training
+from llm.tuning.data import split as split  # Programs call it as `finetune.split`.
 from matplotlib.figure import Figure
-from pretrained import Pretrained
 from safetensors import SafetensorError
 from tqdm import tqdm, trange
-from tuning_data import Training
-from tuning_data import split as split  # Programs call it as `finetune.split`.
 
 import npujax
 

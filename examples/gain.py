@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from byte_model import RESIDUALS, Config
-from corpus import hold_out, read_text
+from common.corpus import hold_out, read_text
+from demo.model import RESIDUALS, Config
+from demo.training import Recipe, Run
 from matplotlib.figure import Figure
 from tqdm import trange
-from training import Recipe, Run
 
 
 def gain(h_res: np.ndarray) -> np.ndarray:

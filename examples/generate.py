@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import chat
-import corpus
-import decoding
 import jax.numpy as jnp
-from llama import Params
-from pretrained import Pretrained
+from common import corpus
+from llm import decoding
+from llm.llama import Params
+from llm.pretrained import Pretrained
+from llm.tuning import answers as chat
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 

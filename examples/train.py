@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 
 import jax
-import launch
 import numpy as np
-from byte_model import RESIDUALS, Config
-from checkpoints import Checkpoints, SaveError, hide_background_tracebacks
-from corpus import CONTEXT, hold_out, name_of, printable, read_text, unigram_bits_per_byte
+from common.checkpoints import Checkpoints, SaveError, hide_background_tracebacks
+from common.corpus import CONTEXT, hold_out, name_of, printable, read_text, unigram_bits_per_byte
+from demo import launch
+from demo.model import RESIDUALS, Config
+from demo.training import BATCH, OPTIMIZERS, Recipe, Run
 from matplotlib.figure import Figure
 from tqdm import trange
-from training import BATCH, OPTIMIZERS, Recipe, Run
 
 DTYPES = "float32", "bfloat16", "float16"
 

@@ -7,11 +7,11 @@ import matplotlib.image
 import numpy as np
 import pytest
 import train
-from byte_model import RESIDUALS, STREAMS, Config, Model
-from corpus import CONTEXT, hold_out, read_text
+from common.corpus import CONTEXT, hold_out, read_text
+from demo.model import RESIDUALS, STREAMS, Config, Model
+from demo.training import OPTIMIZERS, Recipe, Run
 from flax import nnx
 from gain import gain
-from training import OPTIMIZERS, Recipe, Run
 
 from tests.helpers import ROOT, assert_rounded_once, f64, kernels_in, normal, run_python
 

@@ -11,13 +11,13 @@ from pydoc_data.topics import topics
 
 import finetune
 import jax
-import llama
 import matplotlib.image
 import numpy as np
 import pytest
 import tokenizers
 import torch
-from pretrained import Pretrained
+from llm import llama
+from llm.pretrained import Pretrained
 
 from tests.helpers import ROOT, run_python
 

@@ -4,16 +4,15 @@ import json
 import os
 import sys
 
-import chat
-import decoding
 import generate
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
 import pytest
 import torch
-from pretrained import Pretrained
+from llm import decoding, llama
+from llm.pretrained import Pretrained
+from llm.tuning import answers as chat
 
 from tests.examples.test_finetune import TEXT, load_in_transformers, save_model
 

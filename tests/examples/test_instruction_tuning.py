@@ -5,19 +5,18 @@ import re
 import shutil
 import sys
 
-import chat
-import conversations
 import finetune
 import jax
-import llama
-import lora
 import numpy as np
 import optax
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pretrained import Pretrained
+from llm import llama, lora
+from llm.pretrained import Pretrained
+from llm.tuning import answers as chat
+from llm.tuning import conversations
 
 import npujax
 from tests.examples.test_finetune import TEXT, load_in_transformers, save_model, share_of_scale

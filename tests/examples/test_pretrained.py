@@ -5,11 +5,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
 import pytest
 import safetensors.numpy
-from pretrained import EMBEDDING, HEAD, Pretrained
+from llm import llama
+from llm.pretrained import EMBEDDING, HEAD, Pretrained
 
 from tests.examples.test_finetune import beside_transformers, save_model, share_of_scale
 from tests.helpers import f64, normal

@@ -15,9 +15,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import train
-from byte_model import Config
-from checkpoints import Checkpoints
-from training import Recipe, Run
+from common.checkpoints import Checkpoints
+from demo.model import Config
+from demo.training import Recipe, Run
 
 from tests.helpers import ROOT, run_python
 

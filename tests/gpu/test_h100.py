@@ -6,12 +6,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from llama_settings import completed, config_of, layout_of
+from llm import llama
+from llm.config import completed, config_of, layout_of
 
 import npujax
 from benchmarks import h100

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from llama import Params
-from llama_settings import Settings
+
+from llm.config import Settings
+from llm.llama import Params
 
 Adapters = dict[str, tuple[Any, Any]]
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from byte_model import Config, Model
-from corpus import CONTEXT, windows
+from common.corpus import CONTEXT, windows
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import npujax
+from demo.model import Config, Model
 from npujax.nnx import Optimizer
 
 BATCH = 16

@@ -10,12 +10,13 @@ from typing import Any
 import huggingface_hub
 import jax
 import jax.numpy as jnp
-import lora
 import numpy as np
 import safetensors.numpy
-from llama import Params
-from llama_settings import Stored, completed, config_of, layout_of
 from tokenizers import AddedToken, Tokenizer
+
+from llm import lora
+from llm.config import Stored, completed, config_of, layout_of
+from llm.llama import Params
 
 # They go with the model when it is saved.
 COMPANIONS = [

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import chat
-import conversations
-import corpus
 import numpy as np
-from conversations import Conversation
-from pretrained import Pretrained
+from common import corpus
 from tokenizers import Tokenizer
+
+from llm.pretrained import Pretrained
+from llm.tuning import answers as chat
+from llm.tuning import conversations
+from llm.tuning.conversations import Conversation
 
 MOST_HELD_OUT_BATCHES, PROMPT_TOKENS = 16, 16
 

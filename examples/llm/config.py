@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from llama import Config, Params
-from rope import GEMMA, Settings, rope_of
+
+from llm.llama import Config, Params
+from llm.rope import GEMMA, Settings, rope_of
 
 # The values that transformers gives to what a file leaves out, other than the main sizes.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
-from llama import Config, Params
 
 import npujax
+from llm import llama
+from llm.llama import Config, Params
 
 PAGE_SIZE, CHUNK = 16, 256
 

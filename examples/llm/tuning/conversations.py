@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import corpus
 import numpy as np
-from chat import Messages, Template
-from llama import Pack
+from common import corpus
 from tokenizers import Tokenizer
 from tqdm import tqdm
+
+from llm.llama import Pack
+from llm.tuning.answers import Messages, Template
 
 SUFFIXES = ".jsonl", ".ndjson", ".json"
 IGNORED = -100

@@ -16,9 +16,9 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from demo.training import Run
 from etils.epath.gpath import PosixGPath
 from flax import nnx
-from training import Run
 
 FORMAT = 1
 

@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
-from pretrained import Pretrained
+
+from llm.pretrained import Pretrained
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]  # Of characters.

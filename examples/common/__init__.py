@@ -1,0 +1,1 @@
+"""What the scripts have in common: command lines, text files and checkpoints."""

@@ -1,0 +1,1 @@
+"""The pretrained language models that `finetune.py` trains and `generate.py` runs."""

@@ -1,0 +1,1 @@
+"""What only `finetune.py` needs: its data, its step and its folders."""
