@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import torch
-from generate import with_int8_weights
-from llm import decoding
-from llm.config import Settings, completed, config_of, layout_of
 
 from benchmarks import language_model
 from benchmarks.case import Run, nbytes, on_gpu
 from benchmarks.decoding_cases import reader
+from benchmarks.language_model import Settings
 from benchmarks.measure import apart, check_agreement, median_ratio, study_row, take_turns
+from llm import decoding
+from llm.config import config_of
+from llm.layout import layout_of
+from llm.llama import Weights, in_int8
+from llm.sampling import Sampling
 
 PROMPT, STEPS = 512, 16
 
@@ -29,34 +32,34 @@ class Contender(NamedTuple):
     scores: Callable[[], Any]  # Of the first sequence's next token.
 
 
-def _ours(settings: Settings, params: Any, prompts: np.ndarray) -> Contender:
-    config, greedy = config_of(settings), decoding.Sampling(temperature=0)
+def _ours(settings: Settings, params: Weights, prompts: np.ndarray) -> Contender:
+    config, greedy = config_of(settings), Sampling(temperature=0)
     count = len(prompts)
-    sequences = decoding.Sequences(config, params, [PROMPT + STEPS] * count)
+    sequences = decoding.Sequences(config, params, count)
+    sequences.make_room([PROMPT + STEPS] * count)
 
     def advance(new_tokens: list[Any], size: int) -> list[int]:
-        batch = sequences.extended(new_tokens, size)
-        sequences.cache, drawn = decoding.step(config, greedy, params, sequences.cache, batch)
-        return drawn.tolist()
+        return sequences.advance(sequences.extended(new_tokens, size), greedy)
+
+    def rewind(length: int) -> None:
+        for sequence in range(count):
+            sequences.cut(sequence, length)
 
     def read() -> None:
-        sequences.lengths[:], sequences.pages_taken = 0, 0
+        rewind(0)
         for sequence, prompt in enumerate(prompts):
             for start in range(0, PROMPT, decoding.CHUNK):
                 chunk = prompt[start : start + decoding.CHUNK]
                 advance([chunk if i == sequence else [] for i in range(count)], decoding.CHUNK)
 
-    def rewind() -> None:
-        sequences.lengths[:], sequences.pages_taken = PROMPT, prompts.size // decoding.PAGE_SIZE
-
     def decode() -> None:
-        rewind()
+        rewind(PROMPT)
         tokens = [0] * count
         for _ in range(STEPS):
             tokens = advance([[token] for token in tokens], count)
 
     def scores() -> jax.Array:
-        rewind()
+        rewind(PROMPT)
         batch = sequences.extended([[0]] * count, count)
         return jax.jit(partial(decoding.forward, config))(params, sequences.cache, batch)[1][0]
 
@@ -111,11 +114,10 @@ def _llama_cpp(settings: Settings, kind: str, prompt: np.ndarray, flash: bool) -
 
 
 def rows_of(weights: str, count: int, scale: float, rounds: int) -> list[dict[str, Any]]:
-    settings = completed(language_model.settings_of(scale))
-
+    settings = language_model.settings_of(scale)
     params = language_model.params_of(settings, "bfloat16")
-    params = with_int8_weights(params) if weights == "int8" else params
-    prompts = np.random.default_rng(0).integers(settings["vocab_size"], size=(count, PROMPT))
+    params = in_int8(params) if weights == "int8" else params
+    prompts = np.random.default_rng(0).integers(settings.vocab_size, size=(count, PROMPT))
     contenders = {"npujax": _ours(settings, params, prompts)}
     contenders["transformers"] = _transformers(settings, prompts)
     if count == 1 and not on_gpu() and all(map(importlib.util.find_spec, ["gguf", "llama_cpp"])):
@@ -133,7 +135,7 @@ def rows_of(weights: str, count: int, scale: float, rounds: int) -> list[dict[st
         return study_row(f"generation/{name}", seconds, ratio)
 
     steps = {name: contender.decode for name, contender in contenders.items()}
-    read_weights = reader(nbytes({**params, "embedding": None} if "head" in params else params))
+    read_weights = reader(nbytes((params.layers, params.norm, params.output_layer())))
     steps["reading"] = lambda: [jax.block_until_ready(read_weights()) for _ in range(STEPS)]
     each_step = {
         name: [t / STEPS for t in times] for name, times in take_turns(steps, rounds).items()

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-import finetune
 import numpy as np
 import peft
 import torch
-from llm import lora
-from llm.config import Settings, completed, config_of, layout_of
-from llm.llama import Pack
-from llm.tuning import conversations
-from llm.tuning.conversations import Conversation
 
 import npujax
 from benchmarks import language_model
 from benchmarks.case import Run, count
+from benchmarks.language_model import Settings
+from llm import lora
+from llm.config import config_of
+from llm.layout import layout_of
+from llm.llama import Pack
+from llm.tuning import conversations, trainer
+from llm.tuning.conversations import Conversation
 
 # The peers get the same pack with its positions, or each conversation as a row of a padded batch.
 CONTENDERS = "npujax", "pytorch_packed", "pytorch_padded"
@@ -36,12 +37,15 @@ def _packed(chats: list[Conversation]) -> Pack:
 
 
 def _in_npujax(settings: Settings, chats: list[Conversation], has_adapters: bool) -> Run:
-    layout, pack = layout_of(completed(settings)), _packed(chats)
-    trained, assemble = language_model.params_of(settings, "float32"), finetune.WHOLE_MODEL
+    layout, pack = layout_of(settings), _packed(chats)
+    weights = language_model.params_of(settings, "float32")
+    trained: trainer.Trained = weights
+    assemble = trainer.WHOLE_MODEL
     if has_adapters:
-        trained, assemble = finetune.with_adapters(layout, trained, _RANK, 0)
+        own, trained = lora.initial(layout, _RANK, 0)
+        assemble = trainer.on_top_of(layout, weights, own)
     optimizer = npujax.optim.adamw(_LR, weight_decay=0)
-    step = finetune.training_step(config_of(completed(settings)), optimizer)
+    step = trainer.training_step(config_of(settings), optimizer)
     return language_model.jax_steps(step, (trained, optimizer.init(trained)), pack, assemble)
 
 
@@ -50,9 +54,9 @@ def _in_pytorch(
 ) -> Run:
     model = language_model.in_transformers(settings, "float32")
     if has_adapters:
-        adapters = lora.initial(layout_of(completed(settings)), _RANK, 0)
-        stored_settings, tensors = lora.as_stored(adapters, "")
-        model = peft.get_peft_model(model, peft.LoraConfig(**stored_settings))
+        own, adapters = lora.initial(layout_of(settings), _RANK, 0)
+        tensors = lora.as_tensors(adapters)
+        model = peft.get_peft_model(model, peft.LoraConfig(**own.stored))
         peft.set_peft_model_state_dict(model, {k: torch.tensor(v) for k, v in tensors.items()})
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(trained, _LR, weight_decay=0, fused=True)
@@ -76,7 +80,7 @@ def _in_pytorch(
 def build(contender: str, trains: str, scale: float) -> Run:
     """Each call takes a step, and returns the loss before it. It `trains` "whole" or "lora"."""
     settings = language_model.settings_of(scale)
-    chats = _conversations(settings["vocab_size"], scale)
+    chats = _conversations(settings.vocab_size, scale)
     if contender == "npujax":
         return _in_npujax(settings, chats, trains == "lora")
     return _in_pytorch(settings, chats, trains == "lora", contender == "pytorch_packed")

@@ -1,5 +1,6 @@
 """A whole training step of `llm.llama`, in SmolLM2-135M's shape and with random weights."""
 
+import copy
 import os
 import zlib
 from collections.abc import Callable
@@ -7,15 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
-import finetune
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
 import transformers
-from llm import llama
-from llm.config import Settings, Stored, completed, config_of, layout_of
 
 import npujax
 from benchmarks import plain_transformer
@@ -30,22 +27,28 @@ from benchmarks.measure import (
     study_row,
     take_turns,
 )
+from llm import llama
+from llm.config import config_of
+from llm.layout import layout_of, weights_from
+from llm.tuning.trainer import training_step
 
 CONTENDERS = "npujax", "jax", "pytorch", "pytorch_compiled"
 _LR, _DECAY = 1e-4, 0.01
 
+Settings = transformers.LlamaConfig
+
 
 def settings_of(scale: float) -> Settings:
-    return {
-        "model_type": "llama",
-        "vocab_size": 1 + count(scale, 49151, 49151),
-        "num_hidden_layers": count(scale, 30, 30),
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-        "tie_word_embeddings": True,
-    }
+    return Settings(
+        vocab_size=1 + count(scale, 49151, 49151),
+        num_hidden_layers=count(scale, 30, 30),
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
 
 
 def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -53,11 +56,8 @@ def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return 0.04 * values + (len(shape) == 1)
 
 
-def params_of(settings: Settings, dtype: str) -> llama.Params:
-    def param(stored: Stored) -> jax.Array:
-        return jnp.array(stored.join([weight(name, stored.shape) for name in stored.names]), dtype)
-
-    return jax.tree.map(param, layout_of(completed(settings)))
+def params_of(settings: Settings, dtype: str) -> llama.Weights:
+    return weights_from(layout_of(settings), weight, dtype)
 
 
 def jax_steps(step: Callable[..., Any], carry: Any, *arguments: Any) -> Run:
@@ -83,10 +83,10 @@ def pytorch_steps(forward: Callable[[], torch.Tensor], optimizer: torch.optim.Op
 
 
 def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
-    config, params = config_of(completed(settings)), params_of(settings, dtype)
+    config, params = config_of(settings), params_of(settings, dtype)
     if contender == "npujax":
         optimizer = npujax.optim.adamw(_LR, weight_decay=_DECAY, moment_dtype=dtype)
-        step = finetune.training_step(config, optimizer)
+        step = training_step(config, optimizer)
     else:
         optimizer = optax.adamw(_LR, weight_decay=_DECAY)
 
@@ -100,8 +100,7 @@ def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray)
 
 
 def in_transformers(settings: Settings, dtype: str) -> Any:
-    config = transformers.AutoConfig.for_model(**settings, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(settings), dtype=dtype)
     for name, param in model.named_parameters():
         param.data.copy_(torch.from_numpy(weight(name, param.shape)))
     return model.to("cuda" if on_gpu() else "cpu")
@@ -124,7 +123,7 @@ def build(contender: str, dtype: str, scale: float) -> Run:
     """Each call takes a step, and returns the loss before it."""
     settings = settings_of(scale)
     batch, length = (2, 2048) if on_gpu() else (1, 512)
-    windows = np.random.default_rng(0).integers(settings["vocab_size"], size=(batch, length + 1))
+    windows = np.random.default_rng(0).integers(settings.vocab_size, size=(batch, length + 1))
     in_framework = _in_pytorch if contender.startswith("pytorch") else _in_jax
     return in_framework(contender, settings, dtype, windows.astype(np.int32))
 

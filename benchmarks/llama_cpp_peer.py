@@ -8,7 +8,9 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import numpy as np
-from llm.config import Settings
+
+from benchmarks.language_model import Settings
+from llm.config import head_dim_of
 
 # Its names for Hugging Face's modules.
 _MODULES = {
@@ -28,22 +30,22 @@ _SILENT = llama_cpp.llama_log_callback(lambda level, text, data: None)
 def _write(path: Path, settings: Settings, tensors: dict[str, np.ndarray], kind: str) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("no_vocab")
-    writer.add_vocab_size(settings["vocab_size"])
+    writer.add_vocab_size(settings.vocab_size)
     writer.add_context_length(8192)
-    writer.add_block_count(settings["num_hidden_layers"])
-    writer.add_embedding_length(settings["hidden_size"])
-    writer.add_feed_forward_length(settings["intermediate_size"])
-    writer.add_head_count(settings["num_attention_heads"])
-    writer.add_head_count_kv(settings["num_key_value_heads"])
+    writer.add_block_count(settings.num_hidden_layers)
+    writer.add_embedding_length(settings.hidden_size)
+    writer.add_feed_forward_length(settings.intermediate_size)
+    writer.add_head_count(settings.num_attention_heads)
+    writer.add_head_count_kv(settings.num_key_value_heads)
     writer.add_layer_norm_rms_eps(1e-6)
 
     names = {"model.embed_tokens.weight": "token_embd", "model.norm.weight": "output_norm"}
-    for layer in range(settings["num_hidden_layers"]):
+    for layer in range(settings.num_hidden_layers):
         for theirs, its in _MODULES.items():
             names[f"model.layers.{layer}.{theirs}.weight"] = f"blk.{layer}.{its}"
     for name, tensor in tensors.items():
         if names[name].endswith(("attn_q", "attn_k")):  # It turns neighbours, and not halves.
-            halves = tensor.reshape(-1, 2, settings["head_dim"] // 2, tensor.shape[1])
+            halves = tensor.reshape(-1, 2, head_dim_of(settings) // 2, tensor.shape[1])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
         stored_as = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
         data = gguf.quantize(tensor, stored_as)
@@ -79,6 +81,6 @@ def load(
         ):
             raise RuntimeError(f"llama.cpp failed to decode, with status {status}")
         scores = llama_cpp.llama_get_logits_ith(context, -1)
-        return np.ctypeslib.as_array(scores, [settings["vocab_size"]]).copy()
+        return np.ctypeslib.as_array(scores, [settings.vocab_size]).copy()
 
     return read

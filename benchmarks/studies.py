@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from demo import model as byte_model
 from flax import nnx
 
 import npujax
@@ -18,6 +17,7 @@ from benchmarks import plain_mhc
 from benchmarks.case import Jitted, Run, count, normal
 from benchmarks.cases import CASES, optax_step, our_step
 from benchmarks.measure import check_agreement, median_ratio, study_row, take_turns
+from demo import model as byte_model
 from npujax import compat
 from npujax._core import native, switch
 

@@ -1,20 +1,57 @@
 """Trains a small byte-level transformer, and writes a loss plot and a sample of its text."""
 
 import argparse
-import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 import numpy as np
-from common.checkpoints import Checkpoints, SaveError, hide_background_tracebacks
-from common.corpus import CONTEXT, hold_out, name_of, printable, read_text, unigram_bits_per_byte
-from demo import launch
-from demo.model import RESIDUALS, Config
-from demo.training import BATCH, OPTIMIZERS, Recipe, Run
 from matplotlib.figure import Figure
 from tqdm import trange
 
+from common import command
+from common.checkpoints import Checkpoints
+from common.corpus import name_of
+from demo import launch
+from demo.data import CONTEXT, hold_out, read_text, unigram_bits_per_byte
+from demo.model import RESIDUALS, Config
+from demo.training import BATCH, OPTIMIZERS, Recipe, Run
+
 DTYPES = "float32", "bfloat16", "float16"
+
+
+@dataclass(frozen=True)
+class Settings(launch.Devices):
+    text: Path | None
+    residual: str
+    dtype: str
+    param_dtype: str
+    optimizer: str
+    compensated: bool
+    steps: int | None
+    seed: int
+    out: Path
+    checkpoints: Path | None
+    save_every: int
+
+
+def parse(argv: list[str] | None) -> Settings:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, help="default: Python's own help topics")
+    add("--residual", choices=RESIDUALS, default="mhc")
+    add("--dtype", choices=DTYPES, default="float32", help="of the activations")
+    add("--param-dtype", choices=DTYPES, default="float32")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw")
+    add("--compensated", action="store_true", help="carry what rounding takes from the updates")
+    add("--steps", type=command.COUNT, help="default: 900, or fewer for a short text")
+    add("--seed", type=command.SEED, default=0)
+    add("--out", type=Path, default=Path("runs/train"), help="folder to write to")
+    add("--checkpoints", type=Path, help="folder to save to, and to resume from")
+    add("--save-every", type=command.COUNT, default=100, metavar="STEPS")
+    launch.add_arguments(parser)
+    return Settings(**vars(parser.parse_args(argv)))
 
 
 def plot(title: str, losses: list[float], held_out: dict[int, float], unigram: float) -> Figure:
@@ -40,14 +77,13 @@ def train(
             if step % max(1, steps // 6) == 0 or step == steps:
                 bar.set_postfix_str(f"held out {run.evaluate(held_out):.2f} bits/byte")
             if checkpoints and (step % every == 0 or step == steps):
-                checkpoints.save()
+                checkpoints.save(step, run.saved())
 
 
 def report(run: Run, text: np.ndarray, held_out: np.ndarray, path: Path | None, out: Path) -> None:
     unigram = unigram_bits_per_byte(text, held_out)
-    sample = printable(
-        run.generate(held_out[0]).astype(np.uint8).tobytes().decode(errors="replace")
-    )
+    generated = run.generate(held_out[0]).astype(np.uint8).tobytes()
+    sample = command.printable(generated.decode(errors="replace"))
     title = f"{run.recipe.model.residual} with {run.recipe.optimizer} on {name_of(path)}"
     plot(title, run.losses, run.held_out_losses, unigram).savefig(out / "loss.png", dpi=120)
     (out / "sample.txt").write_text(sample + "\n", encoding="utf-8")
@@ -57,60 +93,29 @@ def report(run: Run, text: np.ndarray, held_out: np.ndarray, path: Path | None, 
     print(f"wrote {out / 'loss.png'} and {out / 'sample.txt'}")
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("text", nargs="?", type=Path, help="default: Python's own help topics")
-    add("--residual", choices=RESIDUALS, default="mhc")
-    add("--dtype", choices=DTYPES, default="float32", help="of the activations")
-    add("--param-dtype", choices=DTYPES, default="float32")
-    add("--optimizer", choices=OPTIMIZERS, default="adamw")
-    add("--compensated", action="store_true", help="carry what rounding takes from the updates")
-    add("--steps", type=int, help="default: 900, or fewer for a short text")
-    add("--seed", type=int, default=0)
-    add("--out", type=Path, default=Path("runs/train"), help="folder to write to")
-    add("--checkpoints", type=Path, help="folder to save to, and to resume from")
-    add("--save-every", type=int, default=100, metavar="STEPS")
-    launch.add_arguments(parser)
-    args = parser.parse_args(argv)
-    for name in ("steps", "save_every", "devices", "processes"):
-        if (value := getattr(args, name)) is not None and value < 1:
-            parser.error(f"--{name.replace('_', '-')} must be at least 1, got {value}")
-    if not 0 <= args.seed < 2**32:
-        parser.error(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
-    return args
-
-
+@command.plain_exits()
 def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
-    try:
-        data = read_text(args.text)
-        text, held_out = hold_out(data)
-        # Past about ten readings the model learns its text by heart, and the held-out loss rises.
-        steps = args.steps or min(900, 20 + 10 * len(text) // (BATCH * CONTEXT))
-        model = Config(args.residual, args.dtype, args.param_dtype)
-        devices = launch.start(args, BATCH)
-        run = Run(Recipe(model, steps, args.seed, args.optimizer, args.compensated), devices)
-        checkpoints = args.checkpoints and Checkpoints(args.checkpoints, run, data)
-        args.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"error: {error.filename}: {error.strerror}")
-    except ValueError as error:
-        sys.exit(f"error: {error}")
+    settings = parse(argv)
+    data = read_text(settings.text)
+    text, held_out = hold_out(data)
+    # Past about ten readings the model learns its text by heart, and the held-out loss rises.
+    steps = settings.steps or min(900, 20 + 10 * len(text) // (BATCH * CONTEXT))
+    model = Config(settings.residual, settings.dtype, settings.param_dtype)
+    recipe = Recipe(model, steps, settings.seed, settings.optimizer, settings.compensated)
+    run = Run(recipe, launch.start(settings, BATCH))
 
-    if run.losses:
-        print(f"resuming after step {len(run.losses)}", file=sys.stderr)
-    hide_background_tracebacks()
-    try:
-        train(run, text, held_out, checkpoints, args.save_every)
-        if checkpoints:
-            checkpoints.close()
-        if jax.process_index() == 0:
-            report(run, text, held_out, args.text, args.out)
-    except SaveError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: {error.filename or args.out}: {error.strerror}")
+    with ExitStack() as stack:
+        checkpoints = None
+        if settings.checkpoints:
+            checkpoints = Checkpoints(settings.checkpoints, recipe.settings(data))
+            stack.enter_context(checkpoints)
+        if checkpoints and checkpoints.newest:
+            run.resume(checkpoints.restore(run.saved().arrays))
+            command.note(f"resuming after step {len(run.losses)}")
+        settings.out.mkdir(parents=True, exist_ok=True)
+        train(run, text, held_out, checkpoints, settings.save_every)
+    if jax.process_index() == 0:
+        report(run, text, held_out, settings.text, settings.out)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pytest
 
 from docs import list_operators
 from npujax import compat
-from tests.examples.test_finetune import save_model
+from tests.examples.models import save_model
 from tests.helpers import ROOT, run_python
 from tests.test_api import MODULES
 

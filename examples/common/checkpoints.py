@@ -1,4 +1,4 @@
-"""Saves a run with Orbax, and resumes it."""
+"""Saves any pytree of arrays with Orbax, beside a record of the run, and restores the newest."""
 
 import fcntl
 import hashlib
@@ -9,22 +9,26 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from demo.training import Run
 from etils.epath.gpath import PosixGPath
-from flax import nnx
 
 FORMAT = 1
 
+Json = dict[str, Any]
 
-class SaveError(Exception):
+
+class InUseError(ValueError):
     pass
+
+
+class Saved(NamedTuple):
+    arrays: Any
+    history: Json  # Whatever else the run needs to go on, such as its losses.
 
 
 class _LiteralPath(PosixGPath):
@@ -35,41 +39,67 @@ class _LiteralPath(PosixGPath):
 
 
 class Checkpoints:
-    """Brings `run` to the newest checkpoint in `folder`, if there is one, and saves later ones.
+    """The last two checkpoints in `folder`, of the one run that `settings` describe.
 
     Orbax renames a checkpoint into place once it is whole, so a kill at any moment leaves the last
     good one. A damaged or mismatched one is a `ValueError`, as is a folder that another run is
-    using, and nothing is written. A save that fails is a `SaveError` from a later call.
+    using, and nothing is written. A save that fails is an `OSError` from a later call.
     """
 
-    def __init__(self, folder: Path, run: Run, text: np.ndarray) -> None:
-        recipe = asdict(run.recipe)
-        self.run, self.settings = run, {**recipe.pop("model"), **recipe, "text": _digest(text)}
-        self.folder = folder = folder.resolve()
-        folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, folder: Path, settings: Json) -> None:
+        self.folder, self.settings = folder.resolve(), settings
+        self._manager: Any = None  # It tidies the folder as it starts, so it waits for a save.
+        self.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             if jax.process_index() == 0:
-                stack.enter_context(_locked(folder))
-            steps = [int(path.name) for path in folder.iterdir() if path.name.isdecimal()]
-            if steps:
-                self._restore(folder / str(max(steps)))
-            options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-            self.manager = ocp.CheckpointManager(_LiteralPath(folder), options=options)
-            self.held = stack.pop_all()
+                stack.enter_context(_locked(self.folder))
+            self.newest = _newest(self.folder)
+            if self.newest:
+                _record_of(self.newest, settings)
+            self._held = stack.pop_all()
 
-    def save(self) -> None:
-        arrays, run = self._arrays(), self.run
-        record = {"format": FORMAT, "settings": self.settings, "losses": run.losses}
-        record["held_out_losses"] = [*run.held_out_losses.items()]
-        record["digest"] = _digest(arrays, record)
-        items = {"arrays": ocp.args.StandardSave(arrays), "record": ocp.args.JsonSave(record)}
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._held, self._saving():
+            if self._manager:
+                self._manager.close()
+
+    def restore(self, like: Any) -> Saved:
+        """The newest. `like` has its tree, shapes and shardings, so the devices may differ."""
+        assert self.newest
+        record = _record_of(self.newest, self.settings)
+        nested = _read(self.newest, "arrays", ocp.args.StandardRestore(_nested(like)))
+        if record.pop("digest", None) != digest(nested, record):
+            raise _damaged(self.newest, "its digest differs")
+
+        def restored(path: Any, _: Any) -> jax.Array:
+            node = nested
+            for name in _names(path):
+                node = node[name]
+            return node
+
+        del record["format"], record["settings"]
+        return Saved(jax.tree.map_with_path(restored, like), record)
+
+    def save(self, step: int, saved: Saved) -> None:
+        """The files are written beside the training that follows."""
+        nested = _nested(saved.arrays)
+        record = {"format": FORMAT, "settings": self.settings, **saved.history}
+        record["digest"] = digest(nested, record)
+        items = {"arrays": ocp.args.PyTreeSave(nested), "record": ocp.args.JsonSave(record)}
         with self._saving():
-            self.manager.save(len(run.losses), args=ocp.args.Composite(**items))
+            if self._manager is None:
+                _hide_background_tracebacks()
+                self._manager = _manager_of(self.folder)
+            self._manager.save(step, args=ocp.args.Composite(**items))
 
-    def close(self) -> None:
-        """Waits for the last save, which runs beside training."""
-        with self.held, self._saving():
-            self.manager.close()
+    def wait(self) -> None:
+        """Until the last save is whole."""
+        with self._saving():
+            if self._manager:
+                self._manager.wait_until_finished()
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
@@ -79,47 +109,82 @@ class Checkpoints:
             # TensorStore's messages are long, and name the system's error among their details.
             code = re.search(r"os_error_code='(\d+)'", str(error))
             cause = os.strerror(int(code[1])) if code else error
-            raise SaveError(f"a checkpoint could not be saved in {self.folder}: {cause}") from error
-
-    def _arrays(self) -> Any:
-        """Plain nested dicts, so that what is stored depends on no class of Flax's or optax's."""
-        params, optimizer = map(nnx.to_pure_dict, (self.run.params, self.run.state["opt_state"]))
-        return {"params": params, "optimizer": optimizer}
-
-    def _restore(self, path: Path) -> None:
-        damaged = f"{path} is damaged; move it away to resume from the checkpoint before it"
-
-        def read(**item: Any) -> Any:
-            (name,) = item
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-                try:
-                    return reader.restore(_LiteralPath(path), ocp.args.Composite(**item))[name]
-                except Exception as error:  # Orbax raises many kinds, a bare Exception among them.
-                    raise ValueError(f"{damaged} ({type(error).__name__})") from error
-
-        record = read(record=ocp.args.JsonRestore())
-        if not (isinstance(record, dict) and isinstance(record.get("settings"), dict)):
-            raise ValueError(damaged)
-        if record.get("format") != FORMAT:
-            raise ValueError(f"{path} has format {record.get('format')}, and this reads {FORMAT}")
-        for name, value in self.settings.items():
-            if (stored := record["settings"].get(name)) != value:
-                raise ValueError(f"{path} is of another run: its {name} is {stored}, not {value}")
-        # The run's own arrays give the shardings, so the count of devices may differ.
-        arrays = read(arrays=ocp.args.StandardRestore(self._arrays()))
-        if record.pop("digest", None) != _digest(arrays, record):
-            raise ValueError(f"{damaged} (its digest differs)")
-
-        run, state = self.run, arrays["optimizer"]
-        nnx.replace_by_pure_dict(run.params, arrays["params"])
-        # Flax's optimizer counts the steps once more, and that is not stored.
-        step = state["count"].astype(np.uint32)
-        nnx.replace_by_pure_dict(run.state, {"opt_state": state, "step": step})
-        run.losses, run.held_out_losses = record["losses"], dict(record["held_out_losses"])
+            raise OSError(f"a checkpoint could not be saved in {self.folder}: {cause}") from error
 
 
-def hide_background_tracebacks() -> None:
-    """When a save fails, Orbax's threads each print the error that `SaveError` reports once."""
+def holds_run(folder: Path, settings: Json) -> bool:
+    """Whether the newest checkpoint there has these settings."""
+    newest = _newest(folder.resolve())
+    try:
+        return bool(newest and _record_of(newest, settings))
+    except ValueError:
+        return False
+
+
+def digest(arrays: Any, record: Any = None) -> str:
+    """Orbax does not notice every flipped bit."""
+    hashed = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
+    for array in jax.tree.leaves(arrays):
+        hashed.update(np.asarray(array).tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def _manager_of(folder: Path) -> ocp.CheckpointManager:
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+    # Compressing floats saves a tenth of the space, and takes most of the time and much memory.
+    arrays = ocp.PyTreeCheckpointHandler(use_compression=False)
+    handlers = {"arrays": arrays, "record": ocp.JsonCheckpointHandler()}
+    return ocp.CheckpointManager(_LiteralPath(folder), options=options, item_handlers=handlers)
+
+
+def _names(path: Any) -> list[str]:
+    return [jax.tree_util.keystr((key,), simple=True) for key in path]
+
+
+def _nested(tree: Any) -> Json:
+    """Plain nested dicts, so that what is stored depends on no class of ours, Flax's or optax's."""
+    nested: Json = {}
+    for path, array in jax.tree.leaves_with_path(tree):
+        *parents, last = _names(path)
+        node = nested
+        for name in parents:
+            node = node.setdefault(name, {})
+        node[last] = array
+    return nested
+
+
+def _newest(folder: Path) -> Path | None:
+    steps = [path for path in folder.glob("*") if path.name.isdecimal()]
+    return max(steps, key=lambda path: int(path.name), default=None)
+
+
+def _record_of(path: Path, settings: Json) -> Json:
+    record = _read(path, "record", ocp.args.JsonRestore())
+    if not (isinstance(record, dict) and isinstance(record.get("settings"), dict)):
+        raise _damaged(path, "it has no settings")
+    if record.get("format") != FORMAT:
+        raise ValueError(f"{path} has format {record.get('format')}, and this reads {FORMAT}")
+    for name, value in settings.items():
+        if (stored := record["settings"].get(name)) != value:
+            raise ValueError(f"{path} is of another run: its {name} is {stored}, not {value}")
+    return record
+
+
+def _read(path: Path, item: str, how: Any) -> Any:
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+        try:
+            return reader.restore(_LiteralPath(path), ocp.args.Composite(**{item: how}))[item]
+        except Exception as error:  # Orbax raises many kinds, a bare Exception among them.
+            raise _damaged(path, type(error).__name__) from error
+
+
+def _damaged(path: Path, sign: str) -> ValueError:
+    advice = "move it away to resume from the checkpoint before it"
+    return ValueError(f"{path} is damaged; {advice} ({sign})")
+
+
+def _hide_background_tracebacks() -> None:
+    """When a save fails, Orbax's threads each print the error that `Checkpoints` raises once."""
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
@@ -139,15 +204,7 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ValueError(f"another run is using {folder}") from None
+            raise InUseError(f"another run is using {folder}") from None
         yield
     finally:
         os.close(descriptor)
-
-
-def _digest(arrays: Any, record: Any = None) -> str:
-    """Orbax does not notice every flipped bit."""
-    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
-    for array in jax.tree.leaves(arrays):
-        digest.update(np.asarray(array).tobytes())
-    return digest.hexdigest()[:16]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import npujax
@@ -28,8 +29,8 @@ class Config:
 
 
 def normalize(h: jax.Array) -> jax.Array:
-    wide = h.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)).astype(h.dtype)
+    """With no gain to learn."""
+    return npujax.rms_norm(h, np.ones(h.shape[-1], np.float32))
 
 
 class Attention(nnx.Module):
@@ -40,12 +41,13 @@ class Attention(nnx.Module):
     def __call__(self, h: jax.Array) -> jax.Array:
         batch, time, width = h.shape
         heads = self.inputs(normalize(h)).reshape(batch, time, 3, -1, min(width, HEAD_WIDTH))
-        q, k, v = heads.astype(jnp.float32).transpose(2, 0, 3, 1, 4)
+        query, key, value = jnp.unstack(heads, axis=2)
         # Each head's scores fall with distance at its own rate, which is all it knows of position.
-        distance = jnp.arange(time)[:, None] - jnp.arange(time)
-        rates = jnp.geomspace(1, 1 / 8, q.shape[1])[:, None, None]
-        scores = q @ k.mT / q.shape[-1] ** 0.5 + jnp.where(distance < 0, -1e9, -rates * distance)
-        return self.output((jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(h.shape))
+        distance = np.arange(time)[:, None] - np.arange(time)
+        rates = np.geomspace(1, 1 / 8, query.shape[2])[:, None, None]
+        bias = (-rates * distance).astype(np.float32)
+        attended = npujax.attention(query, key, value, bias, is_causal=True)
+        return self.output(attended.reshape(h.shape))
 
 
 class Mlp(nnx.Module):

@@ -1,7 +1,7 @@
 """One model in training: its state, and the jitted steps that advance and measure it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from common.corpus import CONTEXT, windows
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import npujax
+from common import checkpoints
+from common.corpus import windows
+from demo.data import CONTEXT
 from demo.model import Config, Model
 from npujax.nnx import Optimizer
 
@@ -38,6 +40,11 @@ class Recipe:
     optimizer: str = "adamw"
     compensated: bool = False
     batch: int = BATCH
+
+    def settings(self, text: np.ndarray) -> checkpoints.Json:
+        """What a checkpoint must have in common with a run that resumes from it."""
+        fields = asdict(self)
+        return {**fields.pop("model"), **fields, "text": checkpoints.digest(text)}
 
 
 class Run:
@@ -64,7 +71,7 @@ class Run:
     def step(self, text: np.ndarray) -> None:
         # The batch follows from the step's number, so a resumed run needs no generator's state.
         rng = np.random.default_rng([self.recipe.seed, len(self.losses)])
-        batch = windows(text, rng.integers(len(text) - CONTEXT, size=self.recipe.batch))
+        batch = windows(text, rng.integers(len(text) - CONTEXT, size=self.recipe.batch), CONTEXT)
         shared_out = jax.make_array_from_callback(batch.shape, self.split, batch.__getitem__)
         self.params, self.state, loss = self._step(self.params, self.state, shared_out)
         self.losses.append(float(loss))
@@ -83,6 +90,20 @@ class Run:
         key = jax.random.key(self.recipe.seed)
         return np.asarray(_generate(self.graph, self._local_params(), prompt, key))
 
+    def saved(self) -> checkpoints.Saved:
+        params, optimizer = map(nnx.to_pure_dict, (self.params, self.state["opt_state"]))
+        history = {"losses": self.losses[:], "held_out_losses": [*self.held_out_losses.items()]}
+        return checkpoints.Saved({"params": params, "optimizer": optimizer}, history)
+
+    def resume(self, saved: checkpoints.Saved) -> None:
+        params, optimizer = saved.arrays["params"], saved.arrays["optimizer"]
+        nnx.replace_by_pure_dict(self.params, params)
+        # Flax's optimizer counts the steps once more, and that is not stored.
+        step = optimizer["count"].astype(np.uint32)
+        nnx.replace_by_pure_dict(self.state, {"opt_state": optimizer, "step": step})
+        self.losses = saved.history["losses"]
+        self.held_out_losses = dict(saved.history["held_out_losses"])
+
     def _local_params(self) -> Any:
         return jax.tree.map(lambda p: p.addressable_data(0), self.params)
 
@@ -97,7 +118,7 @@ def _renormed(graph: Any, params: Any, text: jax.Array) -> Model:
 def _loss(model: Model, batch: jax.Array) -> jax.Array:
     """In bits per byte."""
     scores, _ = model(batch[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(scores, batch[:, 1:]).mean() / np.log(2)
+    return npujax.cross_entropy(scores, batch[:, 1:], reduction="mean") / np.log(2)
 
 
 def _step(

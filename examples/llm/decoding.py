@@ -1,8 +1,9 @@
 """Runs `llama.py` on several sequences at once, a token at a time, with a paged cache.
 
-A run compiles two programs: one that reads a chunk of the prompts, and one that takes a step.
+A size of cache needs two programs: one that reads a chunk of the prompts, and one for a step.
 """
 
+import os
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,18 +14,14 @@ import numpy as np
 
 import npujax
 from llm import llama
-from llm.llama import Config, Params
+from llm.llama import Config, Weights
+from llm.sampling import Sampling, sample
 
 PAGE_SIZE, CHUNK = 16, 256
+LEAST_PAGES = 64  # So that most runs have one size of cache, and find their programs compiled.
 
 Cache = list[tuple[jax.Array, jax.Array]]  # Each layer's pages of keys and of values.
-
-
-class Sampling(NamedTuple):
-    temperature: float = 0.7  # 0 always takes the likeliest token.
-    top_k: int = 50
-    top_p: float = 0.9
-    seed: int = 0
+Event = tuple[int, int | None]  # A sequence's number, and its new token or None at its end.
 
 
 class Batch(NamedTuple):
@@ -36,9 +33,12 @@ class Batch(NamedTuple):
     page_table: Any
     key_lengths: Any
     query_lengths: Any
+    seen: Any  # `[sequences, vocabulary]`: whether a sequence has that token.
 
 
-def forward(config: Config, params: Params, cache: Cache, batch: Batch) -> tuple[Cache, jax.Array]:
+def forward(
+    config: Config, weights: Weights, cache: Cache, batch: Batch
+) -> tuple[Cache, jax.Array]:
     """The cache with the new tokens in it, and the scores for each sequence's next token."""
     written: Cache = []
 
@@ -50,83 +50,121 @@ def forward(config: Config, params: Params, cache: Cache, batch: Batch) -> tuple
         where = batch.page_table, batch.key_lengths, batch.query_lengths
         return npujax.paged_attention(query[0], key_pages, value_pages, *where, **options)
 
-    x = llama.hidden(config, params, batch.tokens[None], llama.Context(batch.positions, attend))
+    x = llama.hidden(config, weights, batch.tokens[None], llama.Context(batch.positions, attend))
     last_tokens = jnp.cumsum(batch.query_lengths) - 1
-    return written, llama.head(config, params, x[0, last_tokens]).astype(jnp.float32)
+    return written, llama.head(config, weights, x[0, last_tokens]).astype(jnp.float32)
 
 
-def sample(scores: jax.Array, sampling: Sampling, lengths: jax.Array) -> jax.Array:
-    if sampling.temperature == 0:
-        return jax.lax.top_k(scores, 1)[1][:, 0]
-    # Drawing from only these saves a random number for each token of the vocabulary.
-    best, tokens = jax.lax.top_k(scores, min(sampling.top_k, scores.shape[1]))
-    kept = npujax.top_k_top_p(best / sampling.temperature, p=sampling.top_p)
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def step(
+    config: Config, weights: Weights, cache: Cache, batch: Batch, sampling: Sampling, seed: Any
+) -> tuple[Cache, jax.Array]:
+    def key_of(sequence: jax.Array, length: jax.Array) -> jax.Array:
+        return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), sequence), length)
 
-    def draw(sequence: jax.Array, length: jax.Array, kept: jax.Array, tokens: jax.Array) -> Any:
-        key = jax.random.fold_in(
-            jax.random.fold_in(jax.random.key(sampling.seed), sequence), length
-        )
-        return tokens[jax.random.categorical(key, kept)]
-
-    return jax.vmap(draw)(jnp.arange(len(scores)), lengths, kept, tokens)
+    cache, scores = forward(config, weights, cache, batch)
+    keys = jax.vmap(key_of)(jnp.arange(len(scores)), batch.key_lengths)
+    return cache, sample(scores, sampling, batch.seen, keys)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def step(config: Config, sampling: Sampling, params: Params, cache: Cache, batch: Batch) -> Any:
-    cache, scores = forward(config, params, cache, batch)
-    return cache, sample(scores, sampling, batch.key_lengths)
+def _pages_for(length: int) -> int:
+    return -(-length // PAGE_SIZE)
+
+
+def _rounded_up(pages: int) -> int:
+    return max(LEAST_PAGES, 1 << (pages - 1).bit_length())
 
 
 class Sequences:
-    """The cache, and which of its pages each sequence has taken as it grew."""
+    """The cache, and for each sequence the tokens that are in it and the pages that they fill."""
 
-    def __init__(self, config: Config, params: Params, longest: Sequence[int]) -> None:
-        # Powers of two, so that other lengths mostly find their programs compiled.
-        needed = [-(-length // PAGE_SIZE) for length in longest]
-        pages, table_width = (1 << (count - 1).bit_length() for count in (sum(needed), max(needed)))
-        self.page_table = np.zeros((len(longest), table_width), np.int32)
-        self.lengths = np.zeros(len(longest), np.int32)
-        self.pages_taken = 0
+    def __init__(self, config: Config, weights: Weights, count: int) -> None:
+        self.config, self.weights = config, weights
+        self.tokens: list[list[int]] = [[] for _ in range(count)]
+        self.seen = np.zeros((count, len(weights.embedding)), bool)
+        self.page_table = np.zeros((count, 0), np.int32)
+        self.free_pages: list[int] = []
+        shape, dtype = (0, PAGE_SIZE, config.key_heads, config.head_dim), weights.embedding.dtype
+        self.cache: Cache = [(jnp.zeros(shape, dtype),) * 2 for _ in weights.layers]
 
-        dtype, layer = params["embedding"].dtype, params["layers"][0]["attention"]["k"]
-        x = jax.ShapeDtypeStruct((1, params["embedding"].shape[1]), dtype)
-        key_heads = jax.eval_shape(llama.linear, layer, x).shape[1] // config.head_dim
-        empty = partial(jnp.zeros, (pages, PAGE_SIZE, key_heads, config.head_dim), dtype)
-        self.cache: Cache = [(empty(), empty()) for _ in params["layers"]]
+    def make_room(self, lengths: Sequence[int]) -> None:
+        """The cache and the table grow by powers of two, until sequences so long would fit."""
+        needed, pages = list(map(_pages_for, lengths)), len(self.cache[0][0])
+        if sum(needed) > pages:
+            more = _rounded_up(sum(needed)) - pages
+            self.free_pages[:0] = reversed(range(pages, pages + more))
+            for layer, pair in enumerate(self.cache):
+                keys, values = (jnp.pad(old, [(0, more), *[(0, 0)] * 3]) for old in pair)
+                self.cache[layer] = keys, values
+        if max(needed) > (width := self.page_table.shape[1]):
+            more = _rounded_up(max(needed)) - width
+            self.page_table = np.pad(self.page_table, [(0, 0), (0, more)])
+
+    def cut(self, sequence: int, length: int) -> None:
+        """It keeps its first `length` tokens, and gives back the pages of the others."""
+        tokens = self.tokens[sequence]
+        unused = self.page_table[sequence, _pages_for(length) : _pages_for(len(tokens))]
+        self.free_pages += reversed(unused.tolist())
+        del tokens[length:]
+        self.seen[sequence] = False
+        self.seen[sequence, tokens] = True
 
     def extended(self, new_tokens: Sequence[Sequence[int]], size: int) -> Batch:
         """Finds slots for each sequence's new tokens. The batch is padded to `size` tokens."""
+        counts = np.array([len(own) for own in new_tokens], np.int32)
+        lengths = counts + np.array([len(own) for own in self.tokens], np.int32)
+        self.make_room(lengths.tolist())
         tokens, positions = np.zeros((2, size), np.int32)
         slots = np.full(size, -1, np.int32)
         index = 0
-        for sequence, its_tokens in enumerate(new_tokens):
-            for token in its_tokens:
-                entry, row = divmod(self.lengths[sequence], PAGE_SIZE)
+        for sequence, own in enumerate(new_tokens):
+            for position, token in enumerate(own, len(self.tokens[sequence])):
+                entry, row = divmod(position, PAGE_SIZE)
                 if row == 0:
-                    self.page_table[sequence, entry] = self.pages_taken
-                    self.pages_taken += 1
-                tokens[index], positions[index] = token, self.lengths[sequence]
+                    self.page_table[sequence, entry] = self.free_pages.pop()
+                tokens[index], positions[index] = token, position
                 slots[index] = self.page_table[sequence, entry] * PAGE_SIZE + row
-                self.lengths[sequence] += 1
+                self.tokens[sequence].append(token)
+                self.seen[sequence, token] = True
                 index += 1
-        counts = np.array([len(its_tokens) for its_tokens in new_tokens], np.int32)
-        return Batch(tokens, positions, slots, self.page_table.copy(), self.lengths.copy(), counts)
+        table, seen = self.page_table.copy(), self.seen.copy()
+        return Batch(tokens, positions, slots, table, lengths, counts, seen)
+
+    def advance(self, batch: Batch, sampling: Sampling, seed: int = 0) -> list[int]:
+        """Puts the batch in the cache, and draws each sequence's next token."""
+        arguments = self.cache, batch, sampling, np.uint32(seed)
+        self.cache, drawn = step(self.config, self.weights, *arguments)
+        return drawn.tolist()
+
+
+class Rules(NamedTuple):
+    """An answer ends before a stop token, at `most_new_tokens`, or when it fills the `context`."""
+
+    sampling: Sampling
+    seed: int
+    stop_tokens: Collection[int]
+    most_new_tokens: int
+    context: int
 
 
 def generate(
-    config: Config,
-    params: Params,
-    prompts: Sequence[Sequence[int]],
-    longest: Sequence[int],
-    sampling: Sampling,
-    stop_tokens: Collection[int] = (),
-) -> Iterator[tuple[int, int | None]]:
-    """Yields a sequence's number with each of its new tokens, and with None when it has ended.
+    sequences: Sequences, prompts: Sequence[Sequence[int]], rules: Rules, keeps_pages: bool = False
+) -> Iterator[Event]:
+    """Answers a prompt in each sequence. What the cache holds of a prompt is not read again.
 
-    A sequence ends before a stop token, or when it has `longest` tokens with its prompt.
+    A sequence gives its pages back as it ends, unless it `keeps_pages` for a later turn.
     """
-    sequences = Sequences(config, params, longest)
-    unread = [list(prompt) for prompt in prompts]
+    unread = []
+    for sequence, prompt in enumerate(prompts):
+        # The last token is read in any case, for its scores.
+        known = len(os.path.commonprefix([sequences.tokens[sequence], list(prompt[:-1])]))  # noqa: RUF071
+        sequences.cut(sequence, known)
+        unread.append(list(prompt[known:]))
+    longest = [min(len(prompt) + rules.most_new_tokens, rules.context) for prompt in prompts]
+    # Growing later would compile again, but a high limit is no reason to take its memory now.
+    likely = [min(len(prompt) + CHUNK, most) for prompt, most in zip(prompts, longest, strict=True)]
+    sequences.make_room(likely)
+
     while any(unread):
         size = CHUNK if max(map(len, unread)) > 1 else len(prompts)
         new_tokens, room = [], size
@@ -134,15 +172,17 @@ def generate(
             new_tokens.append(tokens[:room])
             room -= len(new_tokens[-1])
             del tokens[: len(new_tokens[-1])]
-        batch = sequences.extended(new_tokens, size)
-        sequences.cache, drawn = step(config, sampling, params, sequences.cache, batch)
+        drawn = sequences.advance(sequences.extended(new_tokens, size), rules.sampling, rules.seed)
 
-        for sequence, token in enumerate(drawn.tolist()):
+        for sequence, token in enumerate(drawn):
             if unread[sequence] or not new_tokens[sequence]:
                 continue
-            if token not in stop_tokens:
+            has_stopped = token in rules.stop_tokens
+            if not has_stopped:
                 yield sequence, token
-            if token in stop_tokens or sequences.lengths[sequence] + 1 >= longest[sequence]:
-                yield sequence, None
-            else:
+            if not has_stopped and len(sequences.tokens[sequence]) + 1 < longest[sequence]:
                 unread[sequence].append(token)
+                continue
+            if not keeps_pages:
+                sequences.cut(sequence, 0)
+            yield sequence, None

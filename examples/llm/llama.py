@@ -1,10 +1,6 @@
-"""Llama, Mistral, Qwen and Gemma 3, as plain functions of npujax's operators.
-
-The parameters are a nested dict, with `[out, in]` weights. `pretrained.py` reads and writes them.
-"""
+"""Llama, Mistral, Qwen and Gemma 3, as plain functions of npujax's operators."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,24 +9,78 @@ import numpy as np
 
 import npujax
 
-Params = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Config:
-    """What the parameters' shapes do not say."""
-
-    head_dim: int
+class AttentionConfig(NamedTuple):
     frequencies: tuple[float, ...]  # Of the rotary embedding, in radians for each position.
+    scale: float  # Of the logits.
+    window: int | None = None  # How many earlier tokens a token sees. None means all.
+
+
+class Config(NamedTuple):
+    """What the weights' shapes do not say."""
+
+    attentions: tuple[AttentionConfig, ...]  # One for each layer.
+    key_heads: int
+    head_dim: int
     epsilon: float
     pad_token: int | None = None
     experts_per_token: int = 0
     normalizes_router: bool = False
-    scale: float | None = None  # Of attention's logits. None means `head_dim ** -0.5`.
-    window: int | None = None  # How many earlier tokens a token sees. None means all.
     is_gemma: bool = False
     soft_cap: float | None = None  # Of the final logits.
-    layers: tuple["Config", ...] = ()  # Each layer's own, if their windows or frequencies differ.
+
+
+class Adapter(NamedTuple):
+    """LoRA's two thin matrices, with which a weight acts as `weight + b @ a`."""
+
+    a: jax.Array
+    b: jax.Array
+
+
+class Linear(NamedTuple):
+    weight: jax.Array  # `[out, in]`, or `[in, out]` if it is quantized.
+    bias: jax.Array | None = None
+    scale: jax.Array | None = None  # Of a quantized weight.
+    adapters: tuple[Adapter, ...] = ()  # One for each of the layers that this one joins.
+
+
+class Attention(NamedTuple):
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    query_norm: jax.Array | None = None
+    key_norm: jax.Array | None = None
+
+
+class Mlp(NamedTuple):
+    gate_up: Linear
+    down: Linear
+
+
+class Experts(NamedTuple):
+    router: jax.Array
+    gate_up: jax.Array  # Both are `[experts, in, out]`.
+    down: jax.Array
+
+
+class Layer(NamedTuple):
+    attention_norm: jax.Array
+    attention: Attention
+    mlp_norm: jax.Array
+    mlp: Mlp | Experts
+    attended_norm: jax.Array | None = None  # Gemma also normalizes what each half adds.
+    update_norm: jax.Array | None = None
+
+
+class Weights(NamedTuple):
+    embedding: jax.Array
+    layers: list[Layer]
+    norm: jax.Array
+    head: Linear | None = None  # None means that it is the embedding.
+
+    def output_layer(self) -> Linear:
+        return self.head or Linear(self.embedding)
 
 
 class Context(NamedTuple):
@@ -49,13 +99,13 @@ class Pack(NamedTuple):
     lengths: Any  # Each sequence's, and then zeros.
 
 
-def linear(layer: Params, x: jax.Array) -> jax.Array:
-    if "scale" in layer:  # `generate.py` has quantized the weight, which is then `[in, out]`.
-        weight, scale, bias = layer["weight"], layer["scale"], layer.get("bias")
+def linear(layer: Linear, x: jax.Array) -> jax.Array:
+    if layer.scale is not None:
+        weight, bias, scale, _ = layer
         return npujax.quantized_matmul(x, weight, None, scale, bias, dtype=x.dtype)
-    y = npujax.linear(x, layer["weight"], layer.get("bias"))
-    if "adapters" in layer:  # `lora.py` has given each part of the weight two thin matrices.
-        updates = [npujax.linear(npujax.linear(x, a), b) for a, b in layer["adapters"]]
+    y = npujax.linear(x, layer.weight, layer.bias)
+    if layer.adapters:
+        updates = [npujax.linear(npujax.linear(x, a), b) for a, b in layer.adapters]
         y += jnp.concatenate(updates, -1)
     return y
 
@@ -65,107 +115,126 @@ def gain(config: Config, weight: jax.Array) -> jax.Array:
     return 1 + weight.astype(jnp.float32) if config.is_gemma else weight
 
 
-def norm(config: Config, weight: jax.Array, x: jax.Array) -> jax.Array:
+def norm(config: Config, weight: jax.Array | None, x: jax.Array) -> jax.Array:
+    """`x` itself, where the model has no such norm."""
+    if weight is None:
+        return x
     return npujax.rms_norm(x, gain(config, weight), epsilon=config.epsilon)
 
 
-def rotation(config: Config, positions: Any) -> tuple[Any, Any]:
+def rotation(frequencies: tuple[float, ...], positions: Any) -> tuple[Any, Any]:
     """The rotary embedding's cosines and sines. Those of NumPy's positions are constants."""
     xp = np if isinstance(positions, np.ndarray) else jnp
-    frequencies = np.tile(config.frequencies, 2)  # Both halves of a head turn alike.
-    angles = xp.outer(positions.astype(np.float32), frequencies)[None, :, None, :]
+    both_halves = np.tile(frequencies, 2)
+    angles = xp.outer(positions.astype(np.float32), both_halves)[None, :, None, :]
     return xp.cos(angles).astype(np.float32), xp.sin(angles).astype(np.float32)
 
 
 def attention(
-    config: Config, layer: Params, x: jax.Array, context: Context | None = None
+    config: Config, own: AttentionConfig, layer: Attention, x: jax.Array, context: Context | None
 ) -> jax.Array:
     batch, length, _ = x.shape
-    query, key, value = (
-        linear(layer[name], x).reshape(batch, length, -1, config.head_dim) for name in "qkv"
-    )
-    if "q_norm" in layer:
-        query, key = norm(config, layer["q_norm"], query), norm(config, layer["k_norm"], key)
-    cos, sin = rotation(config, context.positions if context else np.arange(length))
+    in_heads = batch, length, -1, config.head_dim
+    query = norm(config, layer.query_norm, linear(layer.query, x).reshape(in_heads))
+    key = norm(config, layer.key_norm, linear(layer.key, x).reshape(in_heads))
+    value = linear(layer.value, x).reshape(in_heads)
+    cos, sin = rotation(own.frequencies, context.positions if context else np.arange(length))
     query, key = npujax.rotary_mul(query, cos, sin), npujax.rotary_mul(key, cos, sin)
     attend = context.attend if context else npujax.attention
-    options: Any = {"is_causal": True, "scale": config.scale, "local_window_size": config.window}
-    out = attend(query, key, value, **options)
-    return linear(layer["o"], out.reshape(batch, length, -1))
+    out = attend(query, key, value, is_causal=True, scale=own.scale, local_window_size=own.window)
+    return linear(layer.output, out.reshape(batch, length, -1))
 
 
-def mlp(layer: Params, x: jax.Array, is_gemma: bool = False) -> jax.Array:
-    gate_up = linear(layer["gate_up"], x)
-    gated = npujax.geglu(gate_up, activate_left=True) if is_gemma else npujax.swiglu(gate_up)
-    return linear(layer["down"], gated)
+def mlp(config: Config, layer: Mlp, x: jax.Array) -> jax.Array:
+    gate_up = linear(layer.gate_up, x)
+    gated = npujax.geglu(gate_up, activate_left=True) if config.is_gemma else npujax.swiglu(gate_up)
+    return linear(layer.down, gated)
 
 
-def experts(config: Config, layer: Params, x: jax.Array) -> jax.Array:
-    """The experts' weights are stacked, as `[experts, in, out]`."""
+def experts(config: Config, layer: Experts, x: jax.Array) -> jax.Array:
     tokens = x.reshape(-1, x.shape[-1])
-    scores = npujax.linear(tokens, layer["router"]).astype(jnp.float32)
-    probs, chosen = jax.lax.top_k(jax.nn.softmax(scores), config.experts_per_token)
-    if config.normalizes_router:
-        probs /= probs.sum(-1, keepdims=True)
-    copies, positions, sizes = npujax.moe_permute(tokens, chosen, len(layer["router"]))
-    hidden = npujax.swiglu(npujax.grouped_matmul(copies, layer["gate_up"], sizes))
-    copies = npujax.grouped_matmul(hidden, layer["down"], sizes)
-    return npujax.moe_unpermute(copies, positions, probs).reshape(x.shape)
+    scores = npujax.linear(tokens, layer.router).astype(jnp.float32)
+    count, normalize = config.experts_per_token, config.normalizes_router
+    shares, chosen = npujax.moe_gate(scores, count, normalize=normalize)
+    copies, positions, sizes = npujax.moe_permute(tokens, chosen, len(layer.router))
+    hidden = npujax.swiglu(npujax.grouped_matmul(copies, layer.gate_up, sizes))
+    copies = npujax.grouped_matmul(hidden, layer.down, sizes)
+    return npujax.moe_unpermute(copies, positions, shares).reshape(x.shape)
 
 
-def block(config: Config, layer: Params, x: jax.Array, context: Context | None = None) -> jax.Array:
-    normed = norm(config, layer["attention_norm"], x)
-    attended = attention(config, layer["attention"], normed, context)
-    if config.is_gemma:  # It also normalizes what each half of a block adds.
-        attended = norm(config, layer["attended_norm"], attended)
-    mlp_gain = gain(config, layer["mlp_norm"])
+def block(
+    config: Config, own: AttentionConfig, layer: Layer, x: jax.Array, context: Context | None
+) -> jax.Array:
+    normed = norm(config, layer.attention_norm, x)
+    attended = attention(config, own, layer.attention, normed, context)
+    attended = norm(config, layer.attended_norm, attended)
+    mlp_gain = gain(config, layer.mlp_norm)
     normed, x = npujax.add_rms_norm(attended, x, mlp_gain, epsilon=config.epsilon)
-    if "experts" in layer:
-        return x + experts(config, layer["experts"], normed)
-    update = mlp(layer["mlp"], normed, config.is_gemma)
-    return x + (norm(config, layer["update_norm"], update) if config.is_gemma else update)
+    if isinstance(layer.mlp, Experts):
+        return x + experts(config, layer.mlp, normed)
+    return x + norm(config, layer.update_norm, mlp(config, layer.mlp, normed))
 
 
 def hidden(
-    config: Config, params: Params, tokens: jax.Array, context: Context | None = None
+    config: Config, weights: Weights, tokens: jax.Array, context: Context | None = None
 ) -> jax.Array:
     # A token's gradients are added up in the dtype of this lookup, and a bfloat16 sum would stall.
-    table = params["embedding"]
-    x = table.astype(jnp.float32)[tokens].astype(table.dtype)
+    x = weights.embedding.astype(jnp.float32)[tokens].astype(weights.embedding.dtype)
     if config.pad_token is not None:  # As in PyTorch, its row is not trained by being looked up.
         x = jnp.where(tokens[..., None] == config.pad_token, jax.lax.stop_gradient(x), x)
     if config.is_gemma:
         x *= x.shape[-1] ** 0.5
-    for index, layer in enumerate(params["layers"]):
-        x = block(config.layers[index] if config.layers else config, layer, x, context)
-    return norm(config, params["norm"], x)
+    for own, layer in zip(config.attentions, weights.layers, strict=True):
+        x = block(config, own, layer, x, context)
+    return norm(config, weights.norm, x)
 
 
-def head(config: Config, params: Params, x: jax.Array) -> jax.Array:
-    weight, cap = params.get("head", params["embedding"]), config.soft_cap
-    scores = linear(weight if isinstance(weight, dict) else {"weight": weight}, x)
+def head(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
+    scores, cap = linear(weights.output_layer(), x), config.soft_cap
     return scores if cap is None else cap * jnp.tanh(scores / cap)
 
 
-def logits(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
+def logits(config: Config, weights: Weights, tokens: jax.Array) -> jax.Array:
     """`[batch, length]` tokens to `[batch, length, vocabulary]` scores for each one's successor."""
-    return head(config, params, hidden(config, params, tokens))
+    return head(config, weights, hidden(config, weights, tokens))
 
 
-def loss(config: Config, params: Params, windows: jax.Array) -> jax.Array:
+def loss(config: Config, weights: Weights, windows: jax.Array) -> jax.Array:
     """The mean loss, in nats, of predicting each token of the windows from those before it."""
-    scores = logits(config, params, windows[:, :-1])
+    scores = logits(config, weights, windows[:, :-1])
     return npujax.cross_entropy(scores, windows[:, 1:], reduction="mean")
 
 
-def packed_loss(config: Config, params: Params, pack: Pack) -> jax.Array:
+def packed_loss(config: Config, weights: Weights, pack: Pack) -> jax.Array:
     """The mean loss of the pack's labels. The scores of the whole vocabulary are never stored."""
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
         return npujax.packed_attention(query[0], key[0], value[0], pack.lengths, **options)
 
-    (x,) = hidden(config, params, pack.tokens[None], Context(pack.positions, attend))
-    weight = params["head" if "head" in params else "embedding"]
+    (x,) = hidden(config, weights, pack.tokens[None], Context(pack.positions, attend))
+    weight = weights.output_layer().weight
     return npujax.linear_cross_entropy(
         x, weight, pack.labels, logits_soft_cap=config.soft_cap, reduction="mean"
     )
+
+
+def map_linears(f: Callable[..., Linear], tree: Any, *others: Any) -> Any:
+    """`jax.tree.map` for the linear layers, which leaves the other weights as they are."""
+
+    def is_linear(node: Any) -> bool:
+        return isinstance(node, Linear)
+
+    def mapped(node: Any, *other_nodes: Any) -> Any:
+        return f(node, *other_nodes) if is_linear(node) else node
+
+    return jax.tree.map(mapped, tree, *others, is_leaf=is_linear)
+
+
+def in_int8(weights: Weights) -> Weights:
+    """Each output of a linear layer gets a scale. The embedding and any experts are left alone."""
+
+    def quantized(layer: Linear) -> Linear:
+        weight, scale = npujax.quantize(layer.weight, jnp.int8, block=(1, None))
+        return Linear(weight.T, layer.bias, scale.T)
+
+    return map_linears(quantized, weights._replace(head=weights.output_layer()))

@@ -1,185 +1,188 @@
-"""Reads and writes the folders in which Hugging Face keeps models."""
+"""Reads and writes the folders in which Hugging Face keeps models.
 
+transformers reads the config, the tokenizer and the settings for generation. The weights are ours.
+"""
+
+import hashlib
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from tokenizers import AddedToken, Tokenizer
+from jax.typing import DTypeLike
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from llm import lora
-from llm.config import Stored, completed, config_of, layout_of
-from llm.llama import Params
+from common.command import blaming
+from llm import config, lora
+from llm.layout import EMBEDDING, HEAD, Tensors, layout_of, tensors_from, weights_from
+from llm.llama import Weights
 
-# They go with the model when it is saved.
-COMPANIONS = [
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates*",
-    "vocab.json",
-    "merges.txt",
+CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
+TENSORS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = [
+    *(CONFIG, GENERATION, lora.SETTINGS_FILE),
+    *(TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*", "vocab.json", "merges.txt"),
+    "tokenizer.model",
 ]
-INDEX = "model.safetensors.index.json"
-WEIGHTS = ["model*.safetensors", INDEX]
-SETTINGS = ["config.json", lora.SETTINGS_FILE]
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Pretrained:
-    """A model in a folder or on the hub. Its weights are not fetched until `load` is called.
+    """A model in a folder or on the hub. Its weights are not fetched until they are needed.
 
     A folder with peft's adapters stands for the model that they were trained on, with them added.
     """
 
     def __init__(self, source: str) -> None:
         self.source = self.base = source
-        self.folder = base_folder = _fetch(source, *SETTINGS, *COMPANIONS)
-        self.adapter_settings = self.settings_in(lora.SETTINGS_FILE)
-        lora.check(self.adapter_settings)
-        if self.adapter_settings and not (self.folder / "config.json").exists():
-            self.base = str(self.adapter_settings.get("base_model_name_or_path"))
-            base_folder = _fetch(self.base, *SETTINGS, *COMPANIONS)
-            if not (self.folder / "tokenizer.json").exists():  # peft itself saves none.
-                self.folder = base_folder
-        self.stored_settings = _json(base_folder / "config.json")
-        settings = completed(self.stored_settings)
-        self.most_tokens = settings["max_position_embeddings"]
-        self.config, self.layout = config_of(settings), layout_of(settings)
+        self.folder = self.base_folder = _fetch(source, *SMALL_FILES)
+        self.lora = None
+        if (self.folder / lora.SETTINGS_FILE).exists():
+            self.lora = lora.Settings(_json(self.folder / lora.SETTINGS_FILE))
+        if self.lora and not (self.folder / CONFIG).exists():
+            self.base = str(self.lora.stored.get(lora.BASE))
+            self.base_folder = _fetch(self.base, *SMALL_FILES)
 
-    def tokenizer(self) -> Tokenizer:
-        path = self.folder / "tokenizer.json"
-        try:
-            tokenizer = Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} cannot be read: {error}") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        tokenizer.add_tokens(_added_tokens(self.settings_in("tokenizer_config.json"), tokenizer))
-        return tokenizer
+        self._stored_config = _json(self.base_folder / CONFIG)
+        config.check(self._stored_config)
+        with blaming(f"{self.base_folder / CONFIG} cannot be read"):
+            self._theirs = AutoConfig.from_pretrained(self.base_folder, trust_remote_code=False)
+        self._theirs.name_or_path = self.base  # transformers mends some tokenizers by their names.
+        self.config, self.layout = config.config_of(self._theirs), layout_of(self._theirs)
+        self.most_tokens: int = self._theirs.max_position_embeddings
 
-    def settings_in(self, name: str) -> dict[str, Any]:
-        """Those of a JSON file that a model may lack."""
-        return _json(self.folder / name) if (self.folder / name).exists() else {}
+        file = self._file(TOKENIZER)
+        file.stat()  # Without it, transformers would make up an empty tokenizer.
+        with blaming(f"the tokenizer in {file.parent} cannot be read"):
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                file.parent, config=self._theirs, trust_remote_code=False
+            )
+
+    def _file(self, name: str) -> Path:
+        """Adapters may have one of their own, and otherwise have their base's."""
+        return (self.folder if (self.folder / name).exists() else self.base_folder) / name
+
+    def generation_config(self) -> GenerationConfig:
+        file = self._file(GENERATION)
+        if not file.exists():
+            return GenerationConfig.from_model_config(self._theirs.to_dict() | self._stored_config)
+        with blaming(f"{file} cannot be read"):
+            return GenerationConfig.from_pretrained(file.parent)
 
     def stop_tokens(self) -> set[int]:
-        settings = self.stored_settings | self.settings_in("generation_config.json")
-        tokens = settings.get("eos_token_id")
-        return set(tokens if isinstance(tokens, list) else [tokens]) - {None}
+        """The model's, and the tokenizer's, with which a chat template ends an answer."""
+        tokens = self.generation_config().eos_token_id
+        if tokens is None:
+            tokens = self._theirs.eos_token_id
+        listed = tokens if isinstance(tokens, list) else [tokens]
+        return {token for token in (*listed, self.tokenizer.eos_token_id) if token is not None}
 
-    def load(self, dtype: Any) -> Params:
-        tensors = dict(_under_the_usual_names(_weights_in(_fetch(self.base, *WEIGHTS))))
-        if self.adapter_settings:
-            adapters = _tensors(_fetch(self.source, lora.TENSORS_FILE) / lora.TENSORS_FILE)
-            tensors = lora.merged(tensors, self.adapter_settings, adapters)
-        if "head" not in self.layout and HEAD in tensors:
+    def check_token(self, token: int) -> None:
+        if token >= (count := self._theirs.vocab_size):
+            raise ValueError(f"the tokenizer gave token {token}, and the model has {count}")
+
+    def digest(self) -> str:
+        """Of the files that decide what the model computes, wherever they lie."""
+        files = self._weight_files() + ([self._adapter_file()] if self.lora else [])
+        for folder in dict.fromkeys([self.base_folder, self.folder]):
+            files += sorted(file for pattern in SMALL_FILES for file in folder.glob(pattern))
+        hashed = hashlib.sha256()
+        for file in files:
+            with file.open("rb") as opened:
+                hashed.update(hashlib.file_digest(opened, "sha256").digest())
+        return hashed.hexdigest()[:16]
+
+    def load(self, dtype: DTypeLike) -> Weights:
+        """With any adapters added in."""
+        tensors, adapters = self._read()
+        return self._joined(tensors, adapters, dtype)
+
+    def load_apart(self, dtype: DTypeLike) -> tuple[Weights, lora.Adapters]:
+        tensors, adapters = self._read()
+        return self._joined(tensors, {}, dtype), adapters
+
+    def _weight_files(self) -> list[Path]:
+        folder = _fetch(self.base, "model*.safetensors", INDEX)
+        if (folder / TENSORS).exists() or not (folder / INDEX).exists():
+            return [folder / TENSORS]
+        return sorted({folder / name for name in _json(folder / INDEX)["weight_map"].values()})
+
+    def _adapter_file(self) -> Path:
+        return _fetch(self.source, lora.TENSORS_FILE) / lora.TENSORS_FILE
+
+    def _read(self) -> tuple[Tensors, lora.Adapters]:
+        tensors: Tensors = {}
+        for file in self._weight_files():
+            tensors.update(_under_the_usual_names(_tensors(file)))
+        if self._theirs.tie_word_embeddings and HEAD in tensors:
             # As in transformers, tied weights may have either name, and two that differ stay apart.
             embedding = tensors.setdefault(EMBEDDING, tensors[HEAD])
-            if not np.array_equal(embedding, tensors[HEAD]):
-                self.layout["head"] = Stored([HEAD], self.layout["embedding"].shape)
+            self.layout = layout_of(self._theirs, not np.array_equal(embedding, tensors[HEAD]))
+        stored_adapters = _tensors(self._adapter_file()) if self.lora else {}
+        return tensors, lora.from_tensors(stored_adapters, tensors)
+
+    def _joined(self, tensors: Tensors, adapters: lora.Adapters, dtype: DTypeLike) -> Weights:
+        """It empties `tensors` as it goes, so that the model is never in memory twice."""
 
         def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name not in tensors or tensors[name].shape != shape:
                 found = tensors[name].shape if name in tensors else "none"
-                raise ValueError(f"{self.source} needs a {name} of shape {shape}, and has {found}")
+                raise ValueError(f"{self.base} needs a {name} of shape {shape}, and has {found}")
+            adapter = adapters.get(name.removesuffix(".weight"))
+            if self.lora and adapter:
+                return lora.added(tensors.pop(name), self.lora.scale, adapter)
             return tensors.pop(name)
 
-        def param(stored: Stored) -> jax.Array:
-            parts = [take(name, stored.shape) for name in stored.all_names()]
-            return jnp.array(stored.join(parts).astype(dtype))
+        return weights_from(self.layout, take, dtype)
 
-        return jax.tree.map(param, self.layout)
+    def save(self, weights: Weights, folder: Path) -> None:
+        stored = self._stored_config | {"dtype": weights.embedding.dtype.name}
+        stored.pop("torch_dtype", None)  # That setting's older name.
+        self._write(folder / CONFIG, stored, folder / TENSORS, tensors_from(self.layout, weights))
 
-    def tensors(self, params: Params) -> dict[str, np.ndarray]:
-        """The parameters, or their gradients, under the checkpoint's names."""
-        named: dict[str, np.ndarray] = {}
-        for stored, param in zip(*map(jax.tree.leaves, (self.layout, params)), strict=True):
-            named |= zip(stored.all_names(), stored.split(np.asarray(param)), strict=True)
-        return named
+    def save_adapters(self, settings: lora.Settings, adapters: lora.Adapters, folder: Path) -> None:
+        base = str(self.base_folder.resolve()) if Path(self.base).is_dir() else self.base
+        stored, tensors = settings.stored | {lora.BASE: base}, lora.as_tensors(adapters)
+        self._write(folder / lora.SETTINGS_FILE, stored, folder / lora.TENSORS_FILE, tensors)
 
-    def save(self, params: Params, folder: Path) -> None:
-        settings = {k: v for k, v in self.stored_settings.items() if k != "torch_dtype"}
-        settings["dtype"] = params["embedding"].dtype.name
-        self._write(folder, "config.json", settings, "model.safetensors", self.tensors(params))
-
-    def save_adapters(self, adapters: lora.Adapters, folder: Path) -> None:
-        is_local = Path(self.source).is_dir()
-        base = str(self.folder.resolve()) if is_local else self.source
-        settings, tensors = lora.as_stored(adapters, base)
-        self._write(folder, lora.SETTINGS_FILE, settings, lora.TENSORS_FILE, tensors)
-
-    def _write(
-        self, folder: Path, settings_name: str, settings: Any, tensors_name: str, tensors: Any
-    ) -> None:
-        """No file in `folder` changes until all the new ones are written."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as temporary:
-            staging = Path(temporary)
-            (staging / settings_name).write_text(json.dumps(settings, indent=2) + "\n")
-            safetensors.numpy.save_file(tensors, staging / tensors_name, {"format": "pt"})
-            # safetensors makes its file private.
-            shutil.copymode(staging / settings_name, staging / tensors_name)
-            for path in _matching(self.folder, COMPANIONS):
-                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staging / path.name)
-
-            new = list(staging.iterdir())
-            # What an earlier model left there goes away with the staging folder.
-            discarded = Path(tempfile.mkdtemp(dir=staging))
-            for path in _matching(folder, [*SETTINGS, *COMPANIONS, *WEIGHTS, lora.TENSORS_FILE]):
-                if path.is_dir() or staging / path.name not in new:
-                    path.replace(discarded / path.name)
-            for path in new:
-                path.replace(folder / path.name)
+    def _write(self, settings_file: Path, settings: Any, tensors_file: Path, tensors: Any) -> None:
+        """The folder must be new, so that no model is ever written over."""
+        folder = settings_file.parent
+        folder.mkdir(parents=True)
+        settings_file.write_text(json.dumps(settings, indent=2) + "\n")
+        with blaming(f"{folder} cannot be written"):
+            safetensors.numpy.save_file(tensors, tensors_file, {"format": "pt"})
+            self.tokenizer.save_pretrained(folder)
+        shutil.copymode(settings_file, tensors_file)  # safetensors makes its file private.
+        # Programs that convert a model need SentencePiece's file, which transformers leaves out.
+        for name in (GENERATION, "tokenizer.model"):
+            if self._file(name).exists():
+                shutil.copyfile(self._file(name), folder / name)
 
 
 def _fetch(source: str, *patterns: str) -> Path:
     if Path(source).is_dir():
         return Path(source)
-    try:
+    with blaming(f"{source} is no folder, and the hub gave none"):
         return Path(huggingface_hub.snapshot_download(source, allow_patterns=[*patterns]))
-    except Exception as error:  # The hub's errors and its HTTP client's share no other base.
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{source} is no folder, and the hub gave none: {cause}") from None
 
 
-def _json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+def _json(path: Path) -> dict[str, Any]:
+    content = path.read_bytes()
+    with blaming(f"{path} is not a JSON object"):
+        return {**json.loads(content)}
 
 
-def _tensors(path: Path) -> dict[str, np.ndarray]:
-    try:
+def _tensors(path: Path) -> Tensors:
+    with blaming(f"{path} cannot be read"):
         return safetensors.numpy.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
 
 
-def _weights_in(folder: Path) -> dict[str, np.ndarray]:
-    names = {"model.safetensors"}
-    if (folder / INDEX).exists() and not (folder / "model.safetensors").exists():
-        names = set(_json(folder / INDEX)["weight_map"].values())
-    tensors: dict[str, np.ndarray] = {}
-    for name in sorted(names):
-        tensors |= _tensors(folder / name)
-    return tensors
-
-
-def _matching(folder: Path, patterns: list[str]) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern)]
-
-
-def _under_the_usual_names(tensors: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+def _under_the_usual_names(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
     """With `model.` in front, and with a tensor for each expert where they were stacked."""
     for name, tensor in tensors.items():
         name = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
@@ -191,24 +194,3 @@ def _under_the_usual_names(tensors: dict[str, np.ndarray]) -> Iterator[tuple[str
         for expert, stacked in enumerate(tensor):
             for part, matrix in zip(parts, np.array_split(stacked, len(parts)), strict=True):
                 yield f"{module}.{expert}.{part}_proj.weight", matrix
-
-
-def _added_tokens(settings: dict[str, Any], tokenizer: Tokenizer) -> list[AddedToken]:
-    """Those that only `tokenizer_config.json` keeps whole, in the order of their numbers."""
-    numbered = settings.get("added_tokens_decoder") or {}
-    tokens = [AddedToken(**numbered[number]) for number in sorted(numbered, key=int)]
-    special = [token for name, token in settings.items() if name.endswith("_token")]
-    for name in ("extra_special_tokens", "additional_special_tokens"):
-        listed = settings.get(name) or []
-        special += listed.values() if isinstance(listed, dict) else listed
-    for token in special:
-        content = token["content"] if isinstance(token, dict) else token
-        if isinstance(content, str):
-            tokens.append(AddedToken(content, special=True))
-
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    new: dict[str, AddedToken] = {}
-    for token in tokens:
-        if token.content not in known:
-            new.setdefault(token.content, token)
-    return list(new.values())

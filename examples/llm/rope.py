@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Settings = dict[str, Any]
+Parameters = dict[str, Any]  # A config's `rope_parameters`, as transformers has completed them.
 
-GEMMA = "gemma3_text"  # Its `model_type`.
 KINDS = "default", "linear", "llama3", "yarn"
 ORIGINAL = "original_max_position_embeddings"
 
@@ -17,63 +16,33 @@ class Rope(NamedTuple):
     amplitude: float = 1.0  # It multiplies both the queries and the keys.
 
 
-def rope_of(settings: Settings, is_sliding: bool) -> Rope:
-    """For a layer with or without a window, which only Gemma tells apart."""
-    given = _parameters(settings, is_sliding)
-    kind = given.get("rope_type", given.get("type", "default"))
-    name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    if kind not in KINDS:
-        raise ValueError(
-            f"the model's {name} is of type {kind!r}, and only {KINDS} are implemented"
-        )
-    if given.get("partial_rotary_factor", 1) != 1:
-        raise ValueError(
-            f"the model's {name} has a partial_rotary_factor, which is not implemented"
-        )
+def rope_of(given: Parameters, width: int, context: int) -> Rope:
+    subject = "the model's rope_parameters or rope_scaling"
     if any(isinstance(value, dict) for value in given.values()):
-        raise ValueError(f"the model's {name} differ by layer, which is implemented only for Gemma")
+        raise ValueError(f"{subject} differ by layer, which is implemented only for Gemma")
+    if (kind := given["rope_type"]) not in KINDS:
+        raise ValueError(f"{subject} are of type {kind!r}, and only {KINDS} are implemented")
+    if given.get("partial_rotary_factor", 1) != 1:
+        raise ValueError("the model has a partial_rotary_factor, which is not implemented")
 
-    width = settings["head_dim"]
     frequencies = float(given["rope_theta"]) ** -(np.arange(0, width, 2) / width)
-    try:
-        if kind == "linear":
-            return Rope(frequencies / given["factor"])
-        if kind == "llama3":
-            return _llama_3(frequencies, given)
-        if kind == "yarn":
-            return _yarn(frequencies, given, settings["max_position_embeddings"])
-    except KeyError as error:
-        raise ValueError(f"the model's {name} lacks {error}") from None
+    if kind == "linear":
+        return Rope(frequencies / given["factor"])
+    if kind == "llama3":
+        return _llama_3(frequencies, given)
+    if kind == "yarn":
+        return _yarn(frequencies, given, context)
     return Rope(frequencies)
 
 
-def _parameters(settings: Settings, is_sliding: bool) -> Settings:
-    """Older files spread them over several settings, and newer ones have `rope_parameters`."""
-    scaling, parameters = settings.get("rope_scaling") or {}, settings.get("rope_parameters") or {}
-    defaults = {ORIGINAL: settings["max_position_embeddings"]}
-    if settings["model_type"] != GEMMA:
-        at_the_top = {ORIGINAL: settings[ORIGINAL]} if settings.get(ORIGINAL) else {}
-        defaults["rope_theta"] = settings.get("rope_theta") or 1e4
-        return defaults | (scaling or parameters) | at_the_top
-
-    if parameters.keys() - {"sliding_attention", "full_attention"}:
-        raise ValueError("Gemma's rope_parameters must be given for each kind of layer")
-    usual = {"rope_type": "default"}
-    if is_sliding:
-        defaults["rope_theta"] = settings.get("rope_local_base_freq", 1e4)
-        return defaults | (parameters.get("sliding_attention") or usual)
-    defaults["rope_theta"] = settings.get("rope_theta", 1e6)
-    return defaults | (parameters.get("full_attention") or usual) | scaling
-
-
-def _llama_3(frequencies: np.ndarray, given: Settings) -> Rope:
+def _llama_3(frequencies: np.ndarray, given: Parameters) -> Rope:
     """It slows the waves that turn only a few times within the original context."""
     turns = given[ORIGINAL] * frequencies / (2 * np.pi)
     bounds = given["low_freq_factor"], given["high_freq_factor"]
     return Rope(frequencies * np.interp(turns, bounds, (1 / given["factor"], 1)))
 
 
-def _yarn(frequencies: np.ndarray, given: Settings, context: int) -> Rope:
+def _yarn(frequencies: np.ndarray, given: Parameters, context: int) -> Rope:
     """It does that too, blending by the waves' numbers, and makes attention sharper."""
     factor, count = given["factor"] or context / given[ORIGINAL], len(frequencies)
 

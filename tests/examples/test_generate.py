@@ -1,150 +1,157 @@
-"""The example that generates text, beside transformers. Only the last test downloads a model."""
+"""`generate.py` through its command line, beside transformers. Nothing is downloaded."""
 
-import json
-import os
-import sys
+import io
+import itertools
+import signal
+import unicodedata
+from pathlib import Path
 
-import generate
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 import torch
-from llm import decoding, llama
+from hypothesis import given
+from hypothesis import strategies as st
+
+import generate
+from llm import chat, decoding, lora, streaming
 from llm.pretrained import Pretrained
-from llm.tuning import answers as chat
+from llm.sampling import Sampling
+from tests.examples.models import (
+    TEXT,
+    greedy_in_transformers,
+    llama_2_tokenizer,
+    load_in_transformers,
+    messages_of,
+    new_model,
+    save_tokenizer,
+    update_json,
+)
 
-from tests.examples.test_finetune import TEXT, load_in_transformers, save_model
-
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.optimized,
-    pytest.mark.usefixtures("standard_promotion"),
-]
-
-GREEDY = decoding.Sampling(temperature=0)
-TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}[assistant]{% endif %}"
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_model("llama", folder)
-    return folder
+pytestmark = pytest.mark.slow
 
 
-def answers(model, params, prompts, count, sampling=GREEDY, stop_tokens=()):
-    longest, tokens = [len(prompt) + count for prompt in prompts], [[] for _ in prompts]
-    events = decoding.generate(model.config, params, prompts, longest, sampling, stop_tokens)
-    for sequence, token in events:
-        tokens[sequence].append(token)
-    assert all(own.pop() is None for own in tokens)
-    return tokens
+@pytest.fixture
+def run(run_script, tiny):
+    usual = "--model=tiny", "--weights=float32", "--temperature=0", "--tokens=12"
+    return lambda *arguments: run_script(generate, *usual, *arguments).out
 
 
-def greedy_in_transformers(model, prompt, count):
-    options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": []}
-    tokens = torch.tensor([prompt])
-    result = model.generate(
-        tokens, attention_mask=torch.ones_like(tokens), pad_token_id=0, **options
-    )
-    return result[0, len(prompt) :].tolist()
+def their_answer(messages, **options):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    if tokenizer.chat_template:
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    else:
+        prompt = tokenizer.encode(messages[-1]["content"])
+    tokens = greedy_in_transformers(load_in_transformers("tiny"), prompt, 12, **options)
+    return tokenizer.decode(tokens)
 
 
-def random_prompts(*lengths):
-    return [np.random.default_rng(length).integers(4, 300, length).tolist() for length in lengths]
+def shown(text):
+    return "".join(c for c in text if c in "\n\t" or unicodedata.category(c) != "Cc") + "\n"
 
 
-@pytest.mark.parametrize("name", ["llama 3", "qwen3_moe", "gemma 3"])
-def test_a_batch_has_transformers_greedy_tokens(name, tmp_path):
-    theirs, model = save_model(name, tmp_path).eval(), Pretrained(str(tmp_path))
-    prompts = random_prompts(1, decoding.CHUNK + 30, 17)
-    expected = [greedy_in_transformers(theirs, prompt, 64) for prompt in prompts]
-    assert len({tuple(tokens) for tokens in expected}) == 3
-    assert answers(model, model.load(jnp.float32), prompts, 64) == expected
+def test_with_no_template_it_continues_each_text(run, tiny):
+    update_json(tiny / "tokenizer_config.json", chat_template=None)
+    texts = ["The format", "a"]
+    expected = [f"\n> {text}\n{shown(their_answer(messages_of(text)))}" for text in texts]
+    assert run(*texts) == "".join(expected)
 
 
-def test_a_stop_token_ends_only_its_own_sequence(folder):
-    model = Pretrained(str(folder))
-    params, prompts = model.load(jnp.float32), random_prompts(3, 9)
-    sampling = decoding.Sampling(temperature=1, top_p=1)
-    first, second = answers(model, params, prompts, 8, sampling)
-    stop = next(token for token in first[2:] if token not in second + first[:2])
-    assert answers(model, params, prompts, 8, sampling, {stop}) == [
-        first[: first.index(stop)],
-        second,
-    ]
+def test_a_prompt_is_text_to_the_template_whether_it_is_an_argument_or_piped(run, monkeypatch):
+    expected = shown(their_answer(messages_of("{{ 1 + 1 }}\nb")))
+    assert run("{{ 1 + 1 }}\nb") == expected
+    monkeypatch.setattr("sys.stdin", io.StringIO("{{ 1 + 1 }}\r\nb\r\n"))
+    assert run() == expected
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    assert run() == shown(their_answer(messages_of("Why is the sky blue?"))) != expected
 
 
-def test_two_programs_serve_any_lengths(folder):
-    model = Pretrained(str(folder))
-    params = model.load(jnp.bfloat16)
-    decoding.step.clear_cache()
-    answers(model, params, random_prompts(2, 300), 40)
-    answers(model, params, random_prompts(31, 270), 3)
-    assert decoding.step._cache_size() == 2
+def test_the_models_repetition_penalty_is_applied(run, tiny):
+    without = run("Hello")
+    update_json(tiny / "generation_config.json", repetition_penalty=1.5)
+    assert run("Hello") == shown(their_answer(messages_of("Hello"))) != without
 
 
-def test_samples_follow_what_top_k_and_top_p_keep():
-    scores = jnp.tile(2 * jnp.log(jnp.array([1.0, 6, 0.5, 3, 2])), (4000, 1))
-    sampling = decoding.Sampling(temperature=2, top_k=4, top_p=0.7)
-    drawn = decoding.sample(scores, sampling, jnp.zeros(4000, int))
-    np.testing.assert_allclose(
-        np.bincount(drawn, minlength=5) / 4000, [0, 2 / 3, 0, 1 / 3, 0], 0.06
-    )
+def test_a_flag_comes_before_the_models_setting_and_that_before_ours(capsys):
+    import transformers
+
+    theirs = transformers.GenerationConfig(do_sample=True, temperature=0.6, top_k=20, typical_p=0.5)
+    assert chat.sampling_of(theirs, top_k=3, temperature=None) == Sampling(0.6, 3, 0.9)
+    assert capsys.readouterr().err == "The model's typical_p is not applied.\n"
+    greedy = transformers.GenerationConfig(do_sample=False, num_beams=1)
+    assert chat.sampling_of(greedy) == Sampling(0) and capsys.readouterr().err == ""
 
 
-def test_int8_weights_give_nearly_the_same_scores(tmp_path):
-    save_model("llama 3", tmp_path)
-    model, tokens = Pretrained(str(tmp_path)), np.array(random_prompts(20))
-    params = model.load(jnp.float32)
-    quantized = generate.with_int8_weights(params)
-    assert {
-        a.dtype.name
-        for a in jax.tree.leaves(quantized["layers"])
-        if min(a.shape) > 1 and a.ndim == 2
-    } == {"int8"}
-    exact, got = (llama.logits(model.config, p, tokens) for p in (params, quantized))
-    assert 0 < np.linalg.norm(got - exact) < 0.02 * np.linalg.norm(exact)
+PERSIAN, FAMILY = "\u0645\u06cc\u200c\u0631\u0648\u0645", "\U0001f468\u200d\U0001f469"
+WORDS = [PERSIAN, FAMILY, "\u00a0!", "\u3000", "\x1b[2J\x9b\r\x07", "<stop>"]
 
 
-def run(monkeypatch, capsys, *arguments):
-    monkeypatch.setattr(sys, "argv", ["generate.py", *map(str, arguments)])
-    generate.main()
-    return capsys.readouterr().out
+@pytest.fixture
+def says(tiny):
+    """Makes the model one that answers "a" with these tokens, and then with its `</s>`."""
+
+    def save(*names, **settings):
+        tokenizer, size = llama_2_tokenizer(*WORDS), 280
+        model = new_model("llama", vocab_size=size, hidden_size=size, num_hidden_layers=1)
+        for name, param in model.named_parameters():
+            param.data.fill_("norm" in name)
+        model.get_input_embeddings().weight.data = torch.eye(size)
+        for token, following in itertools.pairwise(
+            map(tokenizer.token_to_id, ["▁a", *names, "</s>"])
+        ):
+            model.lm_head.weight.data[following, token] = 1
+        model.save_pretrained(tiny)
+        save_tokenizer(tokenizer, tiny, **settings)
+        return tokenizer
+
+    return save
 
 
-def test_with_no_template_it_continues_each_text(folder, monkeypatch, capsys):
-    model, theirs = Pretrained(str(folder)), load_in_transformers(folder)
-    tokenizer, texts = model.tokenizer(), ["The format", "a"]
-    options = "--model", folder, "--weights=float32", "--temperature=0", "--tokens=3"
-    tokens = [greedy_in_transformers(theirs, tokenizer.encode(text).ids, 3) for text in texts]
-    events = [(i, token) for i, own in enumerate(tokens) for token in [*own, None]]
-    generate.stream(events, tokenizer, [f"\n> {text}\n" for text in texts])
-    expected = capsys.readouterr().out
-    assert run(monkeypatch, capsys, *texts, *options) == expected
+def test_a_stray_byte_after_a_character_spoils_only_itself(says, run):
+    says("<0xC3>", "<0xA9>", "<0x80>", "▁b", "▁ab", "<0xE2>")
+    assert run("a") == "é\ufffd b ab\ufffd\n"
 
 
-def test_later_answers_wait_for_earlier_ones(folder, capsys):
-    tokenizer = Pretrained(str(folder)).tokenizer()
-    (a,), (b,), accented = (tokenizer.encode(text).ids for text in "abé")
+def test_only_a_terminals_control_characters_are_removed(says, run):
+    says(*WORDS[:-1], "<0x0A>", "<0x09>", "b")
+    assert run("a") == "".join(WORDS[:4]) + "[2J\n\tb\n"
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_the_tokenizers_eos_token_ends_an_answer_too(file, says, run, tiny):
+    says("b", "<stop>", "ab")
+    assert run("a") == "b<stop>ab\n"
+    update_json(tiny / file, eos_token="<stop>")
+    assert run("a") == "b\n"
+
+
+@pytest.mark.parametrize("stop", ["<stop>", "▁▁"])
+def test_adapters_with_their_own_tokenizer_have_both_of_their_bases_stop_tokens(
+    stop, says, run, tiny
+):
+    tokenizer = says("b", stop, "ab")
+    stop_tokens = [tokenizer.token_to_id(name) for name in ("<stop>", "▁▁")]
+    update_json(tiny / "generation_config.json", eos_token_id=stop_tokens)
+    model = Pretrained("tiny")
+    model.save_adapters(*lora.initial(model.layout, 2, 0), Path("adapters"))
+    Path("adapters/generation_config.json").unlink()  # As peft saves them.
+    assert run("a", "--model=adapters") == "b\n"
+
+
+@given(st.text("ab \né字\U0001f468\u200d"))
+def test_any_text_is_streamed_as_it_is_decoded_whole(any_tokenizer, text):
+    tokens, streamed = any_tokenizer.encode(text), streaming.Text(any_tokenizer)
+    pieces = [streamed.add(token) for token in [*tokens, None]]
+    assert "".join(pieces) == text and pieces[-1] == ""
+
+
+def test_later_answers_wait_for_earlier_ones(tiny_folder, capsys):
+    tokenizer = Pretrained(str(tiny_folder)).tokenizer
+    (a,), (b,), accented = map(tokenizer.encode, "abé")
     events = [(1, b), (0, accented[0]), (1, None), (0, accented[1]), (0, a), (0, None)]
-    generate.stream(events, tokenizer, ["1: ", "2: "])
+    assert streaming.stream(events, tokenizer, ["1: ", "2: "]) == ["éa", "b"]
     assert capsys.readouterr().out == "1: éa\n2: b\n"
-
-
-@pytest.mark.parametrize("is_a_file", [False, True])
-def test_a_chat_template_leaves_the_prompt_as_text(is_a_file, tmp_path):
-    save_model("llama", tmp_path)
-    settings = {"bos_token": {"content": "<"}} | ({} if is_a_file else {"chat_template": TEMPLATE})
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    if is_a_file:
-        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
-    model = Pretrained(str(tmp_path))
-    tokens = generate.prompt_tokens(model, model.tokenizer(), "{{ 1 + 1 }}")
-    text = model.tokenizer().decode(tokens, skip_special_tokens=False)
-    assert text == "<[user] {{ 1 + 1 }}[assistant]"
 
 
 @pytest.mark.parametrize(
@@ -152,32 +159,53 @@ def test_a_chat_template_leaves_the_prompt_as_text(is_a_file, tmp_path):
     [(TEXT, r"\d+ tokens, and the model takes 1 to 2047"), ("", "0 tokens.*")],
     ids=["long", "empty"],
 )
-def test_a_prompt_that_does_not_fit_is_one_line(prompt, message, folder, monkeypatch, capsys):
+def test_a_prompt_that_does_not_fit_is_one_line(prompt, message, run, tiny):
+    update_json(tiny / "tokenizer_config.json", chat_template=None)
     with pytest.raises(SystemExit, match=f"^error: prompt 2 has {message}$"):
-        run(monkeypatch, capsys, "a", prompt, "--model", folder)
+        run("a", prompt)
 
 
-@pytest.mark.skipif("NPUJAX_TEST_MODEL" not in os.environ, reason="it downloads a model")
-def test_a_real_model_in_float32_and_with_int8_weights():
-    import transformers
+@pytest.fixture
+def converse(run, monkeypatch):
+    """Types these lines at a terminal. It gives what was printed, and the tokens that were read."""
 
-    name = os.environ["NPUJAX_TEST_MODEL"]
-    model, question = Pretrained(name), "Why is the sky blue?"
-    tokenizer, params = model.tokenizer(), model.load(jnp.float32)
-    prompt = generate.prompt_tokens(model, tokenizer, question)
-    if chat.template_of(model):
-        messages = [{"role": "user", "content": question}]
-        theirs = transformers.AutoTokenizer.from_pretrained(name)
-        assert (
-            prompt == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    def type_lines(*lines):
+        terminal, read, extended = io.StringIO("\n".join(lines)), [], decoding.Sequences.extended
+        terminal.isatty = lambda: True
+        monkeypatch.setattr("sys.stdin", terminal)
+        monkeypatch.setattr(
+            decoding.Sequences,
+            "extended",
+            lambda self, new, size: read.extend(new[0]) or extended(self, new, size),
         )
-    expected = greedy_in_transformers(load_in_transformers(name), prompt, 64)
-    assert answers(model, params, [prompt], 64) == [expected]
+        return run().split("\n> ")[1:-1], Pretrained("tiny").tokenizer.decode(read)
 
-    windows = np.array(tokenizer.encode(TEXT).ids[: 8 * 513]).reshape(8, 513)
-    params, loss = model.load(jnp.bfloat16), jax.jit(llama.loss, static_argnums=0)
-    before, after = (
-        float(loss(model.config, p, windows)) for p in (params, generate.with_int8_weights(params))
-    )
-    print(f"The loss is {before:.4f}, and {after:.4f} with int8 weights.")
-    assert after < 1.01 * before
+    return type_lines
+
+
+def test_a_conversation_remembers_its_turns_and_reads_each_once(converse):
+    printed, read = converse("Hello", " ", TEXT.replace("\n", " "), "And?")
+    first = their_answer(messages_of("Hello"))
+    second = their_answer(messages_of("Hello", first, "And?"))
+    assert printed == [shown(first), "", "", shown(second)]
+    assert second != their_answer(messages_of("And?")) and read.count("Hello") == 1
+
+
+def test_a_conversation_that_outgrows_the_context_forgets_its_oldest_turn(converse, tiny):
+    update_json(tiny / "config.json", max_position_embeddings=50)
+    printed, _ = converse("Hello", "And?")
+    assert printed == [shown(their_answer(messages_of(text))) for text in ("Hello", "And?")]
+
+
+def test_ctrl_c_ends_an_answer_and_not_the_conversation(says, converse, monkeypatch):
+    says("b", "ab", "▁b")
+    step, steps = decoding.step, itertools.count(1)
+
+    def interrupted(*arguments):
+        result = step(*arguments)  # The cache that it was given is gone by now.
+        if next(steps) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(decoding, "step", interrupted)
+    assert converse("a", "a")[0] == ["b\n", "bab b\n"]

@@ -1,6 +1,7 @@
-"""Checkpoints in the other ways that people store them, beside transformers."""
+"""The model, from checkpoints in each way that people store them, beside transformers."""
 
 import json
+import os
 from functools import partial
 
 import jax
@@ -8,15 +9,90 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from llm import llama
-from llm.pretrained import EMBEDDING, HEAD, Pretrained
+import torch
 
-from tests.examples.test_finetune import beside_transformers, save_model, share_of_scale
+from llm import llama
+from llm.layout import EMBEDDING, HEAD
+from llm.pretrained import Pretrained
+from tests.examples.models import (
+    MODELS,
+    SIZES,
+    TEXT,
+    load_in_transformers,
+    save_model,
+    share_of_scale,
+    update_json,
+)
 from tests.helpers import f64, normal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]
 
 ORIGINAL = "original_max_position_embeddings"
+
+
+def beside_transformers(source, windows, scratch):
+    """Ours and transformers': the logits, and each parameter's gradient."""
+    ours, theirs = Pretrained(str(source)), load_in_transformers(source)
+    params, tokens = ours.load(np.float32), torch.tensor(windows)
+    expected = theirs(tokens[:, :-1]).logits
+    # In float32, PyTorch's probabilities of 49152 classes sum to 1 + 9e-6, which gradients magnify.
+    scores = expected.flatten(0, 1).double()
+    torch.nn.functional.cross_entropy(scores, tokens[:, 1:].flatten()).backward()
+    logits = jax.jit(partial(llama.logits, ours.config))(params, windows[:, :-1])
+    # Saved as a model, our gradients get transformers' names and layouts from transformers.
+    ours.save(jax.jit(jax.grad(partial(llama.loss, ours.config)))(params, windows), scratch)
+    grads = load_in_transformers(scratch).state_dict()
+    gradients = {name: (grads[name], param.grad) for name, param in theirs.named_parameters()}
+    return (torch.from_dlpack(logits), expected), gradients
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients_match_transformers(name, tmp_path):
+    save_model(name, tmp_path / "model", max_shard_size="20KB" if name == "qwen3" else "1GB")
+    windows = np.random.default_rng(0).integers(20, size=(2, 25))
+    logits, gradients = beside_transformers(tmp_path / "model", windows, tmp_path / "gradients")
+    for what, pair in {"logits": logits, **gradients}.items():
+        assert share_of_scale(*pair) < 1e-4, what
+
+
+@pytest.mark.skipif("NPUJAX_TEST_MODEL" not in os.environ, reason="it downloads")
+def test_a_real_model_matches_transformers(tmp_path):
+    """The gradient is held to its scale as a whole: docs/fine-tuning.md says why."""
+    name = os.environ["NPUJAX_TEST_MODEL"]
+    windows = np.array([Pretrained(name).tokenizer.encode(TEXT)[:129]])
+    logits, gradients = beside_transformers(name, windows, tmp_path / "gradients")
+    whole = map(torch.nn.utils.parameters_to_vector, zip(*gradients.values(), strict=True))
+    errors = {"logits": share_of_scale(*logits), "gradient": share_of_scale(*whole)}
+    each = [share_of_scale(*pair) for pair in gradients.values()]
+    print(errors, f"tensor by tensor: median {np.median(each):.1e}, worst {max(each):.1e}")
+    assert all(error < 1e-4 for error in errors.values())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"model_type": "gpt2"},
+        {"hidden_act": "gelu"},
+        {"use_sliding_window": True},
+        {"layer_types": ["sliding_attention"] * 2},
+        {"attention_dropout": 0.1},
+        {"output_router_logits": True},
+        {"rope_scaling": {"type": "dynamic", "factor": 4}},
+        {"rope_parameters": {"rope_type": "llama3"}},
+        {"use_bidirectional_attention": True, "model_type": "gemma3_text"},
+        {"hidden_activation": "relu", "model_type": "gemma3_text"},
+        {"per_layer_config": {"0": {"rms_norm_eps": 1}}},
+        {"quantization_config": {"bits": 4}},
+        {"hidden_size": None},
+        {"partial_rotary_factor": 0.5},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(setting, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SIZES, **setting}))
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Pretrained(str(tmp_path))
 
 
 def assert_as_in_transformers(folder):
@@ -103,36 +179,21 @@ def test_settings_as_older_files_spell_them(case, tmp_path):
     assert_as_in_transformers(tmp_path)
 
 
-def test_saving_keeps_a_models_folders_and_replaces_another_models_files(tmp_path):
-    first, second, out = (tmp_path / name for name in ("first", "second", "out"))
-    extras = ["chat_template.jinja", "tokenizer/spm.txt", "additional_chat_templates/tools.jinja"]
-    for folder in (first, second):
-        save_model("llama", folder)
-    for path in [out / "notes.txt", *(first / name for name in extras)]:
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("text")
-
-    def files_in(folder):
-        return {str(path.relative_to(folder)) for path in folder.rglob("*")}
-
-    for folder in (first, first, second):
-        model = Pretrained(str(folder))
-        model.save(model.load(np.float32), out)
-        assert files_in(out) == files_in(folder) | {"notes.txt"}
-
-
-def test_tokens_that_only_the_tokenizers_settings_add(tmp_path):
+def test_a_saved_model_has_the_tokenizer_and_the_settings_for_generation(tiny, tmp_path):
     import transformers
 
-    save_model("llama", tmp_path)
-    added = {"300": {"content": "<think>", "special": False}, "301": {"content": "<end>"}}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": added}
-    settings |= {"eos_token": "<eos>", "additional_special_tokens": ["<tool>"]}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    text = "a<tool> the <think>b<eos><end>"
-    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
-    assert sum(token >= 300 for token in expected) == 4
-    assert Pretrained(str(tmp_path)).tokenizer().encode(text).ids == expected
+    templates = [{"name": name, "template": name} for name in ("default", "tool_use")]
+    update_json(tiny / "tokenizer_config.json", chat_template=templates, eos_token="<eos>")
+    # transformers reads this pair of settings, and would refuse to save it.
+    update_json(tiny / "generation_config.json", do_sample=False, temperature=0.5)
+    model = Pretrained(str(tiny))
+    model.save(model.load(np.float32), tmp_path / "saved")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert tokenizer.chat_template == {"default": "default", "tool_use": "tool_use"}
+    assert tokenizer.encode(TEXT + "<eos>") == [*model.tokenizer.encode(TEXT), 300]
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "saved").temperature == 0.5
+    with pytest.raises(FileExistsError):
+        model.save(model.load(np.float32), tmp_path / "saved")
 
 
 def test_a_frequent_tokens_gradient_in_bfloat16(tmp_path):
@@ -142,5 +203,5 @@ def test_a_frequent_tokens_gradient_in_bfloat16(tmp_path):
     gradient = partial(
         jax.jit(jax.grad(partial(llama.loss, model.config))), model.load(jnp.bfloat16)
     )
-    got, exact = (f64(gradient(np.full((count, 2), 7))["embedding"][7]) for count in (2048, 1))
+    got, exact = (f64(gradient(np.full((count, 2), 7)).embedding[7]) for count in (2048, 1))
     assert np.linalg.norm(got - exact) < 0.01 * np.linalg.norm(exact)

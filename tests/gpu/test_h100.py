@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from llm import llama
-from llm.config import completed, config_of, layout_of
 
 import npujax
 from benchmarks import h100
 from benchmarks.h100 import both_ways, on_card
+from llm import llama
 from npujax import compat
 from tests.gpu.conftest import NEEDS_TOKAMAX
 from tests.helpers import run_python
@@ -73,10 +72,9 @@ def test_an_export_has_the_formula_though_a_card_is_present():
 
 
 def llama_step(across_devices):
-    sizes = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632}
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
-    settings = completed({"model_type": "llama", "num_hidden_layers": 2, **sizes, **heads})
-    optimizer, config = npujax.optim.adamw(1e-4, compensated=True), config_of(settings)
+    own = llama.AttentionConfig(tuple(1e4 ** -(np.arange(64) / 64)), scale=128**-0.5)
+    config = llama.Config((own, own), key_heads=4, head_dim=128, epsilon=1e-6)
+    optimizer = npujax.optim.adamw(1e-4, compensated=True)
 
     def step(params, state, windows):
         def loss(params):
@@ -85,11 +83,16 @@ def llama_step(across_devices):
 
         return optimizer.step(jax.grad(loss)(params), state, params)
 
-    def param(stored):
-        rows, *columns = stored.shape
-        return jax.ShapeDtypeStruct((len(stored.names) * rows, *columns), jnp.bfloat16)
+    def array(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
-    params = jax.tree.map(param, layout_of(settings))
+    def linear(outputs, inputs=2048):
+        return llama.Linear(array(outputs, inputs))
+
+    attention = llama.Attention(linear(2048), linear(512), linear(512), linear(2048))
+    mlp = llama.Mlp(linear(2 * 5632), linear(2048, 5632))
+    layer = llama.Layer(array(2048), attention, array(2048), mlp)
+    params = llama.Weights(array(32000, 2048), [layer, layer], array(2048), linear(32000))
     return step, (params, jax.eval_shape(optimizer.init, params))
 
 

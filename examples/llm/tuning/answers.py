@@ -1,128 +1,110 @@
-"""A model's chat template: the text for a conversation, and where in it the answers are."""
+"""Which of a conversation's tokens are the assistant's, in whatever way its template writes it."""
 
-import json
 import os
 import re
-from datetime import datetime
 from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
+import numpy as np
 
-from llm.pretrained import Pretrained
+from llm.chat import Message, templated
+from llm.tuning.messages import Dialogue
 
-Messages = list[dict[str, Any]]
-Span = tuple[int, int]  # Of characters.
-
-# Lone surrogates, which no text that can be tokenized holds.
-_OPEN, _CLOSE, _MARK = "\ud800", "\ud801", "\ud802"
+_MARK = "MARK5f0c93d7"  # No template escapes or strips it.
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
-class _Generation(jinja2.ext.Extension):
-    """Some templates mark the answers, with `{% generation %}` and `{% endgeneration %}`."""
+def tokenized(tokenizer: Any, dialogue: Dialogue, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first `most` tokens, and whether each belongs to an answer that is to be learned."""
+    written = _Written(tokenizer, dialogue)
+    written.check_calls()
+    encoding = tokenizer(
+        written.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    )
+    tokens = np.array(encoding["input_ids"][:most], np.int32)
+    # A token belongs where it ends, since an answer's first may begin with the prompt's last space.
+    ends = np.array([end for _, end in encoding["offset_mapping"][:most]], int)
 
-    tags = {"generation"}  # noqa: RUF012
-    opening, closing = _OPEN, _CLOSE
+    has_tags = _GENERATION_TAG.search(tokenizer.get_chat_template(tools=dialogue.tools))
+    answers = [i for i, message in enumerate(dialogue.messages) if message["role"] == "assistant"]
+    # A template's own tags say where the answers are. Only those not to be learned must be found.
+    sought = sorted(set(answers) - set(dialogue.learned)) if has_tags else dialogue.learned
+    is_found = np.zeros(len(tokens), bool)
+    for turn in sought:
+        answer_start = written.end_of(turn, with_prompt=not has_tags)
+        if len(tokens) == most and answer_start >= ends[-1]:
+            break
+        answer_end = written.end_of(turn + 1)
+        if answer_end <= answer_start:
+            raise ValueError(f"the model's chat template leaves out message {turn + 1}")
+        is_found |= (answer_start < ends) & (ends <= answer_end)
+    if not has_tags:
+        return tokens, is_found
 
-    def parse(self, parser: Any) -> list[Any]:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        before, after = (jinja2.nodes.Output([self.attr(name)]) for name in ("opening", "closing"))
-        return [before, *body, after]
+    options = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
+    tagged = templated(tokenizer, dialogue.messages, tools=dialogue.tools, **options)
+    return tokens, np.array(tagged["assistant_masks"][:most], bool) & ~is_found
 
 
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)
+class _Written:
+    """A conversation as its template writes it."""
+
+    def __init__(self, tokenizer: Any, dialogue: Dialogue) -> None:
+        self.tokenizer, self.messages, self.tools = tokenizer, dialogue.messages, dialogue.tools
+        self.text = self._text(self.messages)
+
+    def _text(self, messages: list[Message], with_prompt: bool = False) -> str:
+        options = {"tools": self.tools, "add_generation_prompt": with_prompt}
+        return templated(self.tokenizer, messages, tokenize=False, **options)
+
+    def check_calls(self) -> None:
+        """A template that knows nothing of tools would turn a call into an empty answer."""
+        calls = sum(len(message.get("tool_calls", ())) for message in self.messages)
+        if calls and self._text([*map(_with_marked_calls, self.messages)]).count(_MARK) < calls:
+            raise ValueError("the model's chat template leaves out a tool call")
+
+    def end_of(self, count: int, with_prompt: bool = False) -> int:
+        """Where the first `count` messages end in the text, or the prompt that follows them.
+
+        Mostly the text begins with what the template writes for those alone. But some write a turn
+        in another way once others follow it, as Mistral's moves the tools to the last question.
+        Then a mark in the last of the messages shows the same place in both texts.
+        """
+        if count == 0:
+            return self._start_of_content() if with_prompt else 0
+        beginning = self._text(self.messages[:count], with_prompt)
+        if self.text.startswith(beginning):
+            return len(beginning)
+
+        marked = [*self.messages]
+        marked[count - 1] = _marked(marked[count - 1])
+        _, has_mark, closing = self._text(marked[:count], with_prompt).rpartition(_MARK)
+        _, _, rest = self._text(marked).rpartition(_MARK)
+        if not (has_mark and self.text.endswith(rest)):
+            raise ValueError(f"the model's chat template leaves out or moves message {count}")
+        place_of_mark = len(self.text) - len(rest)
+        return place_of_mark + _shared_length(closing, rest)
+
+    def _start_of_content(self) -> int:
+        """Of the first message. transformers writes no prompt that follows nothing."""
+        first = self.messages[0] | {"content": _MARK}
+        opening, _, _ = self._text([first, *self.messages[1:]]).partition(_MARK)
+        return _shared_length(opening, self.text)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _marked(message: Message) -> Message:
+    """Some templates write no content for a message that calls tools."""
+    if "tool_calls" in message:
+        return _with_marked_calls(message)
+    return message | {"content": message["content"] + _MARK}
+
+
+def _with_marked_calls(message: Message) -> Message:
+    def marked(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"name": call["function"]["name"] + _MARK}}
+
+    calls = [marked(call) for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _shared_length(first: str, second: str) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071
-
-
-def template_of(model: Pretrained) -> "Template | None":
-    settings = model.settings_in("tokenizer_config.json")
-    file = model.folder / "chat_template.jinja"
-    source = file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template")
-    if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    special_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in (model.settings_in("special_tokens_map.json") | settings).items()
-        if name.endswith("_token") and token is not None
-    }
-    return Template(source, special_tokens) if source else None
-
-
-class Template:
-    """It comes with a download, and so runs in Jinja's sandbox. A failure is a `ValueError`."""
-
-    def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
-        )
-        sandbox.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-        try:
-            self._template = sandbox.from_string(source, special_tokens | helpers)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the model's chat template cannot be read: {error}") from None
-
-    def _marked(self, messages: Messages, tools: Any, is_prompt: bool = False) -> str:
-        try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=is_prompt
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise ValueError(f"the model's chat template failed: {error}") from None
-
-    def prompt(self, messages: Messages) -> str:
-        """The text after which the model writes its answer."""
-        return re.sub(f"[{_OPEN}{_CLOSE}]", "", self._marked(messages, None, is_prompt=True))
-
-    def with_answers(self, messages: Messages, tools: Any = None) -> tuple[str, list[Span]]:
-        """The text, and the span of each of the assistant's messages with its closing tokens."""
-        text = self._marked(messages, tools)
-        if _OPEN not in text:
-            turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-            return text, [self._answer(text, messages, tools, turn) for turn in turns]
-        plain, spans = "", []
-        for index, part in enumerate(re.split(f"[{_OPEN}{_CLOSE}]", text)):
-            if index % 2:
-                spans.append((len(plain), len(plain) + len(part)))
-            plain += part
-        return plain, spans
-
-    def _answer(self, text: str, messages: Messages, tools: Any, turn: int) -> Span:
-        """An answer runs from the end of its prompt to the end of the conversation so far.
-
-        Some templates write a turn in another way once others follow it. Then those two texts are
-        not how the whole begins, and a mark in the answer shows where it is.
-        """
-
-        def with_content(content: str) -> Messages:
-            return [*messages[:turn], messages[turn] | {"content": content}, *messages[turn + 1 :]]
-
-        def around_the_mark(marked: Messages) -> tuple[str, str]:
-            before, mark, after = self._marked(marked, tools).partition(_MARK)
-            if not mark:
-                raise ValueError(f"the model's chat template leaves out message {turn + 1}")
-            return before, after
-
-        content = messages[turn].get("content", "")
-        prompt = self._marked(messages[:turn], tools, is_prompt=True) if turn else _MARK
-        if not text.startswith(prompt):
-            before, _ = around_the_mark(with_content(_MARK))
-            prompt = text[: _shared_length(before, text)]
-
-        so_far = self._marked(messages[: turn + 1], tools)
-        if text.startswith(so_far):
-            return len(prompt), len(so_far)
-        marked = with_content(content + _MARK)
-        (_, closing), (_, rest) = around_the_mark(marked[: turn + 1]), around_the_mark(marked)
-        return len(prompt), len(text) - len(rest) + _shared_length(closing, rest)

@@ -1,19 +1,17 @@
-"""Reads a JSONL file of conversations, and packs them for training."""
+"""Tokenizes a file's conversations, and packs them for training."""
 
-import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from common import corpus
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
+from common.command import note
 from llm.llama import Pack
-from llm.tuning.answers import Messages, Template
+from llm.tuning import answers
+from llm.tuning.messages import ROLES, dialogue_of
+from llm.tuning.records import File, at
 
-SUFFIXES = ".jsonl", ".ndjson", ".json"
 IGNORED = -100
 _OPEN_PACKS = 16  # A conversation goes into the first of so many packs that has room for it.
 
@@ -27,65 +25,31 @@ class Conversation(NamedTuple):
         return self.tokens[: self.is_answer.argmax()]
 
 
-def read(path: Path, template: Template, tokenizer: Tokenizer) -> list[Conversation]:
-    # `splitlines` would also split at characters that a JSON string may hold.
-    lines = corpus.read_string(path, errors="strict").split("\n")
-    conversations = []
-    for number, line in enumerate(tqdm(lines, "reading", leave=False, delay=1), 1):
-        try:
-            if line.strip():
-                conversations.append(_tokenized(line, template, tokenizer))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-    return conversations
-
-
-def _tokenized(line: str, template: Template, tokenizer: Tokenizer) -> Conversation:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON: {error.msg}, at column {error.colno}") from None
-    json.dumps(record, ensure_ascii=False).encode()  # JSON can spell what is not a character.
-    messages, tools = _messages(record), record.get("tools") or None
-    if isinstance(tools, str):  # As tables hold them.
-        tools = json.loads(tools)
-    text, answers = template.with_answers(messages, tools)
-
-    encoding = tokenizer.encode(text, add_special_tokens=False)
-    # A token belongs where it ends, since an answer's first may begin with the prompt's last space.
-    ends = np.array([end for _, end in encoding.offsets], int)
-    is_answer = np.zeros(len(ends), bool)
-    for start, stop in answers:
-        is_answer |= (start < ends) & (ends <= stop)
-    is_answer[:1] = False  # Nothing predicts the first token.
-    if not is_answer.any():
-        raise ValueError("the chat template gives the assistant no token")
-    return Conversation(np.array(encoding.ids, np.int32), is_answer)
-
-
-def _messages(record: Any) -> Messages:
-    messages = record.get("messages") if isinstance(record, dict) else None
-    if not isinstance(messages, list):
-        raise ValueError('it must be an object with a list of "messages"')
-    for number, message in enumerate(messages, 1):
-        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-            raise ValueError(f'message {number} must be an object with a "role"')
-        only_calls_tools = message.get("content") is None and message.get("tool_calls")
-        if not (isinstance(message.get("content"), str) or only_calls_tools):
-            raise ValueError(f'message {number} must have text as its "content"')
-    if not any(message["role"] == "assistant" for message in messages):
-        raise ValueError('no message has the role "assistant", so there is nothing to learn')
-    # Tables that are saved as JSON have a null for each key that only other rows use.
-    given = [{k: v for k, v in message.items() if v is not None} for message in messages]
-    return [{"content": ""} | message for message in given]
-
-
-def cut(conversations: list[Conversation], length: int) -> list[Conversation]:
+def read(file: File, tokenizer: Any, length: int) -> list[Conversation]:
     """Each one's first `length + 1` tokens. Those that then have no answer are left out."""
-    shortened = (
-        Conversation(c.tokens[: length + 1], c.is_answer[: length + 1]) for c in conversations
-    )
-    return [conversation for conversation in shortened if conversation.is_answer.any()]
+    kept, count, too_long = [], 0, 0
+    roles: set[str] = set()
+    for place, record in tqdm(file.records(), "reading", leave=False, delay=1):
+        with at(place):
+            dialogue = dialogue_of(record)
+            tokens, is_answer = answers.tokenized(tokenizer, dialogue, length + 2)
+            is_answer[:1] = False  # Nothing predicts the first token.
+            is_cut = len(tokens) > length + 1
+            if dialogue.learned and not is_cut and not is_answer.any():
+                raise ValueError("the model's chat template gives the assistant no token")
+        conversation = Conversation(tokens[: length + 1], is_answer[: length + 1])
+        if conversation.is_answer.any():
+            kept.append(conversation)
+        roles.update(message["role"] for message in dialogue.messages)
+        count, too_long = count + 1, too_long + is_cut
+
+    if too_long:
+        note(f"{too_long} of {count} conversations are cut to --length {length}.")
+    if left_out := count - len(kept):
+        note(f"{left_out} of {count} conversations have no answer to learn, and are left out.")
+    if others := sorted(roles - ROLES):
+        note(f"These roles are not the assistant's, and are not learned: {others[:10]}")
+    return kept
 
 
 def packs(conversations: Iterable[Conversation], size: int) -> Iterator[Pack]:

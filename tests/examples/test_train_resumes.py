@@ -14,11 +14,11 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+
 import train
 from common.checkpoints import Checkpoints
 from demo.model import Config
 from demo.training import Recipe, Run
-
 from tests.helpers import ROOT, run_python
 
 # The command line's runs share a fixture, so they belong on one worker.
@@ -179,19 +179,28 @@ TINY = Recipe(Config("mhc", "float32", "bfloat16", depth=1, width=4), 10, compen
 TEXT = np.frombuffer(b"Every later version must load this checkpoint. " * 10, np.uint8)
 
 
+def opened(folder, text=TEXT):
+    return Checkpoints(folder, TINY.settings(text))
+
+
+def resume(folder, run, text=TEXT):
+    with opened(folder, text) as checkpoints:
+        run.resume(checkpoints.restore(run.saved().arrays))
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
-def tiny():
+def tiny_run():
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return Run(TINY)
 
 
 def test_the_first_format_loads_and_trains_on(tmp_path):
     run = Run(TINY)
-    Checkpoints(shutil.copytree(STORED, tmp_path / "copy"), run, TEXT).close()
+    resume(shutil.copytree(STORED, tmp_path / "copy"), run)
     state = run.state["opt_state"]
     assert state["count"][...] == run.state["step"][...] == len(run.losses) == 5
     assert np.asarray(state["compensation"]["output"]["weight"][...]).any()
@@ -204,22 +213,20 @@ def test_the_first_format_loads_and_trains_on(tmp_path):
 @pytest.mark.parametrize("name", ["run [1]", "*?#%20 |é"])
 def test_any_name_of_a_folder_resumes(name, tmp_path):
     first, second = Run(TINY), Run(TINY)
-    checkpoints = Checkpoints(tmp_path / name / "saved", first, TEXT)
-    for _ in range(3):
-        first.step(TEXT)
-        checkpoints.save()
-    checkpoints.close()
-    Checkpoints(tmp_path / name / "saved", second, TEXT).close()
+    with opened(tmp_path / name / "saved") as checkpoints:
+        for step in (1, 2, 3):
+            first.step(TEXT)
+            checkpoints.save(step, first.saved())
+    resume(tmp_path / name / "saved", second)
     chex.assert_trees_all_equal(second.params, first.params)
     assert sorted(path.name for path in (tmp_path / name / "saved").iterdir()) == ["2", "3"]
 
 
-def test_a_folder_is_held_until_it_is_closed(tiny, tmp_path):
-    first = Checkpoints(tmp_path, tiny, TEXT)
-    with pytest.raises(ValueError, match="another run is using"):
-        Checkpoints(tmp_path, tiny, TEXT)
-    first.close()
-    Checkpoints(tmp_path, tiny, TEXT).close()
+def test_a_folder_is_held_until_it_is_closed(tmp_path):
+    with opened(tmp_path), pytest.raises(ValueError, match="another run is using"):
+        opened(tmp_path)
+    with opened(tmp_path) as checkpoints:
+        assert checkpoints.newest is None
 
 
 def flip_a_bit(path):
@@ -249,15 +256,15 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_a_bad_checkpoint_is_refused_and_left_alone(kind, tiny, tmp_path):
+def test_a_bad_checkpoint_is_refused_and_left_alone(kind, tiny_run, tmp_path):
     folder, (damage, message) = shutil.copytree(STORED, tmp_path / "copy"), DAMAGE[kind]
     damage(folder / "5")
     before = contents(folder)
     with pytest.raises(ValueError, match=message):
-        Checkpoints(folder, tiny, TEXT)
-    assert contents(folder) == before and not tiny.losses
+        resume(folder, tiny_run)
+    assert contents(folder) == before and not tiny_run.losses
 
 
-def test_another_text_is_another_run(tiny, tmp_path):
+def test_another_text_is_another_run(tiny_run, tmp_path):
     with pytest.raises(ValueError, match="is of another run: its text is"):
-        Checkpoints(shutil.copytree(STORED, tmp_path / "copy"), tiny, TEXT[1:])
+        resume(shutil.copytree(STORED, tmp_path / "copy"), tiny_run, TEXT[1:])

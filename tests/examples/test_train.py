@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import matplotlib.image
 import numpy as np
 import pytest
+from flax import nnx
+
 import train
-from common.corpus import CONTEXT, hold_out, read_text
+from demo.data import CONTEXT, hold_out, read_text
 from demo.model import RESIDUALS, STREAMS, Config, Model
 from demo.training import OPTIMIZERS, Recipe, Run
-from flax import nnx
 from gain import gain
-
 from tests.helpers import ROOT, assert_rounded_once, f64, kernels_in, normal, run_python
 
 pytestmark = pytest.mark.optimized
@@ -23,7 +23,7 @@ QUICK = "--steps", 2, "--residual", "plain"
 
 @pytest.fixture
 def run_train(tmp_path, monkeypatch, capsys, standard_promotion):
-    """Runs the script in this process, and gives its output. `test_resume.py` launches it."""
+    """Runs the script in this process, and gives its output."""
     monkeypatch.chdir(tmp_path)
 
     def run(*args):
@@ -133,7 +133,7 @@ def test_the_default_run_trains_on_the_kernels():
     run = Run(Recipe(Config(), 100))
     batch = jax.device_put(np.zeros((run.recipe.batch, CONTEXT + 1), np.int32), run.split)
     families = {name.split("_")[0] for name in kernels_in(run._step, run.params, run.state, batch)}
-    assert families == {"adam", "linear", "mhc", "renorm", "sinkhorn"}
+    assert families == {"adam", "attention", "cross", "linear", "mhc", "renorm", "rms", "sinkhorn"}
 
 
 def test_gain_takes_the_product_in_the_order_of_the_layers():

@@ -1,0 +1,130 @@
+"""The paged cache and the sampler, beside transformers. Only the last test downloads a model."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from llm import chat, decoding, llama
+from llm.pretrained import Pretrained
+from llm.sampling import Sampling, sample
+from tests.examples.models import TEXT, greedy_in_transformers, load_in_transformers, save_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]
+
+GREEDY = Sampling(temperature=0)
+
+
+def sequences_of(folder, count, dtype=jnp.float32):
+    model = Pretrained(str(folder))
+    return decoding.Sequences(model.config, model.load(dtype), count)
+
+
+def answers(sequences, prompts, count, sampling=GREEDY, stop_tokens=(), seed=0, **options):
+    rules, tokens = (
+        decoding.Rules(sampling, seed, stop_tokens, count, 10_000),
+        [[] for _ in prompts],
+    )
+    for sequence, token in decoding.generate(sequences, prompts, rules, **options):
+        tokens[sequence].append(token)
+    assert all(own.pop() is None for own in tokens)
+    return tokens
+
+
+def random_prompts(*lengths):
+    return [np.random.default_rng(length).integers(4, 300, length).tolist() for length in lengths]
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", ["llama 3", "qwen3_moe", "gemma 3"])
+def test_a_batch_has_transformers_greedy_tokens(name, tmp_path):
+    theirs, prompts = save_model(name, tmp_path).eval(), random_prompts(1, decoding.CHUNK + 30, 17)
+    expected = [greedy_in_transformers(theirs, prompt, 64) for prompt in prompts]
+    assert len({tuple(tokens) for tokens in expected}) == 3
+    assert answers(sequences_of(tmp_path, 3), prompts, 64) == expected
+
+
+def test_a_stop_token_ends_only_its_own_sequence(tiny_folder):
+    sequences, prompts = sequences_of(tiny_folder, 2), random_prompts(3, 9)
+    sampling = Sampling(temperature=1, top_p=1)
+    first, second = answers(sequences, prompts, 8, sampling)
+    stop = next(token for token in first[2:] if token not in second + first[:2])
+    assert answers(sequences, prompts, 8, sampling, {stop}) == [first[: first.index(stop)], second]
+
+
+def test_a_finished_sequence_gives_its_pages_to_the_others(tiny_folder):
+    """The first ends at once. The second then grows to a length at which both would not fit."""
+    sequences, prompts = sequences_of(tiny_folder, 2), random_prompts(600, 3)
+    rules = decoding.Rules(Sampling(0, repetition_penalty=2.0), 0, (), 10_000, 601)
+    events = list(decoding.generate(sequences, prompts, rules))
+    theirs = load_in_transformers(tiny_folder)
+    expected = greedy_in_transformers(theirs, prompts[1], 598, repetition_penalty=2.0)
+    assert [token for sequence, token in events if sequence == 1] == [*expected, None]
+    assert sorted(sequences.free_pages) == list(range(decoding.LEAST_PAGES))
+
+
+def test_a_later_turn_reads_only_what_is_new_and_the_cache_grows(tiny_folder, monkeypatch):
+    sequences, (first, more) = sequences_of(tiny_folder, 1), random_prompts(700, 400)
+    (answer,) = answers(sequences, [first], 20, keeps_pages=True)
+    read, extended = [], sequences.extended
+    monkeypatch.setattr(
+        sequences, "extended", lambda new, size: read.extend(new[0]) or extended(new, size)
+    )
+    second = first + answer[:5] + more  # As if the template had written the answer's end anew.
+    (tokens,) = answers(sequences, [second], 9, keeps_pages=True)
+    assert tokens == greedy_in_transformers(load_in_transformers(tiny_folder), second, 9)
+    assert read == more + tokens[:-1] and len(sequences.cache[0][0]) == 2 * decoding.LEAST_PAGES
+
+
+def test_two_programs_serve_other_lengths_and_settings(tiny_folder):
+    decoding.step.clear_cache()
+    answers(sequences_of(tiny_folder, 2), random_prompts(2, 300), 40, Sampling(0.0))
+    answers(
+        sequences_of(tiny_folder, 2), random_prompts(31, 5), 3, Sampling(0.5, top_p=0.3), seed=9
+    )
+    assert decoding.step._cache_size() == 2
+
+
+@pytest.mark.parametrize("options", [{"top_k": 4, "top_p": 0.7}, {"top_k": 0, "min_p": 0.4}])
+def test_samples_follow_what_the_settings_keep(options):
+    scores = jnp.tile(2 * jnp.log(jnp.array([1.0, 6, 0.5, 3, 2])), (4000, 1))
+    sampling = Sampling(**{"temperature": 2, "top_p": 1} | options)
+    drawn = sample(scores, sampling, False, jax.random.split(jax.random.key(0), 4000))
+    shares = np.bincount(drawn, minlength=5) / 4000
+    np.testing.assert_allclose(shares, [0, 2 / 3, 0, 1 / 3, 0], 0.06)
+
+
+def test_the_top_k_are_found_without_sorting_the_vocabulary():
+    arguments = jnp.zeros((1, 5000)), Sampling(), False, jax.random.split(jax.random.key(0), 1)
+    text = jax.jit(sample).lower(*arguments).compile().as_text()
+    assert not any("5000" in line and " sort(" in line for line in text.splitlines())
+
+
+def test_int8_weights_give_nearly_the_same_scores(tmp_path):
+    save_model("llama 3", tmp_path)
+    model, tokens = Pretrained(str(tmp_path)), np.array(random_prompts(20))
+    weights = model.load(jnp.float32)
+    quantized = llama.in_int8(weights)
+    arrays = jax.tree.leaves([quantized.layers, quantized.head])
+    assert {a.dtype.name for a in arrays if a.ndim == 2 and min(a.shape) > 1} == {"int8"}
+    exact, got = (llama.logits(model.config, w, tokens) for w in (weights, quantized))
+    assert 0 < np.linalg.norm(got - exact) < 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.skipif("NPUJAX_TEST_MODEL" not in os.environ, reason="it downloads a model")
+def test_a_real_model_in_float32_and_with_int8_weights():
+    name = os.environ["NPUJAX_TEST_MODEL"]
+    model = Pretrained(name)
+    prompt = chat.prompt_tokens(model, [{"role": "user", "content": "Why is the sky blue?"}])
+    expected = greedy_in_transformers(load_in_transformers(name), prompt, 64)
+    assert answers(sequences_of(name, 1), [prompt], 64) == [expected]
+
+    windows = np.array(model.tokenizer.encode(TEXT)[: 8 * 513]).reshape(8, 513)
+    weights, loss = model.load(jnp.bfloat16), jax.jit(llama.loss, static_argnums=0)
+    before, after = (
+        float(loss(model.config, w, windows)) for w in (weights, llama.in_int8(weights))
+    )
+    print(f"The loss is {before:.4f}, and {after:.4f} with int8 weights.")
+    assert after < 1.01 * before
