@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.utils
 import numpy as np
 import safetensors.numpy
 from jax.typing import DTypeLike
@@ -164,11 +164,19 @@ class Pretrained:
                 shutil.copyfile(self._file(name), folder / name)
 
 
+class _PatientBar(huggingface_hub.utils.tqdm):
+    """It shows a download, and nothing for files that are already here."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 1})
+
+
 def _fetch(source: str, *patterns: str) -> Path:
     if Path(source).is_dir():
         return Path(source)
     with blaming(f"{source} is no folder, and the hub gave none"):
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=[*patterns]))
+        options: dict[str, Any] = {"allow_patterns": [*patterns], "tqdm_class": _PatientBar}
+        return Path(huggingface_hub.snapshot_download(source, **options))
 
 
 def _json(path: Path) -> dict[str, Any]:
