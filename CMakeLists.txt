@@ -19,22 +19,23 @@ execute_process(
   OUTPUT_VARIABLE XLA_HEADERS OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 # XLA's headers are slow to compile, so the one file that needs them is compiled once.
-add_library(entry OBJECT npujax/_core/entry.cc)
+add_library(entry OBJECT npujax/_cpu/entry.cc)
 target_include_directories(entry SYSTEM PRIVATE ${XLA_HEADERS})
 
 # The libraries are separate because a linker merges the copies of an inline function, and the one
 # that it keeps could hold instructions that the CPU lacks.
-file(GLOB KERNELS CONFIGURE_DEPENDS npujax/_core/gemm.cc npujax/_core/matrix.cc npujax/_ops/*/*.cc)
+file(GLOB KERNELS CONFIGURE_DEPENDS npujax/_cpu/gemm.cc npujax/_cpu/matrix.cc
+  npujax/_ops/*/cpu.cc npujax/_ops/*/cpu/*.cc)
 # clang-tidy cannot read GCC's precompiled headers, and checks each instruction set on this file.
-set_source_files_properties(npujax/_core/matrix.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(npujax/_cpu/matrix.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 function(add_kernels instruction_set)
   set(library kernels_${instruction_set})
   add_library(${library} MODULE ${KERNELS})
   target_compile_options(${library} PRIVATE ${ARGN})
   # The intrinsics' header takes longer to read than most kernels take to compile.
-  target_precompile_headers(${library} PRIVATE npujax/_core/vector.h)
+  target_precompile_headers(${library} PRIVATE npujax/_cpu/vector.h)
   target_link_libraries(${library} PRIVATE entry Threads::Threads)
-  install(TARGETS ${library} LIBRARY DESTINATION npujax/_core)
+  install(TARGETS ${library} LIBRARY DESTINATION npujax/_cpu)
 endfunction()
 
 # `npujax_instruction_sets` in entry.cc asks the CPU for these same features.

@@ -1,9 +1,9 @@
 PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
-CXX_SOURCES := $(wildcard npujax/_core/*.h npujax/_core/*.cc npujax/_ops/*/*.h npujax/_ops/*/*.cc)
+CXX_SOURCES := $(sort $(shell find npujax -name '*.cc' -o -name '*.h'))
 # These show clang-tidy XLA's headers, and vector.h for each instruction set. One set serves the rest.
-TIDIED_AS_BUILT := npujax/_core/entry.cc npujax/_core/matrix.cc
+TIDIED_AS_BUILT := npujax/_cpu/entry.cc npujax/_cpu/matrix.cc
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 # Most tests run tiny programs once. These flags compile those several times as fast, to slower code.

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from npujax._core.decisions import Decision, lower_and_record
+from npujax._dispatch.decisions import Decision, lower_and_record
 
 logging.getLogger("absl").setLevel(
     logging.ERROR

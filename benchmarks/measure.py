@@ -18,7 +18,7 @@ import torch
 import npujax
 from benchmarks.case import Jitted, Run, on_gpu
 from benchmarks.cases import CASES
-from npujax._core import switch
+from npujax._dispatch import switch
 
 # Without these, page faults on fresh outputs take most of everyone's time on the CPU.
 ALLOCATOR = {

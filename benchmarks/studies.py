@@ -19,7 +19,8 @@ from benchmarks.cases import CASES, optax_step, our_step
 from benchmarks.measure import check_agreement, median_ratio, study_row, take_turns
 from demo import model as byte_model
 from npujax import compat
-from npujax._core import native, switch
+from npujax._cpu import native
+from npujax._dispatch import switch
 
 Rows = list[dict[str, Any]]
 

@@ -1,32 +1,32 @@
 """Ascend's `torch_npu` training operators as jitted, functional JAX."""
 
 from npujax import compat, optim, reference
-from npujax._core import native as _native
-from npujax._core.decisions import explain
-from npujax._core.primitive import products_saveable
-from npujax._core.switch import kernels
+from npujax._cpu import native as _native
+from npujax._dispatch.decisions import explain
+from npujax._dispatch.primitive import products_saveable
+from npujax._dispatch.switch import kernels
 from npujax._ops.activation.api import fast_gelu, geglu, swiglu
 from npujax._ops.activation.clipped import clipped_swiglu
 from npujax._ops.adam.api import apply_adam, apply_adam_w, bert_apply_adam
 from npujax._ops.attention.api import attention, packed_attention
-from npujax._ops.gating.api import moe_gate
-from npujax._ops.grouped.api import grouped_matmul
-from npujax._ops.linear.api import linear
+from npujax._ops.attention.softmax import scaled_masked_softmax
+from npujax._ops.kv_cache.merge import merge_attention
+from npujax._ops.kv_cache.paged import paged_attention
+from npujax._ops.kv_cache.pages import read_pages, write_pages
 from npujax._ops.loss.api import cross_entropy
 from npujax._ops.loss.fused import linear_cross_entropy
+from npujax._ops.matmul.grouped import grouped_matmul
+from npujax._ops.matmul.linear import linear
 from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
+from npujax._ops.mhc.sinkhorn import mhc_sinkhorn
 from npujax._ops.moe.api import moe_permute, moe_unpermute
+from npujax._ops.moe.gating import moe_gate
 from npujax._ops.norm.api import add_rms_norm, rms_norm
-from npujax._ops.paged.api import paged_attention
-from npujax._ops.paged.merge import merge_attention
-from npujax._ops.pages.api import read_pages, write_pages
-from npujax._ops.positions.api import rotary_embedding
 from npujax._ops.quantization.api import quantize, quantized_matmul
 from npujax._ops.renorm.api import embedding_renorm
 from npujax._ops.rotary.api import rotary_mul
+from npujax._ops.rotary.positions import rotary_embedding
 from npujax._ops.sampling.api import top_k_top_p
-from npujax._ops.sinkhorn.api import mhc_sinkhorn
-from npujax._ops.softmax.api import scaled_masked_softmax
 from npujax._ops.sparse.api import index_top_k, sparse_attention
 
 __version__ = "0.4.0"

@@ -9,7 +9,8 @@ import jax
 
 from npujax import __version__
 from npujax._check import check
-from npujax._core import native, switch
+from npujax._cpu import native
+from npujax._dispatch import switch
 
 
 def _version(package: str) -> str:

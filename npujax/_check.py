@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npujax._core import native, switch
-from npujax._core.decisions import lower_and_record
 from npujax._core.samples import Sample, Size
-from npujax._core.switch import Choice
+from npujax._cpu import native
+from npujax._dispatch import switch
+from npujax._dispatch.decisions import lower_and_record
+from npujax._dispatch.switch import Choice
 from npujax._ops import in_each_family
 
 _ON_A_CPU = Size("ordinary", 512, 512, jnp.bfloat16), Size("awkward", 251, 77, np.float32)

@@ -8,7 +8,7 @@ only read. A flag of the Adam and mHC operators may be None, which is false. Arr
 committed to different devices are a `RuntimeError`.
 """
 
-from npujax._ops.activation.ascend import (
+from npujax._ascend.activation import (
     fast_gelu,
     npu_clipped_swiglu,
     npu_fast_gelu,
@@ -18,53 +18,54 @@ from npujax._ops.activation.ascend import (
     npu_swiglu,
     npu_swiglu_backward,
 )
-from npujax._ops.adam.ascend import npu_apply_adam, npu_apply_adam_w, npu_bert_apply_adam
-from npujax._ops.attention.ascend import (
+from npujax._ascend.adam import npu_apply_adam, npu_apply_adam_w, npu_bert_apply_adam
+from npujax._ascend.attention.operators import (
     _npu_dropout_gen_mask,
     npu_fusion_attention,
     npu_fusion_attention_grad,
     npu_fusion_attention_grad_v2,
     npu_fusion_attention_v2,
 )
-from npujax._ops.gating.ascend import npu_moe_gating_top_k, npu_moe_gating_top_k_softmax
-from npujax._ops.grouped.ascend import npu_grouped_matmul
-from npujax._ops.linear.ascend import npu_linear, npu_linear_backward
-from npujax._ops.loss.ascend import npu_cross_entropy_loss
-from npujax._ops.mhc.ascend import (
-    npu_mhc_post,
-    npu_mhc_post_backward,
-    npu_mhc_pre,
-    npu_mhc_pre_backward,
-)
-from npujax._ops.moe.ascend import npu_moe_token_permute, npu_moe_token_unpermute
-from npujax._ops.moe.routing import npu_moe_init_routing_v2
-from npujax._ops.norm.ascend import npu_add_rms_norm, npu_rms_norm, npu_rms_norm_backward
-from npujax._ops.paged.ascend import (
-    npu_fused_infer_attention_score,
-    npu_fused_infer_attention_score_v2,
-    npu_incre_flash_attention,
-    npu_prompt_flash_attention,
-)
-from npujax._ops.paged.atb import (
+from npujax._ascend.attention.softmax import npu_scaled_masked_softmax
+from npujax._ascend.kv_cache.atb import (
     _npu_flash_attention,
     _npu_flash_attention_unpad,
     _npu_paged_attention,
     npu_attention_update,
 )
-from npujax._ops.pages.ascend import (
+from npujax._ascend.kv_cache.caches import (
     _npu_reshape_and_cache,
     npu_gather_pa_kv_cache,
     npu_scatter_nd_update,
     npu_scatter_nd_update_,
     npu_scatter_pa_kv_cache,
 )
-from npujax._ops.positions.ascend import (
-    npu_apply_rotary_pos_emb,
-    npu_interleave_rope,
-    npu_kv_rmsnorm_rope_cache,
-    npu_mrope,
+from npujax._ascend.kv_cache.operators import (
+    npu_fused_infer_attention_score,
+    npu_fused_infer_attention_score_v2,
+    npu_incre_flash_attention,
+    npu_prompt_flash_attention,
 )
-from npujax._ops.quantization.ascend import (
+from npujax._ascend.loss import npu_cross_entropy_loss
+from npujax._ascend.matmul.grouped import npu_grouped_matmul
+from npujax._ascend.matmul.linear import npu_linear, npu_linear_backward
+from npujax._ascend.matmul.quantized import (
+    npu_quant_matmul,
+    npu_trans_quant_param,
+    npu_weight_quant_batchmatmul,
+)
+from npujax._ascend.mhc.sinkhorn import npu_mhc_sinkhorn
+from npujax._ascend.mhc.streams import (
+    npu_mhc_post,
+    npu_mhc_post_backward,
+    npu_mhc_pre,
+    npu_mhc_pre_backward,
+)
+from npujax._ascend.moe.gating import npu_moe_gating_top_k, npu_moe_gating_top_k_softmax
+from npujax._ascend.moe.permute import npu_moe_token_permute, npu_moe_token_unpermute
+from npujax._ascend.moe.routing import npu_moe_init_routing_v2
+from npujax._ascend.norm import npu_add_rms_norm, npu_rms_norm, npu_rms_norm_backward
+from npujax._ascend.quantization.operators import (
     npu_dynamic_block_quant,
     npu_dynamic_mx_quant,
     npu_dynamic_mx_quant_with_dual_axis,
@@ -72,23 +73,22 @@ from npujax._ops.quantization.ascend import (
     npu_grouped_dynamic_mx_quant,
     npu_quantize,
 )
-from npujax._ops.quantization.ascend_products import (
-    npu_quant_matmul,
-    npu_trans_quant_param,
-    npu_weight_quant_batchmatmul,
-)
-from npujax._ops.rearranging.ascend import (
+from npujax._ascend.rearranging import (
     npu_confusion_transpose,
     npu_sign_bits_pack,
     npu_sign_bits_unpack,
     npu_transpose_batchmatmul,
 )
-from npujax._ops.renorm.ascend import embedding_renorm_
-from npujax._ops.rotary.ascend import npu_rotary_mul
-from npujax._ops.sampling.ascend import npu_top_k_top_p
-from npujax._ops.sinkhorn.ascend import npu_mhc_sinkhorn
-from npujax._ops.softmax.ascend import npu_scaled_masked_softmax
-from npujax._ops.sparse.ascend import npu_lightning_indexer, npu_sparse_flash_attention
+from npujax._ascend.renorm import embedding_renorm_
+from npujax._ascend.rotary.mul import npu_rotary_mul
+from npujax._ascend.rotary.positions import (
+    npu_apply_rotary_pos_emb,
+    npu_interleave_rope,
+    npu_kv_rmsnorm_rope_cache,
+    npu_mrope,
+)
+from npujax._ascend.sampling import npu_top_k_top_p
+from npujax._ascend.sparse.operators import npu_lightning_indexer, npu_sparse_flash_attention
 
 __all__ = [
     "_npu_dropout_gen_mask",

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npujax._core.out import written_names
+from npujax._ascend.common.out import written_names
 from tests.helpers import normal
 
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import npujax
-from npujax._core import native, switch
+from npujax._cpu import native
+from npujax._dispatch import switch
 from tests.helpers import by_step, by_update
 
 # Tracing and compiling take the suite's time. These save part of it, and change no result. The

@@ -12,7 +12,7 @@ from benchmarks.cases import CASES
 from benchmarks.measure import check_agreement
 from benchmarks.report import study_line
 from benchmarks.studies import STUDIES
-from npujax._core.native import instruction_sets
+from npujax._cpu.native import instruction_sets
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.slow

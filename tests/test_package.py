@@ -76,7 +76,7 @@ def test_a_wheel_that_clang_builds_from_a_git_url(source, tmp_path):
     assert "this CPU can run baseline" in check_installed(site)
     chosen = f"(test_any_ or test_sizes_around_) and {INSTRUCTION_SETS[-1]}"
     tests = "-m", "pytest", "-q", "-m", "kernel", "-k", chosen, "tests/ops"
-    succeeded(run_python(*tests, NPUJAX_TEST_BUILD=str(site / "npujax" / "_core")))
+    succeeded(run_python(*tests, NPUJAX_TEST_BUILD=str(site / "npujax" / "_cpu")))
 
 
 def test_without_a_compiler(source, tmp_path):

@@ -1,1 +1,1 @@
-"""What every family of operators uses."""
+"""What a formula needs: checks of arguments, sharding, segments and tiles."""

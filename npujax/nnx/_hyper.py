@@ -13,7 +13,7 @@ from flax import nnx
 from npujax._core import checks
 from npujax._core.checks import Array
 from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
-from npujax._ops.sinkhorn.api import MOST_ITERATIONS, mhc_sinkhorn
+from npujax._ops.mhc.sinkhorn import MOST_ITERATIONS, mhc_sinkhorn
 from npujax.nnx._initializers import lecun_normal
 
 

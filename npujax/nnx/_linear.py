@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from npujax._core import checks
 from npujax._core.checks import Array
-from npujax._ops.linear.api import linear
+from npujax._ops.matmul.linear import linear
 from npujax.nnx._initializers import initialized, lecun_normal
 
 

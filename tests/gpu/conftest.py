@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from npujax._core import gpu, switch
+from npujax._dispatch import gpu, switch
 from npujax._ops.attention import cudnn
-from npujax._ops.grouped import ragged
+from npujax._ops.matmul import tokamax as ragged
 
 HAS_TOKAMAX = importlib.util.find_spec("tokamax") is not None
 NEEDS_TOKAMAX = pytest.mark.skipif(not HAS_TOKAMAX, reason="`make gpu-check` has tokamax")
@@ -88,7 +88,7 @@ def by_cudnn(on_a_hopper, monkeypatch):
 
 @pytest.fixture
 def by_tokamax(on_a_hopper, monkeypatch, standard_promotion):
-    from npujax._core import tokamax_ops
+    from npujax._dispatch import tokamax_ops
 
     in_xla = tokamax_ops.base.DotProductAttention()
 

@@ -11,12 +11,12 @@ from jax import ShapeDtypeStruct as Spec
 
 import npujax
 from npujax import reference
-from npujax._core import gpu, switch
+from npujax._dispatch import gpu, switch
 from npujax._ops.attention import cudnn
 from tests.gpu.conftest import NEEDS_TOKAMAX, like_cudnn
 from tests.gpu.test_routes import check, forms_of, heads
 from tests.helpers import assert_near, normal
-from tests.ops.paged.test_paged import cache
+from tests.ops.kv_cache.test_paged import cache
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ import pytest
 
 import npujax
 from npujax import compat, reference
-from npujax._core import switch
+from npujax._dispatch import switch
 from npujax._ops.mhc import mosaic, passes
 from tests.helpers import assert_near, f64, normal
 from tests.ops.mhc import cases, test_post, test_pre

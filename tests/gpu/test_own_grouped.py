@@ -6,7 +6,7 @@ Those that put NaN in another group's rows or weights are left out, since this r
 import pytest
 
 from tests.gpu.conftest import NEEDS_TOKAMAX
-from tests.ops.grouped.test_grouped import (  # noqa: F401
+from tests.ops.matmul.test_grouped import (  # noqa: F401
     test_each_row_of_ascends_table,
     test_the_worked_values,
     test_traced_sizes_that_do_not_fit_give_nan_from_there_on,

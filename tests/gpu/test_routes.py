@@ -10,7 +10,7 @@ import pytest
 
 import npujax
 from npujax import compat, reference
-from npujax._core import gpu, switch
+from npujax._dispatch import gpu, switch
 from npujax._ops.attention import cudnn
 from tests.case import Case
 from tests.gpu.conftest import NEEDS_TOKAMAX

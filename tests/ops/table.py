@@ -5,8 +5,12 @@ from pathlib import Path
 
 
 def _in_each_family(name):
-    paths = sorted(Path(__file__).parent.glob(f"*/{name}.py"))
-    return [importlib.import_module(f"tests.ops.{path.parent.name}.{name}") for path in paths]
+    paths = sorted(Path(__file__).parent.parent.glob(f"*/*/*{name}.py"))
+    return [
+        importlib.import_module(".".join(path.with_suffix("").parts[-4:]))
+        for path in paths
+        if "stand_in" not in path.name
+    ]
 
 
 FAMILIES = _in_each_family("cases")

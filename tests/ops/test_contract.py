@@ -16,7 +16,7 @@ from jax import export, lax
 from jax.test_util import check_grads
 
 import npujax
-from npujax._core import gpu
+from npujax._dispatch import gpu
 from tests.case import floats_of
 from tests.helpers import assert_near, assert_same, bits, f64, quick_and_slow
 from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS, RULES, WORKED

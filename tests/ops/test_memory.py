@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct as Spec
 
 import npujax
 from benchmarks.cases import gather_and_scatter
-from npujax._core import switch
+from npujax._dispatch import switch
 from tests.helpers import NATIVE_DTYPES, temporaries, with_gradients
 
 POWERS = {"beta1_power": 0.5, "beta2_power": 0.5}

@@ -5,8 +5,8 @@ import importlib
 from tests.helpers import ROOT
 
 FAMILIES = [
-    importlib.import_module(f"tests.ops.{path.parent.name}.stand_in_cases")
-    for path in sorted((ROOT / "tests" / "ops").glob("*/stand_in_cases.py"))
+    importlib.import_module(f"tests.ascend.{path.parent.name}.{path.stem}")
+    for path in sorted((ROOT / "tests" / "ascend").glob("*/*stand_in_cases.py"))
 ]
 
 

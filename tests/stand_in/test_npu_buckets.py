@@ -9,7 +9,7 @@ import torch_npu
 
 from npujax.torch._bridge import buckets, in_jax
 from npujax.torch._bridge.call import OPERATORS
-from tests.ops.attention.stand_in_cases import attention
+from tests.ascend.attention.stand_in_cases import attention
 from tests.stand_in.table import PADDED
 from tests.stand_in.tensors import ids, rand
 

@@ -12,7 +12,7 @@ import torch_npu
 from torch.testing import assert_close
 
 import npujax.torch
-from npujax._core.out import written_names
+from npujax._ascend.common.out import written_names
 from npujax.torch import CardWarning
 from npujax.torch._bridge.call import OPERATORS
 from npujax.torch._bridge.in_jax import array_of

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torch_npu
 from torch.testing import assert_close
 
-from npujax._core import dtype_numbers
+from npujax._ascend.common import dtype_numbers
 from npujax.torch import CardWarning, install
 from npujax.torch._bridge import one_liners
 from tests.stand_in.tensors import HALF, npu

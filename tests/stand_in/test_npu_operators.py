@@ -9,10 +9,10 @@ import torch
 import torch_npu
 
 from npujax import compat, reference
-from npujax._core import card
+from npujax._ascend.common import card
 from npujax.torch._bridge.schemas import schemas
-from tests.ops.adam.stand_in_cases import ADAMS, BERT, bert, state
-from tests.ops.mhc.stand_in_cases import gates, pre_backward, streams
+from tests.ascend.adam.stand_in_cases import ADAMS, BERT, bert, state
+from tests.ascend.mhc.stand_in_cases import gates, pre_backward, streams
 from tests.stand_in.table import OUT_OF_SCOPE, REFUSED
 from tests.stand_in.tensors import BF16, HALF, npu
 

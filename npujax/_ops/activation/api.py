@@ -10,9 +10,9 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array
-from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import spec_of, vary_alike, with_spec
 from npujax._core.wrapped import takes_wrapped_arrays, unwrapped
+from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.activation import formula, passes
 from npujax._ops.activation.formula import Input, Logistic, Unit
 

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Number
-from npujax._core.dispatch import Pass
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._dispatch.passes import Pass
 from npujax._ops.activation.api import (
     LAST_AXIS,
     Gated,

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax import ShapeDtypeStruct
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel
-from npujax._core.native import Run
+from npujax._cpu.native import Run
+from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.passes import Pass
 from npujax._ops.activation import formula
 from npujax._ops.activation.formula import Input, Unit
 

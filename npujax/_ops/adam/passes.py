@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel
-from npujax._core.native import DTYPES, Run
+from npujax._cpu.native import DTYPES, Run
+from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.passes import Pass
 from npujax._ops.adam import formula
 from npujax._ops.adam.rule import Decay, Rule
 

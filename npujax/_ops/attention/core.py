@@ -8,8 +8,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 from jax.sharding import PartitionSpec
 
-from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import automatically_sharded, gradient_of, spec_of, vary_alike, vary_as
+from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.attention import formula, passes
 from npujax._ops.attention.known import Known
 from npujax._ops.attention.operands import Inputs, Results

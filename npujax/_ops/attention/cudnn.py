@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from npujax._core import gpu
 from npujax._core.alignment import padded_to_multiple
-from npujax._ops.attention.batches import mapped_alike
+from npujax._dispatch import gpu
+from npujax._ops.attention.gpu_adapter import Library, Problem
+from npujax._ops.attention.gpu_batches import mapped_alike
 from npujax._ops.attention.known import Known
-from npujax._ops.attention.libraries import Library, Problem
 from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from npujax._core import checks, gpu
+from npujax._core import checks
 from npujax._core.products import resolve_precision
 from npujax._core.soft_cap import checked_cap
+from npujax._dispatch import gpu
 
 
 class Band(NamedTuple):

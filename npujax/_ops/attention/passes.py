@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
-from npujax._core.native import Run
-from npujax._ops.attention import formula, libraries
+from npujax._cpu.native import Run
+from npujax._dispatch.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
+from npujax._dispatch.passes import Pass
+from npujax._ops.attention import formula
+from npujax._ops.attention import gpu_adapter as libraries
 from npujax._ops.attention.blocks import FOR_ACCELERATORS
 from npujax._ops.attention.cudnn import CUDNN
-from npujax._ops.attention.flash import TOKAMAX
 from npujax._ops.attention.known import Known
 from npujax._ops.attention.operands import Gradients, Inputs, Results, logits_shape
 from npujax._ops.attention.spans import KeySpans
+from npujax._ops.attention.tokamax import TOKAMAX
 
 
 class Pages(NamedTuple):

@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
-from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.loss import formula, passes
 from npujax._ops.loss.formula import Sums
 from npujax._ops.loss.parts import Options, Weights, counted_labels, loss_from

@@ -14,14 +14,14 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 
 from npujax._core import checks
-from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import gradient_of, vary_alike, vary_as, varying_axes
 from npujax._core.soft_cap import capped, through_cap
-from npujax._ops.linear.formula import Operands, Product
-from npujax._ops.linear.passes import multiply
+from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.loss import passes
 from npujax._ops.loss.formula import Sums
 from npujax._ops.loss.parts import ClassRun, measured_from
+from npujax._ops.matmul.formula import Operands, Product
+from npujax._ops.matmul.passes import multiply
 
 # A block has a sixteenth of the classes, within these bounds. A narrower one multiplies slowly.
 _LEAST_BLOCK, _MOST_BLOCK = 512, 4096

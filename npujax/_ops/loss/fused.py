@@ -12,16 +12,16 @@ from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices, Number
-from npujax._core.parameters import with_shared_parameters
 from npujax._core.products import resolve_precision
 from npujax._core.sharding import automatically_sharded, spec_of
 from npujax._core.soft_cap import checked_cap
 from npujax._core.wrapped import takes_wrapped_arrays
-from npujax._ops.linear.api import check_inputs
+from npujax._dispatch.parameters import with_shared_parameters
 from npujax._ops.loss import api
 from npujax._ops.loss.blocks import Head, sums_by_blocks
 from npujax._ops.loss.formula import Sums
 from npujax._ops.loss.parts import Options, Weights, counted_labels, loss_from
+from npujax._ops.matmul.linear import check_inputs
 
 
 @takes_wrapped_arrays

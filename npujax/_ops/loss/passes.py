@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel
-from npujax._core.native import Run
+from npujax._cpu.native import Run
+from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.passes import Pass
+from npujax._ops.kv_cache.pages_passes import write_kernel
 from npujax._ops.loss import formula
 from npujax._ops.loss.formula import Sums
-from npujax._ops.pages.passes import write_kernel
 
 
 def _forward_kernel(run: Run, logits: jax.Array, labels: jax.Array, weight: jax.Array) -> Sums:

@@ -8,9 +8,9 @@ import numpy as np
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
-from npujax._core.parameters import with_shared_parameters
 from npujax._core.sharding import broadcast_param_like, spec_of, with_spec
 from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._dispatch.parameters import with_shared_parameters
 from npujax._ops.mhc import formula, gradients
 from npujax._ops.mhc.formula import Gates, PreResults
 

@@ -6,8 +6,8 @@ Autodiff would keep a float32 copy of the streams, and round each of the three p
 
 import jax
 
-from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import gradient_of
+from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.mhc import formula, passes
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
 

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from npujax._core import gpu
+from npujax._dispatch import gpu
 from npujax._ops.mhc import formula
-from npujax._ops.mhc.accelerator import FUSED
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
+from npujax._ops.mhc.formula_for_accelerators import FUSED
 
 _THREADS, _MOST_STREAMS = 128, 8
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators, mosaic_kernel
-from npujax._core.native import Run
+from npujax._cpu.native import Run
+from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators, mosaic_kernel
+from npujax._dispatch.passes import Pass
 from npujax._ops.mhc import formula, mosaic
-from npujax._ops.mhc.accelerator import FUSED
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
+from npujax._ops.mhc.formula_for_accelerators import FUSED
 
 
 def _sizes(x: jax.Array) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array, Indices
-from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
 from npujax._core.spoiling import spoiled
 from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.moe import passes
 
 

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
-from npujax._core.native import Run
-from npujax._ops.moe import accelerator, formula
+from npujax._cpu.native import Run
+from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators
+from npujax._dispatch.passes import Pass
+from npujax._ops.moe import formula
+from npujax._ops.moe import formula_for_accelerators as accelerator
 
 
 def _sort_kernel(run: Run, expert_ids: jax.Array) -> tuple[jax.Array, ...]:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from npujax._core import checks
 from npujax._core.checks import Array, Number
-from npujax._core.gradient_rule import with_gradient_rule, zeros_for
-from npujax._core.parameters import with_shared_parameters
 from npujax._core.sharding import gradient_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._dispatch.gradient_rule import with_gradient_rule, zeros_for
+from npujax._dispatch.parameters import with_shared_parameters
 from npujax._ops.norm import passes
 from npujax._ops.norm.formula import Results
 

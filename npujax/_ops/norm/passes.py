@@ -3,9 +3,9 @@
 import jax
 from jax import ShapeDtypeStruct
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel
-from npujax._core.native import Run
+from npujax._cpu.native import Run
+from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.passes import Pass
 from npujax._ops.norm import formula
 from npujax._ops.norm.formula import Gradients, Results
 

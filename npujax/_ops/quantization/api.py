@@ -15,10 +15,10 @@ from npujax._core import checks
 from npujax._core.checks import Array, Indices
 from npujax._core.sharding import append_axis_spec, automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._ops.matmul.quantized_groups import by_groups
 from npujax._ops.quantization import passes
 from npujax._ops.quantization.blocks import Block, checked_block, scale_shape, spread
 from npujax._ops.quantization.formula import INT8, LARGEST
-from npujax._ops.quantization.grouped import by_groups
 
 _QUANTIZED_NAMES = "int8, float8_e4m3fn or float8_e5m2"
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from npujax._core import switch
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel
-from npujax._core.native import Run
+from npujax._cpu.native import Run
+from npujax._dispatch import switch
+from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.passes import Pass
 from npujax._ops.quantization import formula
 from npujax._ops.quantization.blocks import Block
 

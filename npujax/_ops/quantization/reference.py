@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npujax._core.float64 import f64
-from npujax._ops.grouped.reference import grouped_matmul
+from npujax._ops.matmul.grouped_reference import grouped_matmul
 
 Block = Sequence[int | None]
 

@@ -5,9 +5,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from npujax._core.dispatch import Pass
-from npujax._core.forms import FLOATS, cpu_kernel, for_accelerators
-from npujax._core.native import Run
+from npujax._cpu.native import Run
+from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators
+from npujax._dispatch.passes import Pass
 from npujax._ops.renorm import formula
 
 

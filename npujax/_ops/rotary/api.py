@@ -9,9 +9,9 @@ import jax
 
 from npujax._core import checks
 from npujax._core.checks import Array
-from npujax._core.gradient_rule import with_gradient_rule
 from npujax._core.sharding import vary_as
 from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.rotary import formula, passes
 
 

@@ -14,9 +14,9 @@ from jax import lax
 from npujax._core import checks
 from npujax._core.alignment import padded_to_multiple
 from npujax._core.bits import map_in_floats
-from npujax._core.dispatch import Pass
-from npujax._core.forms import EVERYWHERE, Form
 from npujax._core.sharding import vary_as
+from npujax._dispatch.forms import EVERYWHERE, Form
+from npujax._dispatch.passes import Pass
 from npujax._ops.attention import core
 from npujax._ops.attention.known import Band, Known
 from npujax._ops.attention.operands import Inputs, Results

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npujax._core import native, switch
-from npujax._ops.adam.ascend import step_in_place
+from npujax._ascend.adam import step_in_place
+from npujax._cpu import native
+from npujax._dispatch import switch
 from npujax._ops.adam.passes import step_each_kernel
 from npujax._ops.adam.rule import Rule
 from npujax.torch import _signals

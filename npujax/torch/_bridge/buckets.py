@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npujax._core.padding import Flat, Layout, Padding, Varying
+from npujax._ascend.common.padding import Flat, Layout, Padding, Varying
 from npujax.torch._bridge.call import Call
 
 # An axis's first sizes get programs of their own, so that a run at a fixed length pads nothing.

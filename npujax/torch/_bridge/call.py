@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npujax._core import card
-from npujax._core.padding import Layout, Padding
-from npujax._ops import stand_in_operators
+from npujax._ascend import stand_in_operators
+from npujax._ascend.common import card
+from npujax._ascend.common.padding import Layout, Padding
 
 OPERATORS = stand_in_operators()
 

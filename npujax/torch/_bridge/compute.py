@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from npujax import compat
-from npujax._core import card
+from npujax._ascend.common import card
 from npujax.torch import _settings, _warnings
 from npujax.torch._bridge import buckets, in_jax, programs, shapes
 from npujax.torch._bridge.call import Call, parse

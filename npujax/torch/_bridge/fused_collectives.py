@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npujax._core import card
+from npujax._ascend.common import card
 from npujax.torch import _private, _settings, _warnings
 from npujax.torch._bridge import dispatch
 from npujax.torch._bridge.composed import Composed

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npujax._core import card
+from npujax._ascend.common import card
 from npujax.torch import _private
 from npujax.torch._device import devices
 

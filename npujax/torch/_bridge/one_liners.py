@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npujax._core import card, dtype_numbers
+from npujax._ascend.common import card, dtype_numbers
 from npujax.torch import _settings, _warnings
 from npujax.torch._bridge.composed import Composed
 

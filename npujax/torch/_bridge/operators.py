@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npujax._core import card
-from npujax._core.out import written_names
+from npujax._ascend.common import card
+from npujax._ascend.common.out import written_names
 from npujax.torch import _private, _warnings
 from npujax.torch._bridge import composed, compute, dispatch, fused_collectives, missing, one_liners
 from npujax.torch._bridge.call import OPERATORS, Call, split

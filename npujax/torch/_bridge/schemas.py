@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npujax._core import card
+from npujax._ascend.common import card
+from npujax._ascend.common.out import Tensor, Written, written_names
 from npujax._core.checks import Number
-from npujax._core.out import Tensor, Written, written_names
 
 _REQUIRED_TYPES: dict[Any, str] = {
     Tensor: "Tensor",

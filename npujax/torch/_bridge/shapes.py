@@ -8,8 +8,8 @@ import jax
 import torch
 from torch import Tensor
 
-from npujax._core import card
-from npujax._core.padding import Padding
+from npujax._ascend.common import card
+from npujax._ascend.common.padding import Padding
 from npujax.torch import _private
 from npujax.torch._bridge import buckets, in_jax, programs
 from npujax.torch._bridge.call import Call, parse

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npujax._core import card
+from npujax._ascend.common import card
 from npujax.torch import _private
 from npujax.torch._device import memory
 from npujax.torch._hccl import groups, jobs, limits, messages

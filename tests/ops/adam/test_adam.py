@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import npujax
 from npujax import compat, reference
-from npujax._core import native
+from npujax._cpu import native
 from npujax._ops.adam.passes import step_each_kernel
 from npujax._ops.adam.rule import make_rule
 from tests.helpers import (

@@ -7,9 +7,9 @@ from numpy.testing import assert_array_equal
 
 import npujax
 from npujax import compat, reference
+from tests.ascend.kv_cache.test_infer import laid_out
 from tests.helpers import assert_near, in_pytorch, normal, quick_and_slow, torch, with_gradients
-from tests.ops.paged.test_infer import laid_out
-from tests.ops.paged.test_paged import cache
+from tests.ops.kv_cache.test_paged import cache
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

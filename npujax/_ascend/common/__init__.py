@@ -1,0 +1,1 @@
+"""What Ascend's names share: `out=`, their checks, and how one is described to the stand-in."""

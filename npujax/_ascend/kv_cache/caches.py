@@ -1,0 +1,310 @@
+"""Ascend's operators that write and read a cache. Each returns the arrays that it wrote."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax._ascend.common import out
+from npujax._ascend.common.out import Tensor, Written, ascend_operator, read
+from npujax._ascend.kv_cache import in_place
+from npujax._ascend.kv_cache.in_place import Rows
+from npujax._core import checks
+from npujax._ops.kv_cache import pages as api
+
+_TILE_BYTES = 32
+
+
+@ascend_operator
+def _npu_reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slot_indices: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Writes each token's key and value into its slot of two caches.
+
+    In JAX: `npujax.write_pages`.
+
+    Args:
+        key: `[T, K, D]`.
+        value: `[T, K, Dv]`.
+        key_cache: `[P, page, K, D]`, in the dtype of `key`.
+        value_cache: `[P, page, K, Dv]`, in the dtype of `value`.
+        slot_indices: `[T]` integers. A negative one is skipped.
+
+    Returns:
+        `(key_cache, value_cache)`.
+
+    Raises:
+        IndexError: A concrete slot is past the end of the cache.
+        ValueError: A shape is wrong, or a cache is read-only.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import numpy as np
+        >>> keys, values, row = np.zeros((1, 2, 1, 1)), np.zeros((1, 2, 1, 1)), np.ones((1, 1, 1))
+        >>> _ = _npu_reshape_and_cache(row, 2 * row, keys, values, [1])
+        >>> print(keys.ravel(), values.ravel())
+        [0. 1.] [0. 2.]
+    """
+    return write_both(key, value, key_cache, value_cache, "slot_indices", slot_indices, False)
+
+
+@ascend_operator
+def npu_scatter_pa_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Written,
+    value_cache: Written,
+    slot_mapping: Tensor,
+    *,
+    compress_lens: None = None,
+    compress_seq_offsets: None = None,
+    seq_lens: None = None,
+    cache_mode: str | None = "PA_NZ",
+) -> tuple[Tensor, Tensor]:
+    """Writes each token's key and value into its slot of two caches, which may be tiled.
+
+    In JAX: `npujax.write_pages`. The other arguments are those of
+    `npujax.compat._npu_reshape_and_cache`.
+
+    Args:
+        slot_mapping: `[T]` integers. A negative one is skipped.
+        cache_mode: "Norm" or None for caches of `[P, page, K, D]`. With the **default** a cache is
+            `[P, K * D / w, page, w]`, where `w` values fill 32 bytes. Then value `e` of slot `n`
+            goes to `[n // page, e // w, n % page, e % w]`.
+
+    Returns:
+        `(key_cache, value_cache)`.
+
+    Raises:
+        IndexError: A concrete slot is past the end of the cache.
+        ValueError: A shape or an option is wrong, or a cache is read-only.
+        TypeError: A dtype is wrong.
+        NotImplementedError: Caches with five axes, a `key` with four, `compress_lens`,
+            `compress_seq_offsets`, `seq_lens`.
+
+    Examples:
+        >>> import numpy as np
+        >>> keys, values, row = np.zeros((1, 2, 1, 1)), np.zeros((1, 2, 1, 1)), np.ones((1, 1, 1))
+        >>> _ = npu_scatter_pa_kv_cache(row, row, keys, values, [1], cache_mode="Norm")
+        >>> print(keys.ravel())
+        [0. 1.]
+    """
+    checks.out_of_scope(
+        compress_lens=compress_lens, compress_seq_offsets=compress_seq_offsets, seq_lens=seq_lens
+    )
+    mode = checks.choice(
+        "cache_mode", "Norm" if cache_mode is None else cache_mode, "Norm", "PA_NZ"
+    )
+    is_tiled = mode == "PA_NZ"
+    return write_both(key, value, key_cache, value_cache, "slot_mapping", slot_mapping, is_tiled)
+
+
+def write_both(
+    key: Any,
+    value: Any,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots_name: str,
+    slots: Any,
+    is_tiled: bool,
+) -> tuple[Tensor, Tensor]:
+    key, value, slots = read(key, value, slots)
+    keys, values = in_place.write(
+        key_cache=_rows("key", key, key_cache, slots_name, slots, is_tiled),
+        value_cache=_rows("value", value, value_cache, slots_name, slots, is_tiled),
+    )
+    return keys, values
+
+
+def _rows(
+    name: str, rows: Any, target: Tensor, slots_name: str, slots: Any, is_tiled: bool
+) -> Rows:
+    cache_name = f"{name}_cache"
+    cache = in_place.described(cache_name, target)
+    _check_rows_of_cache(name, rows, cache_name, cache)
+    if is_tiled:
+        width, row_size = _TILE_BYTES // rows.dtype.itemsize, math.prod(rows.shape[1:])
+        if row_size % width != 0:
+            raise ValueError(
+                f"for a tiled cache, a row of {name} must hold a multiple of {width} values, got"
+                f" shape {rows.shape}"
+            )
+        count, _, page_size, _ = cache.shape
+        expected, why = (
+            (count, row_size // width, page_size, width),
+            "tiled: [P, K * D / w, page, w]",
+        )
+    else:
+        count, page_size, _, _ = cache.shape
+        expected, why = (count, page_size, *rows.shape[1:]), "[P, page, K, D]"
+    checks.shape(cache_name, cache, expected, why, **{name: rows})
+    slots = api.checked_slots(slots_name, slots, cache_name, count * page_size)
+    checks.shape(slots_name, slots, rows.shape[:1], "[T]", **{name: rows})
+    return in_place.in_tiles(target, slots, rows) if is_tiled else Rows(target, slots, rows)
+
+
+def _check_rows_of_cache(name: str, rows: Any, cache_name: str, cache: Any) -> None:
+    checks.arrays(**{name: rows})
+    if rows.ndim == 4:
+        raise NotImplementedError(f"a {name} with four axes is not implemented")
+    api.refuse_five_axes(cache_name, cache)
+    api.check_pages(cache_name, cache)
+    checks.rank(name, rows, "T", "K", "D")
+    checks.same_dtype(name, rows, cache_name, cache)
+
+
+@ascend_operator
+def npu_gather_pa_kv_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    key: Written,
+    value: Written,
+    *,
+    seq_offset: Tensor | None = None,
+    is_seq_lens_cumsum: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Reads several sequences from two caches, end to end and then zeros, into `key` and `value`.
+
+    In JAX: `npujax.read_pages`.
+
+    Args:
+        key_cache: `[P, page, K, D]`.
+        value_cache: `[P, page, K, Dv]`.
+        block_tables: `[B, pages]` integers.
+        seq_lens: `[B]` counts.
+        key: `[T, K, D]`, in its cache's dtype.
+        value: `[T, K, Dv]`, in its cache's dtype.
+        seq_offset: `[B]` counts of tokens. Only **whole pages** are skipped: `seq_offset // page`.
+        is_seq_lens_cumsum: `seq_lens` has `B + 1` running totals, which start with 0.
+
+    Returns:
+        `(key, value)`.
+
+    Raises:
+        IndexError: A concrete entry of the table that is read names no page of the cache.
+        ValueError: A shape is wrong, or concrete lengths do not fit.
+        TypeError: A dtype is wrong.
+        NotImplementedError: Caches with five axes or in format 29, and a `key` with four axes.
+
+    Examples:
+        >>> import numpy as np
+        >>> cache, key, value = np.arange(4.0).reshape(2, 2, 1, 1), *np.zeros((2, 3, 1, 1))
+        >>> _ = npu_gather_pa_kv_cache(cache, cache, [[1, 0]], [3], key, value)
+        >>> print(key.ravel())
+        [2. 3. 0.]
+    """
+    targets = {"key": key, "value": value}
+    out.check_writable(**targets)
+    *caches, block_tables, seq_lens, seq_offset = read(
+        key_cache, value_cache, block_tables, seq_lens, seq_offset
+    )
+    lengths = checks.naturals("seq_lens", seq_lens)
+    checks.rank("seq_lens", lengths, "B")
+    if checks.flag("is_seq_lens_cumsum", is_seq_lens_cumsum):
+        if lengths.size == 0 or (not checks.is_traced(lengths) and lengths[0] != 0):
+            raise ValueError(f"with is_seq_lens_cumsum, seq_lens must start with 0, got {lengths}")
+        start, lengths = lengths[0], checks.between_ends("seq_lens", lengths[1:])
+        if checks.is_traced(start):
+            lengths = jnp.where(start == 0, lengths, -1)
+    if seq_offset is not None:
+        seq_offset = checks.naturals("seq_offset", seq_offset)
+        checks.shape("seq_offset", seq_offset, lengths.shape, "one for each sequence")
+
+    def gathered(name: str, cache: Any) -> jax.Array:
+        rows, cache_name = in_place.described(name, targets[name]), f"{name}_cache"
+        checks.arrays(**{cache_name: cache})
+        _check_rows_of_cache(name, rows, cache_name, cache)
+        checks.shape(name, rows, (len(rows), *cache.shape[2:]), "", **{cache_name: cache})
+        checks.lengths("seq_lens", lengths, len(rows), name)
+        first_page = None if seq_offset is None else seq_offset // max(cache.shape[1], 1)
+        names = api.TableNames("block_tables", cache_name, "seq_lens")
+        table = api.checked_table(names, block_tables, cache.shape[:2], lengths, first_page)
+        return api.jitted_read_pages(cache, table, lengths, first_page, len(rows))
+
+    new_key, new_value = out.write(targets, list(map(gathered, targets, caches)))
+    return new_key, new_value
+
+
+@ascend_operator
+def npu_scatter_nd_update_(self: Written, indices: Tensor, updates: Tensor) -> Tensor:
+    """`self[tuple(indices[i])] = updates[i]`, in place.
+
+    In JAX: `npujax.write_pages`.
+
+    Args:
+        self: An array of any dtype.
+        indices: `[..., a]` integers, with at least two axes. An index that has a negative entry is
+            skipped, and so is a traced one past the end.
+        updates: `[..., *self.shape[a:]]`, in the dtype of `self`.
+
+    Returns:
+        `self`.
+
+    Raises:
+        IndexError: A concrete index is past the end of its axis.
+        ValueError: A shape is wrong, or `self` is read-only.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import numpy as np
+        >>> print(npu_scatter_nd_update_(np.zeros(3), [[2], [-1]], np.array([7.0, 8.0])))
+        [0. 0. 7.]
+    """
+    (written,) = in_place.write(self=_indexed_rows(self, *read(indices, updates)))
+    return written
+
+
+@ascend_operator
+def npu_scatter_nd_update(self: Tensor, indices: Tensor, updates: Tensor) -> jax.Array:
+    """`npu_scatter_nd_update_` on a copy.
+
+    In JAX: `npujax.write_pages`. The other arguments are those of
+    `npujax.compat.npu_scatter_nd_update_`.
+
+    Returns:
+        An array like `self`.
+
+    Raises:
+        IndexError: A concrete index is past the end of its axis.
+        ValueError: A shape is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(npu_scatter_nd_update(jnp.zeros(2), [[1]], jnp.ones(1)))
+        [0. 1.]
+    """
+    rows = _indexed_rows(*read(self, indices, updates))
+    return in_place.with_rows(rows.target, checks.as_int32(rows.places), rows.values)
+
+
+def _indexed_rows(target: Tensor, indices: Any, updates: Any) -> Rows:
+    array = in_place.described("self", target)
+    indices = checks.integers("indices", indices)
+    if indices.ndim < 2 or not 1 <= indices.shape[-1] <= array.ndim:
+        raise ValueError(
+            f"indices must have shape [..., a], with at least two axes and a from 1 to the"
+            f" {array.ndim} axes of self, got {indices.shape}"
+        )
+    *lead, depth = indices.shape
+    sizes, row_shape = array.shape[:depth], array.shape[depth:]
+    checks.arrays(updates=updates)
+    checks.shape("updates", updates, (*lead, *row_shape), "", indices=indices, self=array)
+    checks.same_dtype("updates", updates, "self", array)
+
+    xp = in_place.numpy_or_jax(indices)
+    by_axis = xp.asarray(checks.as_int32(indices), int).reshape(-1, depth).T
+    places, is_inside = 0, True
+    for axis, (index, size) in enumerate(zip(by_axis, sizes, strict=True)):
+        if xp is np and (last := index.max(initial=-1)) >= size:
+            raise IndexError(f"indices holds {last}, but axis {axis} of self has size {size}")
+        places, is_inside = places * size + index, is_inside & (index >= 0) & (index < size)
+    return Rows(
+        target, xp.where(is_inside, places, -1), updates.reshape(math.prod(lead), *row_shape)
+    )

@@ -1,0 +1,269 @@
+"""Checks the arguments of Ascend's attention for inference. `routes.py` then computes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from npujax._ascend.attention.fusion import COMPRESSED_MASK
+from npujax._ascend.common.out import read
+from npujax._ascend.kv_cache import layouts, routes, sequences
+from npujax._ascend.kv_cache.layouts import Axes
+from npujax._core import checks
+from npujax._ops.attention.known import Band, Window, known_of
+from npujax._ops.attention.spans import Pattern, band_array
+from npujax._ops.kv_cache import pages
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Under the names of `npu_fused_infer_attention_score`, which describes them."""
+
+    query: Any
+    key: Any
+    value: Any
+    input_layout: Any
+    num_heads: Any
+    num_key_value_heads: Any
+    scale: Any
+    pse_shift: Any = None
+    atten_mask: Any = None
+    actual_seq_lengths: Any = None
+    actual_seq_lengths_kv: Any = None
+    block_table: Any = None
+    block_size: Any = 0
+    query_rope: Any = None
+    key_rope: Any = None
+    learnable_sink: Any = None
+    pre_tokens: Any = 2**31 - 1
+    next_tokens: Any = 2**31 - 1
+    sparse_mode: Any = 0
+    has_plain_lengths: bool = False  # Even where the sequences are packed.
+    is_for_prompts: bool = False  # Then a single query is not taken for a step of decoding.
+    callers_names: Mapping[str, str] = field(default_factory=dict)
+
+    def name_of(self, field_name: str) -> str:
+        """What the caller calls that field, for an error's message."""
+        return self.callers_names.get(field_name, field_name)
+
+
+def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
+    """`(out, lse)`, in Ascend's layouts."""
+    arrays = routes.Arrays(*read(*(getattr(given, name) for name in routes.Arrays._fields)))
+    query_axes, key_axes, out_axes = _axes(given)
+    query, key = _standard_shapes(given, arrays, query_axes, key_axes)
+    is_packed = query.ndim == 3
+    is_one_query = not is_packed and query.shape[1] == 1
+    ignores_band = is_one_query and arrays.query_rope is None and not given.is_for_prompts
+    if ignores_band:
+        _listed(given.name_of("actual_seq_lengths"), given.actual_seq_lengths)  # For its type.
+        given = replace(given, actual_seq_lengths=None)
+    query_lengths, key_lengths = _lengths(given, query, key)
+    table = _table(given, key, key_lengths)
+
+    batch = len(query_lengths) if is_packed else query.shape[0]
+    mask, band = _mask_and_band(given, batch, is_one_query, ignores_band)
+    bias = _bias(given, batch, query_axes.heads)
+
+    # The most queries and keys that a sequence may have.
+    most_queries = query.shape[-3]
+    most_keys = key.shape[-3] if table is None else table.shape[1] * key.shape[1]
+    for name, corner in (("atten_mask", mask), ("pse_shift", bias)):
+        if corner is not None:
+            name, (rows, columns) = given.name_of(name), corner.shape[2:]
+            most_queries = _covered(name, rows, "queries", query_lengths, most_queries)
+            most_keys = _covered(name, columns, "keys", key_lengths, most_keys)
+    if is_packed:
+        most_queries = sequences.room_for(query_lengths, most_queries)
+    if is_packed and table is None:
+        most_keys = sequences.room_for(key_lengths, most_keys)
+
+    if arrays.learnable_sink is not None:
+        checks.floats(learnable_sink=arrays.learnable_sink)
+        checks.shape("learnable_sink", arrays.learnable_sink, (query_axes.heads,), "[N]")
+    number = checks.number(given.name_of("scale"), given.scale)
+    scale = checks.narrow(number, checks.compute_dtype(query, bias, arrays.learnable_sink))
+    pattern = Pattern(band_array(band), mask, query_lengths, key_lengths)
+    route = routes.choose(arrays, key_axes, pattern, band, bias, table)
+    plan = routes.Plan(
+        route,
+        query_axes,
+        key_axes,
+        out_axes,
+        (most_queries, most_keys) if route is routes.side_by_side else (0, 0),
+        known_of(Window(), scale),
+    )
+    return routes.run(plan, routes.Operands(arrays, scale, pattern, bias, table))
+
+
+def _axes(given: Arguments) -> tuple[Axes, Axes, Axes]:
+    source, target = layouts.of_input_and_output(given.input_layout)
+    heads = checks.count(given.name_of("num_heads"), given.num_heads)
+    key_heads_name = given.name_of("num_key_value_heads")
+    key_heads = checks.whole(key_heads_name, given.num_key_value_heads, 0) or heads
+    if heads % key_heads != 0:
+        raise ValueError(
+            f"{key_heads_name} must divide {given.name_of('num_heads')}, {heads}, got {key_heads}"
+        )
+    key_letters = source
+    if given.block_table is not None:
+        checks.floats(key=given.key)
+        pages.refuse_five_axes("key", given.key)
+        key_letters = "BSH" if given.key.ndim == 3 else "BNSD"
+    return Axes(source, heads), Axes(key_letters, key_heads), Axes(target, heads)
+
+
+def _standard_shapes(
+    given: Arguments, arrays: routes.Arrays, query_axes: Axes, key_axes: Axes
+) -> tuple[Any, Any]:
+    """Those of the query and the key, once all five arrays are seen to fit one another."""
+
+    def standard(name: str) -> Any:
+        array, is_query = getattr(arrays, name), name.startswith("query")
+        checks.floats(**{name: array})
+        checks.same_dtype(name, array, "query", arrays.query)
+        heads_name = given.name_of("num_heads" if is_query else "num_key_value_heads")
+        shape = (query_axes if is_query else key_axes).standard_shape(name, array, heads_name)
+        return ShapeDtypeStruct(shape, array.dtype)
+
+    query, key, value = standard("query"), standard("key"), standard("value")
+    why = "with the heads last but one"
+    has_own_batch = given.block_table is not None or query.ndim == 3
+    batch = key.shape[:1] if has_own_batch else query.shape[:1]
+    checks.shape("key", key, (*batch, *key.shape[1:-1], query.shape[-1]), why, query=query)
+    checks.shape("value", value, (*key.shape[:-1], value.shape[-1]), why, key=key)
+    if (arrays.query_rope is None) != (arrays.key_rope is None):
+        raise ValueError("query_rope and key_rope must both be given, or neither")
+    if arrays.query_rope is not None:
+        query_rope, key_rope = standard("query_rope"), standard("key_rope")
+        width = query_rope.shape[-1]
+        checks.shape("query_rope", query_rope, (*query.shape[:-1], width), why, query=query)
+        checks.shape("key_rope", key_rope, (*key.shape[:-1], width), why, query_rope=query_rope)
+    return query, key
+
+
+def _lengths(given: Arguments, query: Any, key: Any) -> tuple[Any, Any]:
+    """Plain counts of each sequence's queries and keys. None means that they fill their array."""
+    query_name, key_name = map(given.name_of, ("actual_seq_lengths", "actual_seq_lengths_kv"))
+    of_queries = _listed(query_name, given.actual_seq_lengths)
+    of_keys = _listed(key_name, given.actual_seq_lengths_kv)
+    is_paged = given.block_table is not None
+    if is_paged and of_keys is None:
+        raise ValueError(f"block_table needs {key_name}")
+    if query.ndim == 4:
+        batch = query.shape[0]
+        if of_queries is not None:
+            of_queries = _for_each_sequence(query_name, of_queries, batch)
+            sequences.require_at_most(query_name, of_queries, query.shape[1], "query")
+        if of_keys is not None:
+            of_keys = _for_each_sequence(key_name, of_keys, batch)
+        if of_keys is not None and not is_paged:
+            sequences.require_at_most(key_name, of_keys, key.shape[1], "key")
+        return of_queries, of_keys
+
+    def of_packed(name: str, listed: Any, array: Any, of: str) -> Any:
+        plain = listed if given.has_plain_lengths else checks.between_ends(name, listed)
+        return checks.lengths(name, plain, array.shape[0], of)
+
+    if of_queries is None or of_keys is None:
+        raise ValueError(f"input_layout {given.input_layout} needs {query_name} and {key_name}")
+    checks.shape(key_name, of_keys, of_queries.shape, f"that of {query_name}")
+    of_keys = of_keys if is_paged else of_packed(key_name, of_keys, key, "key")
+    return of_packed(query_name, of_queries, query, "query"), of_keys
+
+
+def _listed(name: str, lengths: Any) -> Any:
+    if checks.none_if_empty(lengths) is None:
+        return None
+    array = checks.naturals(name, *read(lengths))
+    checks.rank(name, array, "B")
+    return array
+
+
+def _for_each_sequence(name: str, lengths: Any, batch: int) -> Any:
+    if len(lengths) == 1:
+        return lengths.repeat(batch)
+    if len(lengths) < batch:
+        raise ValueError(f"{name} must have one entry, or at least {batch}, got {len(lengths)}")
+    return lengths[:batch]
+
+
+def _table(given: Arguments, key: Any, key_lengths: Any) -> Any:
+    block_size = checks.whole("block_size", given.block_size)
+    if given.block_table is None:
+        return None
+    page_size = key.shape[1]
+    if block_size not in (0, page_size):
+        raise ValueError(
+            f"block_size must be the {page_size} rows of a page of key, got {given.block_size}"
+        )
+    names = pages.TableNames("block_table", "key", given.name_of("actual_seq_lengths_kv"))
+    (table,) = read(given.block_table)
+    table = pages.checked_table(names, table, key.shape[:2], key_lengths)
+    return sequences.in_use(table, key_lengths, page_size)
+
+
+def _mask_and_band(
+    given: Arguments, batch: int, is_one_query: bool, ignores_band: bool
+) -> tuple[Any, Band]:
+    """The mask has four axes, and true still hides."""
+    mode = checks.whole("sparse_mode", given.sparse_mode)
+    if not ignores_band:
+        checks.only("sparse_mode", mode, 0, 1, 2, 3, 4)
+    before = checks.whole("pre_tokens", given.pre_tokens)
+    after = checks.whole("next_tokens", given.next_tokens)
+    (mask,), name = read(given.atten_mask), given.name_of("atten_mask")
+    if mask is None:
+        return None, Band()
+    checks.booleans(name, mask, np.int8, np.uint8)
+    is_compressed = mask.shape in [(*ones, *COMPRESSED_MASK) for ones in ((), (1,), (1, 1))]
+    if ignores_band:
+        is_unused = mode >= 2 and is_compressed
+        return None if is_unused else _full_mask(name, mask, batch, True), Band()
+    if mode == 1:
+        return _full_mask(name, mask, batch, is_one_query), Band()
+    if mode in (0, 4) and before + after < 0:
+        raise ValueError(f"pre_tokens + next_tokens must not be negative, got {before} + {after}")
+    if mode == 0:
+        return _full_mask(name, mask, batch, is_one_query), Band(before, after)
+    if not is_compressed:
+        raise ValueError(
+            f"{name} must have shape {COMPRESSED_MASK} (compressed, for sparse_mode {mode}), got"
+            f" {mask.shape}"
+        )
+    return None, Band(before, after, True) if mode == 4 else Band(None, 0, mode == 3)
+
+
+def _full_mask(name: str, mask: Any, batch: int, is_one_query: bool) -> Any:
+    shape = mask.shape
+    if mask.ndim == 2:
+        mask = mask[:, None] if is_one_query and len(mask) == batch else mask[None]
+    if mask.ndim == 3:
+        mask = mask[:, None]
+    if mask.ndim != 4 or mask.shape[:2] not in ((1, 1), (batch, 1)):
+        raise ValueError(
+            f"{name} must be [Sq, Sk], [B, Sq, Sk] or [B, 1, Sq, Sk], where B is 1 or {batch}, or"
+            f" [B, Sk] for one query; got {shape}"
+        )
+    return mask
+
+
+def _bias(given: Arguments, batch: int, heads: int) -> Any:
+    (bias,), name = read(given.pse_shift), given.name_of("pse_shift")
+    if bias is not None:
+        checks.floats(**{name: bias})
+        checks.rank(name, bias, "B", "N", "Sq", "Sk")
+        checks.broadcasts(name, bias, (batch, heads, *bias.shape[2:]), "[B, N, Sq, Sk]")
+    return bias
+
+
+def _covered(name: str, size: int, what: str, lengths: Any, most: int) -> int:
+    """Each sequence reads the top left corner of that array, whose `size` must cover it."""
+    if not checks.is_traced(lengths):
+        longest = most if lengths is None else np.asarray(lengths).max(initial=0)
+        if longest > size:
+            raise ValueError(f"{name} must cover a sequence's {longest} {what}, got {size}")
+    return min(most, size)

@@ -1,0 +1,68 @@
+"""`cross_entropy` as Ascend has it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._core import checks
+from npujax._core.checks import Number
+from npujax._ops.loss import api
+
+
+@ascend_operator
+def npu_cross_entropy_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: Number = 0.0,
+    lse_square_scale_for_zloss: float = 0.0,
+    return_zloss: bool = False,
+) -> tuple[jax.Array, ...]:
+    """Cross-entropy, and the log-probabilities.
+
+    In JAX: `npujax.cross_entropy`. The other arguments are those of `npujax.cross_entropy`.
+
+    Args:
+        input: `[N, C]` logits.
+        target: `[N]` labels.
+        reduction: Its default is "mean".
+
+    Returns:
+        `(loss, log_prob, zloss, lse_for_zloss)`, all in `input`'s dtype. A reduced loss has shape
+        `[1]`, and the last two are empty.
+
+    Raises:
+        IndexError: A concrete label is out of range.
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: The z-loss: `lse_square_scale_for_zloss` and `return_zloss`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(f"{npu_cross_entropy_loss(jnp.zeros((1, 2)), [0])[0][0]:.4f}")
+        0.6931
+    """
+    if checks.static_number("lse_square_scale_for_zloss", lse_square_scale_for_zloss) != 0:
+        raise NotImplementedError("a nonzero lse_square_scale_for_zloss is not implemented")
+    if checks.flag("return_zloss", return_zloss):
+        raise NotImplementedError("return_zloss=True is not implemented")
+    logits, labels, weight = read(input, target, weight)
+    checks.floats(input=logits)
+    checks.rank("input", logits, "N", "C")
+    options = ignore_index, label_smoothing, reduction
+    return _results(*api.checked(("input", "target"), logits, labels, weight, *options))
+
+
+@partial(jax.jit, static_argnums=5)
+def _results(logits: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
+    loss = jnp.atleast_1d(api.jitted_cross_entropy(logits, *arguments))
+    log_prob = jax.nn.log_softmax(logits.astype(checks.compute_dtype(logits)))
+    empty = jnp.zeros(0, logits.dtype)
+    return loss.astype(logits.dtype), log_prob.astype(logits.dtype), empty, empty

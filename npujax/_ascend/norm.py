@@ -1,0 +1,104 @@
+"""RMSNorm as Ascend has it."""
+
+from __future__ import annotations
+
+import jax
+
+from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._core import checks
+from npujax._core.checks import Number
+from npujax._ops.norm import api
+
+
+@ascend_operator
+def npu_rms_norm(
+    self: Tensor, gamma: Tensor, epsilon: Number = 1e-6
+) -> tuple[jax.Array, jax.Array]:
+    """RMSNorm, and its factor.
+
+    In JAX: `npujax.rms_norm`. The other arguments are those of `npujax.rms_norm`.
+
+    Args:
+        self: That function's `x`.
+
+    Returns:
+        `(y, rstd)`. `rstd` is float32, with the normalized axes kept as 1.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(*npu_rms_norm(jnp.array([2.0, -2.0]), jnp.ones(2), 0))
+        [ 1. -1.] [0.5]
+    """
+    x, gamma = read(self, gamma)
+    y, rstd, _ = api.normalize("self", x, None, gamma, epsilon)
+    return y, rstd
+
+
+@ascend_operator
+def npu_rms_norm_backward(
+    dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor
+) -> tuple[jax.Array, jax.Array]:
+    """The gradients of `npu_rms_norm`.
+
+    In JAX: `jax.vjp` of `npujax.rms_norm`. The other arguments are those of
+    `npujax.compat.npu_rms_norm`.
+
+    Args:
+        dy: That of `y`.
+        rstd: The forward result, which is taken as given.
+
+    Returns:
+        `(dx, dgamma)`. `dgamma` is float32 whatever `gamma` is.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x, ones = jnp.array([2.0, -2.0]), jnp.ones(2)
+        >>> print(*npu_rms_norm_backward(ones, x, ones, jnp.array([0.5])))
+        [0.5 0.5] [ 1. -1.]
+    """
+    dy, x, gamma, rstd = read(dy, self, gamma, rstd)
+    api.check_inputs("self", x, gamma)
+    checks.alike(self=x, dy=dy)
+    checks.same_dtype("dy", dy, "self", x)
+    checks.floats(rstd=rstd)
+    checks.shape("rstd", rstd, x.shape[: -gamma.ndim] + (1,) * gamma.ndim, "", self=x, gamma=gamma)
+    return api.gradients(dy, x, gamma, rstd)
+
+
+@ascend_operator
+def npu_add_rms_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: Number = 1e-6
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """RMSNorm of a rounded sum.
+
+    In JAX: `npujax.add_rms_norm`. The other arguments are those of `npujax.rms_norm`.
+
+    Args:
+        x1: One addend.
+        x2: The other, in the same shape and dtype.
+
+    Returns:
+        `(y, rstd, x1 + x2)`, where the first two are `npu_rms_norm`'s.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> print(*npu_add_rms_norm(jnp.ones(1), jnp.ones(1), jnp.ones(1), 0))
+        [1.] [0.5] [2.]
+    """
+    x1, x2, gamma = read(x1, x2, gamma)
+    checks.alike(x1=x1, x2=x2)
+    checks.same_dtype("x2", x2, "x1", x1)
+    y, rstd, total = api.normalize("x1", x1, x2, gamma, epsilon)
+    return y, rstd, total

@@ -1,0 +1,72 @@
+// Matrix products in float32 scratch memory, and the copies to and from arrays of any dtype.
+#pragma once
+
+#include <memory>
+
+#include "npujax/_cpu/vector.h"
+
+namespace npujax {
+
+struct Shape {
+  int64_t rows, columns;
+};
+
+// A matrix inside an array of floats, whose rows are `stride` values apart.
+struct Slice {
+  Array array;
+  int64_t offset, stride;
+
+  Slice From(int64_t row, int64_t column) const {
+    return {array, offset + row * stride + column, stride};
+  }
+};
+
+// The left operand of a product, which is read one value at a time and so may lie in any way.
+struct Strided {
+  const float* data;
+  int64_t row_stride, column_stride;
+
+  Strided Transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// Rows of float32 that can be read and written up to the end of their last vector.
+struct Matrix {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Matrix From(int64_t row, int64_t column) const { return {(*this)[row] + column, stride}; }
+  Strided AsLeft() const { return {data, stride, 1}; }
+};
+
+// A `Matrix` that owns its memory, which is padded to whole vectors both ways and not set. Its rows
+// lie an odd number of cache lines apart, since rows a power of two apart would evict one another.
+class Block : public Matrix {
+ public:
+  Block(int64_t rows, int64_t columns);
+
+ private:
+  std::unique_ptr<float[]> memory_;
+};
+
+// `out = left @ right` and `out += left @ right`, where `out` has `shape`. Each sum runs in the
+// order of `inner`.
+void SetProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner);
+void AddProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner);
+
+// In each copy `shape` is that of `from`. A transposing one writes whole vectors both ways.
+// Only `Read` takes int8.
+void Read(Slice from, Shape shape, Matrix to);
+void ReadTransposed(Slice from, Shape shape, Matrix to);
+void Transpose(Matrix from, Shape shape, Matrix to);
+void Write(Matrix from, Shape shape, Slice to);
+
+void Fill(Matrix matrix, Shape shape, float value);
+
+// For AVX-512's bfloat16 dot product, each float of an operand holds two values that are neighbours
+// along `inner`. An odd one out is paired with a zero. Only the AVX-512 library has these two.
+enum class Neighbours : uint8_t { kInRow, kInColumn };
+void ReadPairs(Slice from, Shape shape, Neighbours neighbours, bool transposes, Matrix to);
+void ProductOfPairs(Matrix out, Shape shape, Strided left, Matrix right, int64_t pairs, bool adds);
+
+}  // namespace npujax

@@ -1,0 +1,328 @@
+// The forward pass for a few queries of each sequence. A task is one query token and one piece of
+// its keys, with all the heads, so it reads whole rows of the cache. The pieces follow from the
+// keys' positions alone, and are merged in order.
+#include <cmath>
+#include <vector>
+
+#include "npujax/_cpu/matrix.h"
+
+namespace npujax {
+namespace {
+
+constexpr int64_t kPieceKeys = 256;
+constexpr int64_t kRoundPieces = 1024;  // A round ends with the token that reaches so many.
+constexpr int64_t kStepKeys = 16;       // So many rows are fetched while as many others are used.
+constexpr int64_t kTileHeads = 4, kTileKeys = 2;
+
+struct Sizes {
+  int64_t heads, key_heads, width, value_width;
+};
+
+struct Piece {
+  int64_t token, sequence, begin, end;
+};
+
+// The rows of a cache that hold a piece's keys or values. A page that the cache lacks reads as NaN.
+template <class T>
+struct Rows {
+  const T* at[kPieceKeys];
+  int64_t count, size;
+};
+
+// One key head's part of some rows, and as many parts of the next rows to fetch meanwhile.
+template <class T>
+struct Step {
+  int64_t first, count;
+  const T *parts[kStepKeys], *ahead[kStepKeys];
+};
+
+// Two vectors of values. Those of bfloat16 come as the even ones and the odd ones, which is
+// cheaper, so queries and sums keep that order too, up to their last two whole vectors.
+template <class T>
+INLINE Pairs LoadTwo(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) return LoadPairs(from);
+  return {Load(from, kLanes), Load(from + kLanes, kLanes)};
+}
+
+// The dot products of `kHeads` queries with `kKeys` keys of a step, from its key `first`.
+template <int64_t kHeads, int64_t kKeys, class T>
+INLINE void Score(Matrix queries, const Step<T>& step, int64_t first, int64_t width,
+                  Matrix logits) {
+  Vec sums[kHeads][kKeys] = {};
+  const auto add = [&](int64_t d, auto of_key) __attribute__((always_inline)) {
+    UNROLL for (int64_t h = 0; h < kHeads; ++h) {
+      const Vec query = Load(queries[h] + d, kLanes);
+      UNROLL for (int64_t j = 0; j < kKeys; ++j) {
+        sums[h][j] += query * of_key(step.parts[first + j]);
+      }
+    }
+  };
+  int64_t d = 0;
+  for (; d + 2 * kLanes <= width; d += 2 * kLanes) {
+    UNROLL for (int64_t j = 0; j < kKeys; ++j) Prefetch(step.ahead[first + j] + d);
+    add(d, [d](const T* key) { return LoadTwo(key + d).even; });
+    add(d + kLanes, [d](const T* key) { return LoadTwo(key + d).odd; });
+  }
+  for (; d < width; d += kLanes) {
+    add(d, [=](const T* key) { return Load(key + d, std::min(kLanes, width - d)); });
+  }
+  UNROLL for (int64_t h = 0; h < kHeads; ++h) {
+    UNROLL for (int64_t j = 0; j < kKeys; ++j) logits[h][first + j] = Sum(sums[h][j]);
+  }
+}
+
+// Adds `count` of a step's weighted values, from `d`, to two vectors of `kHeads` sums. If they do
+// not fill both, they are in their plain order.
+template <int64_t kHeads, class T>
+INLINE void Weigh(Matrix weights, const Step<T>& step, int64_t d, int64_t count, Matrix out) {
+  Vec even[kHeads], odd[kHeads];
+  UNROLL for (int64_t h = 0; h < kHeads; ++h) {
+    even[h] = Load(out[h] + d, kLanes), odd[h] = Load(out[h] + d + kLanes, kLanes);
+  }
+  for (int64_t j = 0; j < step.count; ++j) {
+    Prefetch(step.ahead[j] + d);
+    const T* from = step.parts[j] + d;
+    Pairs values{};
+    if (count == 2 * kLanes) {
+      values = LoadTwo(from);
+    } else {
+      values.even = Load(from, std::min(count, kLanes));
+      if (count > kLanes) values.odd = Load(from + kLanes, count - kLanes);
+    }
+    UNROLL for (int64_t h = 0; h < kHeads; ++h) {
+      even[h] += weights[h][j] * values.even, odd[h] += weights[h][j] * values.odd;
+    }
+  }
+  UNROLL for (int64_t h = 0; h < kHeads; ++h) {
+    Store(out[h] + d, kLanes, even[h]), Store(out[h] + d + kLanes, kLanes, odd[h]);
+  }
+}
+
+// Calls `f(count, head, step)` for each step of keys and each tile of query heads.
+template <class T, class F>
+INLINE void ForTiles(const Sizes& sizes, const Rows<T>& rows, F f) {
+  const int64_t group = sizes.heads / sizes.key_heads, width = rows.size / sizes.key_heads;
+  for (int64_t first = 0; first < rows.count; first += kStepKeys) {
+    Step<T> step;
+    step.first = first, step.count = std::min(kStepKeys, rows.count - first);
+    // The next rows are fetched in the order of their addresses, which is the fastest.
+    int64_t next_row = first + kStepKeys, next_offset = 0;
+    for (int64_t key_head = 0; key_head < sizes.key_heads; ++key_head) {
+      for (int64_t j = 0; j < step.count; ++j) {
+        step.parts[j] = rows.at[first + j] + key_head * width;
+        step.ahead[j] = rows.at[std::min(next_row, rows.count - 1)] + next_offset;
+        next_offset += width;
+        if (next_offset == rows.size) ++next_row, next_offset = 0;
+      }
+      const int64_t last = (key_head + 1) * group;
+      for (int64_t head = key_head * group; head < last; head += kTileHeads) {
+        WithCount<kTileHeads>(last - head, [&](auto count) { f(count, head, step); });
+      }
+    }
+  }
+}
+
+// Turns a row of unscaled logits into weights. Returns the largest logit and the weights' sum.
+// A `cap` of 0 is none.
+std::pair<float, float> ToWeights(float* logits, int64_t keys, float scale, float cap) {
+  Vec most = Splat(std::numeric_limits<float>::lowest()), totals{};
+  ForVectors(0, keys, [&](int64_t j, int64_t count) {
+    Vec logit = scale * Load(logits + j, count);
+    if (cap != 0) logit = cap * Tanh(logit / cap);
+    most = Max(FirstLanes(Store(logits + j, count, logit), count, -kInfinity), most);
+  });
+  float largest = most[0];
+  for (int64_t lane = 1; lane < kLanes; ++lane) largest = std::max(largest, most[lane]);
+  ForVectors(0, keys, [&](int64_t j, int64_t count) {
+    const Vec weights = FirstLanes(Exp(Load(logits + j, count) - largest), count, 0);
+    totals += Store(logits + j, count, weights);
+  });
+  return {largest, Sum(totals)};
+}
+
+// One round of tokens, which bounds the memory of their pieces' sums.
+template <class T>
+class Decoder {
+ public:
+  Decoder(const Call& call, int64_t first_token)
+      : call_(call),
+        pages_(call.Size("pages")),
+        page_size_(call.Size("page_size")),
+        table_width_(call.Size("table_width")),
+        sizes_(SizesOf(call)),
+        missing_row_(sizes_.key_heads * std::max(sizes_.width, sizes_.value_width)),
+        first_token_(first_token),
+        end_token_(first_token),
+        pieces_(TakeRound()),
+        sums_(PieceCount() * sizes_.heads, sizes_.value_width + kLanes),
+        statistics_(PieceCount() * sizes_.heads) {
+    // With every bit set, a float of any dtype is NaN.
+    std::memset(missing_row_.data(), 0xff, missing_row_.size() * sizeof(T));
+  }
+
+  // Returns the token after the round's last.
+  int64_t Run() {
+    struct Scratch {
+      Block queries, weights;
+    };
+    const auto make_scratch = [&] {
+      return Scratch{{sizes_.heads, sizes_.width}, {sizes_.heads, kPieceKeys}};
+    };
+    call_.threads.ForTasks(PieceCount(), make_scratch, [&](Scratch& scratch, int64_t index) {
+      Attend(index, scratch.queries, scratch.weights);
+    });
+    const FlushSubnormals flush;
+    for (int64_t token = first_token_, end = 0; token < end_token_; ++token) {
+      const int64_t begin = end;
+      while (end < PieceCount() && pieces_[end].token == token) ++end;
+      Merge(token, begin, end);
+    }
+    return end_token_;
+  }
+
+ private:
+  static Sizes SizesOf(const Call& call) {
+    const int64_t rows = call["lse"].size;
+    return {call.Size("heads"), call.Size("key_heads"), call["query"].size / rows,
+            call["out"].size / rows};
+  }
+
+  int64_t PieceCount() const { return static_cast<int64_t>(pieces_.size()); }
+
+  std::vector<Piece> TakeRound() {
+    const Array sequences = call_["sequence"], begins = call_["begin"], ends = call_["end"];
+    const int64_t last_sequence = call_["table"].size / table_width_ - 1;
+    std::vector<Piece> pieces;
+    while (end_token_ < sequences.size && static_cast<int64_t>(pieces.size()) < kRoundPieces) {
+      const int64_t t = end_token_++;
+      const int64_t sequence = std::clamp<int64_t>(sequences.As<int32_t>()[t], 0, last_sequence);
+      const int64_t begin = std::max(begins.As<int32_t>()[t], 0);
+      const int64_t end = std::min<int64_t>(ends.As<int32_t>()[t], table_width_ * page_size_);
+      // An even number of pieces of one size keeps two threads equally busy.
+      const int64_t keys = end - begin;
+      const int64_t count = keys <= kPieceKeys / 2 ? 1 : 2 * CeilDiv(keys, 2 * kPieceKeys);
+      for (int64_t i = 0; keys > 0 && i < count; ++i) {
+        pieces.push_back({t, sequence, begin + keys * i / count, begin + keys * (i + 1) / count});
+      }
+    }
+    return pieces;
+  }
+
+  Rows<T> RowsOf(const Piece& piece, const Array& cache, int64_t width) const {
+    const int32_t* table = call_["table"].As<int32_t>() + piece.sequence * table_width_;
+    Rows<T> rows{{}, piece.end - piece.begin, sizes_.key_heads * width};
+    int64_t entry = piece.begin / page_size_, row = piece.begin % page_size_;
+    for (int64_t j = 0; j < rows.count; ++j, ++row) {
+      if (row == page_size_) ++entry, row = 0;
+      const int64_t page = table[entry];
+      const bool is_in_cache = page >= 0 && page < pages_;
+      rows.at[j] =
+          is_in_cache ? cache.As<T>() + (page * page_size_ + row) * rows.size : missing_row_.data();
+    }
+    return rows;
+  }
+
+  void Attend(int64_t index, Matrix queries, Matrix weights) {
+    const Piece piece = pieces_[index];
+    const int64_t heads = sizes_.heads, width = sizes_.width, value_width = sizes_.value_width;
+    const Rows<T> keys = RowsOf(piece, call_["keys"], width);
+    const Rows<T> values = RowsOf(piece, call_["values"], value_width);
+    const T* query = call_["query"].As<T>() + piece.token * heads * width;
+    for (int64_t h = 0; h < heads; ++h) ReadQuery(query + h * width, queries[h]);
+    ForTiles(sizes_, keys, [&](auto tile, int64_t head, const Step<T>& step) {
+      const Matrix own = queries.From(head, 0), logits = weights.From(head, step.first);
+      for (int64_t j = 0; j < step.count; j += kTileKeys) {
+        WithCount<kTileKeys>(step.count - j, [&](auto count) {
+          Score<decltype(tile)::value, count()>(own, step, j, width, logits);
+        });
+      }
+    });
+
+    const float scale = *call_["scale"].As<float>();
+    const auto cap = static_cast<float>(call_.Value("soft_cap"));
+    for (int64_t h = 0; h < heads; ++h) {
+      statistics_[index * heads + h] = ToWeights(weights[h], keys.count, scale, cap);
+    }
+    const Matrix sums = sums_.From(index * heads, 0);
+    Fill(sums, {heads, value_width + kLanes}, 0);
+    ForTiles(sizes_, values, [&](auto tile, int64_t head, const Step<T>& step) {
+      const Matrix own = weights.From(head, step.first), out = sums.From(head, 0);
+      int64_t d = 0;
+      for (; d + 2 * kLanes <= value_width; d += 2 * kLanes) {
+        Weigh<tile()>(own, step, d, 2 * kLanes, out);
+      }
+      if (d < value_width) Weigh<tile()>(own, step, d, value_width - d, out);
+    });
+  }
+
+  // In the order in which `Score` loads a key.
+  void ReadQuery(const T* query, float* to) const {
+    int64_t d = 0;
+    for (; d + 2 * kLanes <= sizes_.width; d += 2 * kLanes) {
+      const Pairs values = LoadTwo(query + d);
+      Store(to + d, kLanes, values.even);
+      Store(to + d + kLanes, kLanes, values.odd);
+    }
+    ForVectors(d, sizes_.width,
+               [&](int64_t i, int64_t count) { Store(to + i, kLanes, Load(query + i, count)); });
+  }
+
+  // Writes a token's results from its pieces, which are those from `begin` to `end`.
+  void Merge(int64_t token, int64_t begin, int64_t end) const {
+    const int64_t heads = sizes_.heads, width = sizes_.value_width;
+    const Array sinks = call_.Optional("sink");
+    const Array out = call_["out"];
+    float* lse = call_["lse"].As<float>() + token * heads;
+    const bool is_bad = call_["is_bad"].As<uint8_t>()[token] != 0;
+    std::vector<float> shares(end - begin);
+    for (int64_t h = 0; h < heads; ++h) {
+      const float sink = sinks.data ? Load(sinks, h, 1)[0] : -kInfinity;
+      float largest = std::max(std::numeric_limits<float>::lowest(), sink);
+      for (int64_t i = begin; i < end; ++i) {
+        largest = std::max(largest, statistics_[i * heads + h].first);
+      }
+      float total = is_bad ? kNan : std::exp(sink - largest);
+      for (int64_t i = begin; i < end; ++i) {
+        const auto [own_largest, own_total] = statistics_[i * heads + h];
+        shares[i - begin] = std::exp(own_largest - largest);
+        total += shares[i - begin] * own_total;
+      }
+      lse[h] = total == 0 ? -kInfinity : largest + std::log(total);
+      const auto merged = [&](int64_t d) {
+        Vec sum{};
+        for (int64_t i = begin; i < end; ++i) {
+          sum += shares[i - begin] * Load(sums_[i * heads + h] + d, kLanes);
+        }
+        return total == 0 ? Vec{} : sum / total;
+      };
+      const int64_t start = (token * heads + h) * width;
+      int64_t d = 0;
+      for (; std::is_same_v<T, BFloat16> && d + 2 * kLanes <= width; d += 2 * kLanes) {
+        StorePairs(out, start + d, {merged(d), merged(d + kLanes)});
+      }
+      ForVectors(d, width,
+                 [&](int64_t i, int64_t count) { Store(out, start + i, count, merged(i)); });
+    }
+  }
+
+  const Call& call_;
+  const int64_t pages_, page_size_, table_width_;
+  const Sizes sizes_;
+  std::vector<T> missing_row_;
+  int64_t first_token_, end_token_;
+  const std::vector<Piece> pieces_;
+  // For each piece and head: the weighted sum of the values, and the largest logit and the total.
+  const Block sums_;
+  std::vector<std::pair<float, float>> statistics_;
+};
+
+const Kernel kDecode("paged_decode", [](const Call& call) {
+  WithData(call["query"], [&](auto* query) {
+    for (int64_t token = 0; token < call["sequence"].size;) {
+      token = Decoder<std::remove_pointer_t<decltype(query)>>(call, token).Run();
+    }
+  });
+});
+
+}  // namespace
+}  // namespace npujax

@@ -1,0 +1,125 @@
+"""`paged_attention`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from npujax._core import checks
+from npujax._core.checks import Array, Indices, Number
+from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
+from npujax._core.wrapped import takes_wrapped_arrays
+from npujax._dispatch.gradient_rule import with_gradient_rule
+from npujax._ops.attention import api as attention
+from npujax._ops.attention.known import Known, Window, known_of
+from npujax._ops.attention.operands import Inputs
+from npujax._ops.attention.spans import Pattern, band_array
+from npujax._ops.kv_cache import pages, passes
+
+
+@takes_wrapped_arrays
+def paged_attention(
+    query: Array,
+    key_pages: Array,
+    value_pages: Array,
+    page_table: Indices,
+    key_lengths: Indices,
+    query_lengths: Indices | None = None,
+    *,
+    scale: Number | None = None,
+    is_causal: bool = False,
+    local_window_size: attention.WindowSize = None,
+    sink: Array | None = None,
+    return_residual: bool = False,
+    logits_soft_cap: float | None = None,
+) -> Any:
+    """`packed_attention` on the keys and values in a paged cache, aligned "bottom_right".
+
+    So a sequence's queries are its last tokens. Key `j` of sequence `b` is row `j % page` of page
+    `page_table[b, j // page]`. The other entries and rows may hold anything, even NaN. The other
+    arguments are those of `npujax.attention`.
+
+    Args:
+        query: `[T, N, D]`, with the sequences' queries end to end.
+        key_pages: `[P, page, K, D]`. `K` divides `N`.
+        value_pages: `[P, page, K, Dv]`. All three have one dtype.
+        page_table: `[B, pages]` integers. A traced entry that names no page of the cache gives
+            NaN for the queries that see it.
+        key_lengths: `[B]` counts of keys. A traced one that does not fit makes its sequence NaN.
+        query_lengths: `[B]` counts of queries. None means one for each sequence.
+
+    Returns:
+        `out`, which is `[T, N, Dv]`, or `(out, lse)`, with `lse` as `[T, N]`.
+
+    Raises:
+        IndexError: A concrete entry of the table that is read names no page of the cache.
+        ValueError: The shapes do not fit one another, or concrete lengths are negative or too long.
+        TypeError: An array has the wrong dtype, or a static argument is traced.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> values = jnp.arange(6.0).reshape(3, 2, 1, 1)
+        >>> print(paged_attention(jnp.zeros((1, 1, 1)), values, values, [[2, 0]], [3]).ravel())
+        [3.]
+    """
+    check_arrays(query, key_pages=key_pages, value_pages=value_pages)
+    key_lengths = checks.naturals("key_lengths", key_lengths)
+    checks.rank("key_lengths", key_lengths, "B")
+    if query_lengths is None:
+        why = "one for each query, since query_lengths is None"
+        checks.shape("key_lengths", key_lengths, query.shape[:1], why, query=query)
+    else:
+        query_lengths = checks.lengths("query_lengths", query_lengths, query.shape[0], "query")
+        checks.shape("query_lengths", query_lengths, key_lengths.shape, "that of key_lengths")
+    names = pages.TableNames("page_table", "key_pages", "key_lengths")
+    table = pages.checked_table(names, page_table, key_pages.shape[:2], key_lengths)
+    inputs = attention.checked_inputs(query, key_pages, value_pages, None, sink, scale)
+    band = attention.checked_band(is_causal, local_window_size, "bottom_right")
+    pattern = Pattern(band_array(band), None, query_lengths, key_lengths)
+    with_lse = checks.flag("return_residual", return_residual)
+    known = known_of(Window(), inputs.scale, logits_soft_cap)
+    return jitted_paged_attention(inputs, table, pattern, known, with_lse)
+
+
+def check_arrays(query: Any, **caches: Any) -> None:
+    """The keys' pages and the values', under the caller's names."""
+    checks.floats(query=query, **caches)
+    checks.rank("query", query, "T", "N", "D")
+    for name, cache in caches.items():
+        pages.check_pages(name, cache)
+        checks.same_dtype(name, cache, "query", query)
+    (key_name, keys), (value_name, values) = caches.items()
+    *slots, key_heads, _ = keys.shape
+    _, heads, width = query.shape
+    checks.shape(key_name, keys, (*slots, key_heads, width), "", query=query)
+    checks.shape(value_name, values, (*slots, key_heads, values.shape[3]), "", **{key_name: keys})
+    if key_heads == 0 or heads % key_heads != 0:
+        raise ValueError(f"the {key_heads} heads of {key_name} must divide the {heads} of query")
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def jitted_paged_attention(
+    inputs: Inputs, table: jax.Array, pattern: Pattern, known: Known, with_lse: bool
+) -> Any:
+    per_query = PartitionSpec(*spec_of(inputs.query)[:2])
+    arguments = vary_alike((inputs, table, pattern))
+    out, lse = automatically_sharded(partial(_attend, known), (per_query, per_query), *arguments)
+    return (out, lse) if with_lse else out
+
+
+def _forward(known: Known, inputs: Inputs, table: jax.Array, pattern: Pattern) -> Any:
+    return passes.forward(inputs, table, pattern, known=known)
+
+
+def _forward_and_save(known: Known, *arguments: Any) -> tuple[Any, Any]:
+    return _forward(known, *arguments), arguments
+
+
+def _pullback(known: Known, arguments: Any, grads: Any) -> tuple[Inputs, None, None]:
+    return passes.backward(*arguments, *grads, known=known), None, None
+
+
+_attend = with_gradient_rule(_forward, _forward_and_save, _pullback, static_count=1)

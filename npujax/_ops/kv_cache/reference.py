@@ -1,0 +1,58 @@
+"""Attention on a paged cache in float64 NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npujax._core.float64 import f64
+from npujax._ops.attention.reference import packed_attention
+from npujax._ops.kv_cache.pages_reference import read_pages
+
+
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    key_lengths: ArrayLike,
+    query_lengths: ArrayLike | None = None,
+    **options: Any,
+) -> Any:
+    """`npujax.paged_attention` in float64 NumPy.
+
+    Args:
+        **options: Its keywords.
+
+    Examples:
+        >>> pages = [[[[1]]], [[[2]]]]
+        >>> print(paged_attention([[[0]]], pages, pages, [[1, 0]], [2]).ravel())
+        [1.5]
+    """
+    size = int(np.sum(key_lengths))
+    key, value = (
+        read_pages(p, page_table, key_lengths, size=size) for p in (key_pages, value_pages)
+    )
+    if query_lengths is None:
+        query_lengths = np.ones_like(key_lengths)
+    lengths = query_lengths, key_lengths
+    return packed_attention(query, key, value, *lengths, align="bottom_right", **options)
+
+
+def merge_attention(outs: ArrayLike, lses: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """`npujax.merge_attention` in float64 NumPy.
+
+    Examples:
+        >>> print(merge_attention([[1], [3]], [0, 0])[0])
+        [2.]
+    """
+    outs, lses = f64(outs), f64(lses)
+    out, lse = np.zeros(outs.shape[1:]), np.zeros(lses.shape[1:])
+    for index in np.ndindex(lse.shape):
+        own_outs, own_lses = outs[:, *index], lses[:, *index]
+        has_keys = ~np.isinf(own_lses)
+        lse[index] = np.logaddexp.reduce(own_lses[has_keys])
+        out[index] = np.exp(own_lses[has_keys] - lse[index]) @ own_outs[has_keys]
+    return out, lse
