@@ -10,8 +10,7 @@ from typing import Any
 import npujax
 from npujax import compat
 from npujax._ascend import stand_in_operators
-from npujax._ascend.common.card import Operator
-from npujax._ascend.quantization.operators_stand_in import float8_needs_950
+from npujax._ascend.common.card import Operator, float8_needs_950
 
 PAGE = Path(__file__).with_name("operators.md")
 STAND_IN_PAGE = Path(__file__).with_name("torch.md")

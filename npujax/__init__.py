@@ -17,15 +17,15 @@ from npujax._ops.loss.api import cross_entropy
 from npujax._ops.loss.fused import linear_cross_entropy
 from npujax._ops.matmul.grouped import grouped_matmul
 from npujax._ops.matmul.linear import linear
+from npujax._ops.matmul.quantized import quantized_matmul
 from npujax._ops.mhc.api import mhc_head, mhc_post, mhc_pre
 from npujax._ops.mhc.sinkhorn import mhc_sinkhorn
 from npujax._ops.moe.api import moe_permute, moe_unpermute
 from npujax._ops.moe.gating import moe_gate
 from npujax._ops.norm.api import add_rms_norm, rms_norm
-from npujax._ops.quantization.api import quantize, quantized_matmul
+from npujax._ops.quantization.api import quantize
 from npujax._ops.renorm.api import embedding_renorm
-from npujax._ops.rotary.api import rotary_mul
-from npujax._ops.rotary.positions import rotary_embedding
+from npujax._ops.rotary.api import rotary_embedding, rotary_mul
 from npujax._ops.sampling.api import top_k_top_p
 from npujax._ops.sparse.api import index_top_k, sparse_attention
 

@@ -6,22 +6,16 @@ so a bad argument gets NumPy's error, and nothing is rounded.
 
 from npujax._ops.activation.reference import clipped_swiglu, fast_gelu, geglu, swiglu
 from npujax._ops.adam.reference import apply_adam, apply_adam_w, bert_apply_adam
-from npujax._ops.attention.reference import attention, packed_attention
-from npujax._ops.attention.softmax_reference import scaled_masked_softmax
-from npujax._ops.kv_cache.pages_reference import read_pages, write_pages
-from npujax._ops.kv_cache.reference import merge_attention, paged_attention
+from npujax._ops.attention.reference import attention, packed_attention, scaled_masked_softmax
+from npujax._ops.kv_cache.reference import merge_attention, paged_attention, read_pages, write_pages
 from npujax._ops.loss.reference import cross_entropy, linear_cross_entropy
-from npujax._ops.matmul.grouped_reference import grouped_matmul
-from npujax._ops.matmul.reference import linear
-from npujax._ops.mhc.reference import mhc_head, mhc_post, mhc_pre
-from npujax._ops.mhc.sinkhorn_reference import mhc_sinkhorn
-from npujax._ops.moe.gating_reference import moe_gate
-from npujax._ops.moe.reference import moe_permute, moe_unpermute
+from npujax._ops.matmul.reference import grouped_matmul, linear, quantized_matmul
+from npujax._ops.mhc.reference import mhc_head, mhc_post, mhc_pre, mhc_sinkhorn
+from npujax._ops.moe.reference import moe_gate, moe_permute, moe_unpermute
 from npujax._ops.norm.reference import add_rms_norm, rms_norm
-from npujax._ops.quantization.reference import quantize, quantized_matmul
+from npujax._ops.quantization.reference import quantize
 from npujax._ops.renorm.reference import embedding_renorm
-from npujax._ops.rotary.positions_reference import rotary_embedding
-from npujax._ops.rotary.reference import rotary_mul
+from npujax._ops.rotary.reference import rotary_embedding, rotary_mul
 from npujax._ops.sampling.reference import top_k_top_p
 from npujax._ops.sparse.reference import index_top_k, sparse_attention
 

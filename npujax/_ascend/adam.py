@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from npujax._ascend.common import card
 from npujax._ascend.common.out import (
     Tensor,
     Written,
@@ -203,3 +205,22 @@ def _targets(out: Any) -> dict[str, Tensor]:
     targets = {f"out[{i}] ({name})": out[i] for i, name in enumerate(("var", "m", "v"))}
     check_writable(**targets)
     return targets
+
+
+def _bert_limits(grad: Any, out: list[Any], **_: Any) -> None:
+    """All four tensors are float16, or all are float32."""
+    var, m, v = out
+    card.dtypes("float16", "float32", var=var)
+    card.dtypes(card.dtype_name(var), m=m, v=v, grad=grad)
+
+
+def _adam_w_warnings(grad: Any, out: list[Any], **_: Any) -> Iterator[str]:
+    return card.float64_warnings("npu_apply_adam_w", *out, grad)
+
+
+_operator = partial(card.Operator, out_names=("var", "m", "v"))
+OPERATORS = [
+    _operator(npu_apply_adam),
+    _operator(npu_apply_adam_w, warnings=_adam_w_warnings),
+    _operator(npu_bert_apply_adam, limits=_bert_limits, types={"adam_mode": "int"}),
+]

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 
+from npujax._ascend.common import card
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
 from npujax._core.checks import Number
 from npujax._ops.norm import api
@@ -102,3 +106,69 @@ def npu_add_rms_norm(
     checks.same_dtype("x2", x2, "x1", x1)
     y, rstd, total = api.normalize("x1", x1, x2, gamma, epsilon)
     return y, rstd, total
+
+
+def _gradients(grad: Any, self: Any, gamma: Any, rstd: Any, **_: Any) -> dict[str, jax.Array]:
+    dx, dgamma = npu_rms_norm_backward(grad, self, gamma, rstd)
+    return {"self": dx, "gamma": dgamma}
+
+
+def _limits(self: Any, gamma: Any, rstd: Any = None, **_: Any) -> None:
+    """The input is float16, bfloat16 or float32. `gamma` has that dtype or float32, and `rstd`
+    is float32.
+    """
+    card.floats(self=self)
+    card.dtypes(*dict.fromkeys([card.dtype_name(self), "float32"]), gamma=gamma)
+    card.dtypes("float32", rstd=rstd)
+
+
+def _add_limits(x1: Any, x2: Any, gamma: Any, **_: Any) -> None:
+    """The three tensors are not empty, and are all float16, all bfloat16 or all float32."""
+    card.floats(x1=x1)
+    card.dtypes(card.dtype_name(x1), x2=x2, gamma=gamma)
+    card.not_empty(x1, "x1")
+
+
+def _token_padding(x: Any, gamma: Any) -> Padding:
+    return by_token(
+        x.shape[: -gamma.ndim],
+        arguments=["self", "x1", "x2", "dy", "rstd"],
+        results=["y", "rstd", "total", "dx"],
+        # A row of zeros would have an infinite `rstd` where `epsilon` is 0.
+        fills={"self": 1, "x1": 1},
+    )
+
+
+def _padding(self: Any, gamma: Any, **_: Any) -> Padding:
+    return _token_padding(self, gamma)
+
+
+def _add_padding(x1: Any, gamma: Any, **_: Any) -> Padding:
+    return _token_padding(x1, gamma)
+
+
+OPERATORS = [
+    card.Operator(
+        npu_rms_norm,
+        "Tensor y, Tensor rstd",
+        differentiable=1,
+        saved_results=("rstd",),
+        limits=_limits,
+        gradients=_gradients,
+        padding=_padding,
+    ),
+    card.Operator(
+        npu_rms_norm_backward,
+        "Tensor dx, Tensor dgamma",
+        differentiable=1,
+        limits=_limits,
+        padding=_padding,
+    ),
+    card.Operator(
+        npu_add_rms_norm,
+        "Tensor y, Tensor rstd, Tensor total",
+        differentiable=0,
+        limits=_add_limits,
+        padding=_add_padding,
+    ),
+]

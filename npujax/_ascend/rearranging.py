@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from npujax._ascend.common import dtype_numbers
+from npujax._ascend.common import card, dtype_numbers
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._core import checks
 
@@ -200,3 +200,23 @@ def _in_rows(size: Any, count: int, of: str) -> tuple[int, int]:
     if count % rows != 0:
         raise ValueError(f"size must divide the {count} {of}, got {rows}")
     return rows, count // rows
+
+
+def _product_limits(input: Any, **_: Any) -> None:
+    """The tensors are float16, bfloat16 or float32."""
+    card.floats(input=input)
+
+
+def _pack_limits(self: Any, **_: Any) -> None:
+    """The input is float16 or float32."""
+    card.dtypes("float16", "float32", self=self)
+
+
+OPERATORS = [
+    card.Operator(npu_confusion_transpose, "Tensor y"),
+    card.Operator(npu_transpose_batchmatmul, "Tensor y", differentiable=0, limits=_product_limits),
+    card.Operator(npu_sign_bits_pack, "Tensor y", differentiable=0, limits=_pack_limits),
+    card.Operator(
+        npu_sign_bits_unpack, "Tensor y", types={"dtype": "ScalarType"}, differentiable=0
+    ),
+]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
-from npujax._ascend.common import out
+from npujax._ascend.common import card, out
 from npujax._ascend.common.out import Tensor, Written, ascend_operator
 from npujax._core import checks
 from npujax._core.checks import Indices, Number
@@ -74,3 +77,16 @@ def _renorm_through_jax(
     bits = f"uint{8 * after.itemsize}"
     changed = (after.view(bits) != before.view(bits)).any(axis=1)
     table[named[changed]] = after[changed]
+
+
+def _limits(input: Any, indices: Any, **_: Any) -> None:
+    """The table has two axes, and the indices are int32 or int64."""
+    card.ranks(2, input=input)
+    card.dtypes("int32", "int64", indices=indices)
+
+
+def _warnings(input: Any, **_: Any) -> Iterator[str]:
+    return card.float64_warnings("embedding_renorm_", input)
+
+
+OPERATORS = [card.Operator(embedding_renorm_, is_pytorchs=True, limits=_limits, warnings=_warnings)]

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 
+from npujax._ascend.common import card
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, Varying
 from npujax._core import checks
 from npujax._ops.sampling import api
 
@@ -36,3 +40,22 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     checks.floats(logits=logits)
     checks.rank("logits", logits, "B", "V")
     return api.top_k_top_p(logits, k=k, p=p)
+
+
+def _limits(logits: Any, p: Any, k: Any) -> None:
+    """`logits` is float16, bfloat16 or float32, `p` has that dtype, and `k` is int32."""
+    card.floats(logits=logits)
+    card.dtypes(card.dtype_name(logits), p=p)
+    card.dtypes("int32", k=k)
+
+
+def _padding(logits: Any, **_: Any) -> Padding:
+    rows = (Varying(logits.shape[:1], least=1),)
+    return Padding(dict.fromkeys(["logits", "p", "k"], rows), {"kept": rows}, {"k": 1})
+
+
+OPERATORS = [
+    card.Operator(
+        npu_top_k_top_p, "Tensor kept", differentiable=0, limits=_limits, padding=_padding
+    )
+]

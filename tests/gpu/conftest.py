@@ -9,7 +9,7 @@ import pytest
 
 from npujax._dispatch import gpu, switch
 from npujax._ops.attention import cudnn
-from npujax._ops.matmul import tokamax as ragged
+from npujax._ops.matmul import tokamax
 
 HAS_TOKAMAX = importlib.util.find_spec("tokamax") is not None
 NEEDS_TOKAMAX = pytest.mark.skipif(not HAS_TOKAMAX, reason="`make gpu-check` has tokamax")
@@ -119,7 +119,7 @@ def by_tokamax(on_a_hopper, monkeypatch, standard_promotion):
 
     monkeypatch.setattr(tokamax_ops, "rows_product", with_garbage_past_the_groups)
     monkeypatch.setattr(gpu, "why_no_tokamax", lambda _: None)
-    monkeypatch.setattr(ragged, "beyond_its_kernels", lambda *_: None)
+    monkeypatch.setattr(tokamax, "beyond_its_kernels", lambda *_: None)
     monkeypatch.setattr(cudnn, "beyond_its_kernels", lambda *_: "is left out of this test")
     with switch.choosing(ByTokamax(as_platform="cuda")):
         yield "tokamax"

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from npujax._ascend.attention import fusion
 from tests.ascend.loss.stand_in_cases import LABELS, entropy
-from tests.ascend.matmul.grouped_stand_in_cases import grouped
+from tests.ascend.matmul.stand_in_cases import grouped
 from tests.ascend.moe.stand_in_cases import POSITIONS
 from tests.stand_in.table import LIKE_PYTORCH
 from tests.stand_in.tensors import BF16, HALF, npu

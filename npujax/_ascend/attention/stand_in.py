@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npujax._ascend.attention import fusion
-from npujax._ascend.attention import operators as ascend
+from npujax._ascend.attention import fusion, operators
 from npujax._ascend.attention.arguments import FusionArguments
 from npujax._ascend.attention.layout import layout_of
 from npujax._ascend.attention.padding import padding
@@ -92,18 +91,18 @@ _forward = partial(
     computes=partial(_by_names, fusion.forward),
 )
 OPERATORS = [
-    _forward(ascend.npu_fusion_attention),
-    _forward(ascend.npu_fusion_attention_v2),
+    _forward(operators.npu_fusion_attention),
+    _forward(operators.npu_fusion_attention_v2),
     _operator(
-        ascend.npu_fusion_attention_grad,
+        operators.npu_fusion_attention_grad,
         "Tensor dquery, Tensor dkey, Tensor dvalue, Tensor? dpse, Tensor dsink",
         computes=partial(_by_names, fusion.backward),
     ),
     _operator(
-        ascend.npu_fusion_attention_grad_v2,
+        operators.npu_fusion_attention_grad_v2,
         "Tensor dquery, Tensor dkey, Tensor dvalue, Tensor? dpse, Tensor? dquery_rope,"
         " Tensor? dkey_rope, Tensor dsink",
         computes=partial(_by_names, fusion.backward_v2),
     ),
-    card.Operator(ascend._npu_dropout_gen_mask, "Tensor mask"),
+    card.Operator(operators._npu_dropout_gen_mask, "Tensor mask"),
 ]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from npujax._ascend.common import dtype_numbers
 from npujax._ascend.common.padding import Padding
 
 
@@ -140,3 +141,14 @@ def not_empty(x: Any, name: str = "x") -> None:
 
 def stream_count(n: int) -> None:
     require(n in (4, 6, 8), "n must be 4, 6 or 8", n)
+
+
+def float8_needs_950(**arguments: Any) -> Iterator[str]:
+    """Whether float8 is an operand's dtype, or the one that is asked for."""
+    asked = arguments.get("dst_type", arguments.get("dtype"))
+    values = [
+        v for value in arguments.values() for v in (value if isinstance(value, list) else [value])
+    ]
+    names = [dtype_name(value) for value in values if hasattr(value, "dtype")]
+    if any(name.startswith("float8") for name in (*names, dtype_numbers.name_of(asked))):
+        yield "float8"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from npujax._ascend.common import card
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, check_writable, read, write
 from npujax._ascend.kv_cache import infer, sequences
 from npujax._ascend.kv_cache.in_place import described
@@ -17,9 +19,9 @@ from npujax._core.checks import Number
 from npujax._ops.attention.known import Band, Window, known_of
 from npujax._ops.attention.operands import Inputs
 from npujax._ops.attention.spans import Pattern, band_array
-from npujax._ops.kv_cache import paged as api
 from npujax._ops.kv_cache import pages
 from npujax._ops.kv_cache.merge import merge_attention
+from npujax._ops.kv_cache.paged import check_arrays, jitted_paged_attention
 
 
 @ascend_operator
@@ -69,7 +71,7 @@ def _npu_paged_attention(
     query, key_cache, value_cache, block_table, context_lens = read(
         query, key_cache, value_cache, block_table, context_lens
     )
-    api.check_arrays(query, key_cache=key_cache, value_cache=value_cache)
+    check_arrays(query, key_cache=key_cache, value_cache=value_cache)
     _require_heads("num_heads", num_heads, "query", query)
     _require_heads("num_kv_heads", num_kv_heads, "key_cache", key_cache)
     lengths = checks.naturals("context_lens", context_lens)
@@ -77,7 +79,7 @@ def _npu_paged_attention(
     names = pages.TableNames("block_table", "key_cache", "context_lens")
     table = pages.checked_table(names, block_table, key_cache.shape[:2], lengths)
     scale = checks.narrow(checks.number("scale_value", scale_value), checks.compute_dtype(query))
-    result = api.jitted_paged_attention(
+    result = jitted_paged_attention(
         Inputs(query, key_cache, value_cache, None, None, scale),
         sequences.in_use(table, lengths, key_cache.shape[1]),
         Pattern(band_array(Band(bottom_right=True)), key_lengths=lengths),
@@ -255,3 +257,34 @@ def _stacked(name: str, parts: Any, *axes: str) -> jax.Array:
         checks.rank(part_name, array, *axes)
         checks.same_dtype(part_name, array, f"{name}[0]", arrays[f"{name}[0]"])
     return jnp.stack(list(arrays.values()))
+
+
+def _atb_limits(query: Any, context_lens: Any = None, seq_len: Any = None, **_: Any) -> None:
+    """The floats are float16 or bfloat16. The lengths are int32, and it warns unless they are on
+    the CPU.
+    """
+    card.halves(query=query)
+    card.dtypes("int32", context_lens=context_lens, seq_len=seq_len)
+
+
+def _update_limits(lse: list[Any], local_out: list[Any], **_: Any) -> None:
+    """`lse` is float32, and `local_out` is float16, bfloat16 or float32."""
+    for part in lse:
+        card.dtypes("float32", lse=part)
+    for part in local_out:
+        card.floats(local_out=part)
+
+
+_atb = partial(
+    card.Operator, namespace="atb", returns_none=True, differentiable=0, limits=_atb_limits
+)
+
+
+OPERATORS = [
+    _atb(_npu_paged_attention, on_cpu=("context_lens",)),
+    _atb(_npu_flash_attention, on_cpu=("seq_len",)),
+    _atb(_npu_flash_attention_unpad, on_cpu=("seq_len",)),
+    card.Operator(
+        npu_attention_update, "Tensor out, Tensor? lse", differentiable=0, limits=_update_limits
+    ),
+]

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npujax._ascend.common import out
+from npujax._ascend.common import card, out
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, read
 from npujax._ascend.kv_cache import in_place
 from npujax._ascend.kv_cache.in_place import Rows
 from npujax._core import checks
-from npujax._ops.kv_cache import pages as api
+from npujax._ops.kv_cache.pages import (
+    TableNames,
+    check_pages,
+    checked_slots,
+    checked_table,
+    jitted_read_pages,
+    refuse_five_axes,
+)
 
 _TILE_BYTES = 32
 
@@ -142,7 +150,7 @@ def _rows(
         count, page_size, _, _ = cache.shape
         expected, why = (count, page_size, *rows.shape[1:]), "[P, page, K, D]"
     checks.shape(cache_name, cache, expected, why, **{name: rows})
-    slots = api.checked_slots(slots_name, slots, cache_name, count * page_size)
+    slots = checked_slots(slots_name, slots, cache_name, count * page_size)
     checks.shape(slots_name, slots, rows.shape[:1], "[T]", **{name: rows})
     return in_place.in_tiles(target, slots, rows) if is_tiled else Rows(target, slots, rows)
 
@@ -151,8 +159,8 @@ def _check_rows_of_cache(name: str, rows: Any, cache_name: str, cache: Any) -> N
     checks.arrays(**{name: rows})
     if rows.ndim == 4:
         raise NotImplementedError(f"a {name} with four axes is not implemented")
-    api.refuse_five_axes(cache_name, cache)
-    api.check_pages(cache_name, cache)
+    refuse_five_axes(cache_name, cache)
+    check_pages(cache_name, cache)
     checks.rank(name, rows, "T", "K", "D")
     checks.same_dtype(name, rows, cache_name, cache)
 
@@ -223,9 +231,9 @@ def npu_gather_pa_kv_cache(
         checks.shape(name, rows, (len(rows), *cache.shape[2:]), "", **{cache_name: cache})
         checks.lengths("seq_lens", lengths, len(rows), name)
         first_page = None if seq_offset is None else seq_offset // max(cache.shape[1], 1)
-        names = api.TableNames("block_tables", cache_name, "seq_lens")
-        table = api.checked_table(names, block_tables, cache.shape[:2], lengths, first_page)
-        return api.jitted_read_pages(cache, table, lengths, first_page, len(rows))
+        names = TableNames("block_tables", cache_name, "seq_lens")
+        table = checked_table(names, block_tables, cache.shape[:2], lengths, first_page)
+        return jitted_read_pages(cache, table, lengths, first_page, len(rows))
 
     new_key, new_value = out.write(targets, list(map(gathered, targets, caches)))
     return new_key, new_value
@@ -308,3 +316,48 @@ def _indexed_rows(target: Tensor, indices: Any, updates: Any) -> Rows:
     return Rows(
         target, xp.where(is_inside, places, -1), updates.reshape(math.prod(lead), *row_shape)
     )
+
+
+_TILED = 29  # FRACTAL_NZ
+
+
+def _slot_limits(slot_indices: Any = None, slot_mapping: Any = None, **_: Any) -> None:
+    """The slots are int32 or int64."""
+    card.dtypes("int32", "int64", slot_indices=slot_indices, slot_mapping=slot_mapping)
+
+
+def _index_limits(indices: Any, **_: Any) -> None:
+    """The indices are int32 or int64."""
+    card.dtypes("int32", "int64", indices=indices)
+
+
+def _is_tiled(key_cache: int, value_cache: int, **_: int) -> dict[str, Any]:
+    if (key_cache == _TILED) != (value_cache == _TILED):
+        raise RuntimeError("key_cache and value_cache must both be in format 29, or neither")
+    return {"is_tiled": key_cache == _TILED}
+
+
+def _reshape_and_cache(slot_indices: Any, **others: Any) -> Any:
+    return write_both(slots_name="slot_indices", slots=slot_indices, **others)
+
+
+def _refuse_tiles(key_cache: int, value_cache: int, **_: int) -> dict[str, Any]:
+    if _TILED in (key_cache, value_cache):
+        raise NotImplementedError("gathering from a cache in format 29 is not implemented")
+    return {}
+
+
+_writing = partial(card.Operator, returns_none=True, differentiable=0)
+OPERATORS = [
+    _writing(
+        _npu_reshape_and_cache,
+        namespace="atb",
+        limits=_slot_limits,
+        from_formats=_is_tiled,
+        computes=_reshape_and_cache,
+    ),
+    _writing(npu_scatter_pa_kv_cache, limits=_slot_limits),
+    _writing(npu_gather_pa_kv_cache, from_formats=_refuse_tiles),
+    card.Operator(npu_scatter_nd_update_, differentiable=0, limits=_index_limits),
+    card.Operator(npu_scatter_nd_update, "Tensor y", differentiable=0, limits=_index_limits),
+]

@@ -10,7 +10,7 @@ import numpy as np
 from npujax._ascend.common import out
 from npujax._ascend.common.out import Tensor
 from npujax._core import checks
-from npujax._ops.kv_cache import pages as api
+from npujax._ops.kv_cache.pages import write_pages
 
 
 class Rows(NamedTuple):
@@ -81,7 +81,7 @@ def with_rows(array: jax.Array, places: jax.Array, values: jax.Array) -> jax.Arr
     count = math.prod(array.shape[: array.ndim - values.ndim + 1])
     width = math.prod(values.shape[1:])
     pages, rows = array.reshape(count, 1, 1, width), values.reshape(len(values), 1, width)
-    return api.write_pages(pages, rows, places).reshape(array.shape)
+    return write_pages(pages, rows, places).reshape(array.shape)
 
 
 @jax.jit

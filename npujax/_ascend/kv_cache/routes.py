@@ -14,7 +14,7 @@ from npujax._ops.attention.api import jitted_attention
 from npujax._ops.attention.known import Band, Known
 from npujax._ops.attention.operands import Inputs
 from npujax._ops.attention.spans import Pattern
-from npujax._ops.kv_cache import paged as api
+from npujax._ops.kv_cache.paged import jitted_paged_attention
 
 
 class Arrays(NamedTuple):
@@ -84,7 +84,7 @@ def _paged(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     inputs = _inputs(operands, plan.query_axes.to_standard, plan.key_axes.to_standard)
     pattern, table = operands.pattern, operands.table
     if inputs.query.ndim == 3:
-        return api.jitted_paged_attention(inputs, table, pattern, plan.known, True)
+        return jitted_paged_attention(inputs, table, pattern, plan.known, True)
     batch, size = inputs.query.shape[:2]
     lengths = _or_all(pattern.query_lengths, batch, size)
     is_bad = sequences.do_not_fit(lengths, size, inputs.query.shape)
@@ -93,7 +93,7 @@ def _paged(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     pattern = pattern._replace(
         query_lengths=lengths, key_lengths=spoiled(pattern.key_lengths, is_bad)
     )
-    out, lse = api.jitted_paged_attention(packed, table, pattern, plan.known, True)
+    out, lse = jitted_paged_attention(packed, table, pattern, plan.known, True)
     lse = sequences.without_padding(sequences.from_packed(lse, lengths, size), lengths, -jnp.inf)
     return sequences.from_packed(out, lengths, size), lse
 

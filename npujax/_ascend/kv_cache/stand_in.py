@@ -9,8 +9,7 @@ from npujax._ascend.attention.fusion import COMPRESSED_MASK
 from npujax._ascend.attention.stand_in import require_triangle
 from npujax._ascend.common import card
 from npujax._ascend.common.padding import Layout, Padding, Varying
-from npujax._ascend.kv_cache import atb, layouts
-from npujax._ascend.kv_cache import operators as ascend
+from npujax._ascend.kv_cache import layouts, operators
 
 
 def _limits(
@@ -116,40 +115,15 @@ def _operator(
     )
 
 
-def _atb_limits(query: Any, context_lens: Any = None, seq_len: Any = None, **_: Any) -> None:
-    """The floats are float16 or bfloat16. The lengths are int32, and it warns unless they are on
-    the CPU.
-    """
-    card.halves(query=query)
-    card.dtypes("int32", context_lens=context_lens, seq_len=seq_len)
-
-
-def _update_limits(lse: list[Any], local_out: list[Any], **_: Any) -> None:
-    """`lse` is float32, and `local_out` is float16, bfloat16 or float32."""
-    for part in lse:
-        card.dtypes("float32", lse=part)
-    for part in local_out:
-        card.floats(local_out=part)
-
-
-_atb = partial(
-    card.Operator, namespace="atb", returns_none=True, differentiable=0, limits=_atb_limits
-)
 _LENGTHS = "actual_seq_lengths", "actual_seq_lengths_kv"
 OPERATORS = [
-    _operator(ascend.npu_fused_infer_attention_score, "Tensor out, Tensor lse", *_LENGTHS),
+    _operator(operators.npu_fused_infer_attention_score, "Tensor out, Tensor lse", *_LENGTHS),
     _operator(
-        ascend.npu_fused_infer_attention_score_v2,
+        operators.npu_fused_infer_attention_score_v2,
         "Tensor out, Tensor lse",
         "actual_seq_qlen",
         "actual_seq_kvlen",
     ),
-    _operator(ascend.npu_prompt_flash_attention, "Tensor out", *_LENGTHS),
-    _operator(ascend.npu_incre_flash_attention, "Tensor out", None, "actual_seq_lengths"),
-    _atb(atb._npu_paged_attention, on_cpu=("context_lens",)),
-    _atb(atb._npu_flash_attention, on_cpu=("seq_len",)),
-    _atb(atb._npu_flash_attention_unpad, on_cpu=("seq_len",)),
-    card.Operator(
-        atb.npu_attention_update, "Tensor out, Tensor? lse", differentiable=0, limits=_update_limits
-    ),
+    _operator(operators.npu_prompt_flash_attention, "Tensor out", *_LENGTHS),
+    _operator(operators.npu_incre_flash_attention, "Tensor out", None, "actual_seq_lengths"),
 ]

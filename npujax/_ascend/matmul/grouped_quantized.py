@@ -15,7 +15,7 @@ from npujax._ascend.quantization import mx
 from npujax._core import checks
 from npujax._core.segments import segments
 from npujax._core.spoiling import spoiled
-from npujax._ops.matmul import grouped as api
+from npujax._ops.matmul.grouped import outer
 from npujax._ops.matmul.quantized_groups import by_groups
 
 
@@ -182,7 +182,7 @@ def _scaled_product(
     """The arrays of `after` are by group, but with `is_by_row` its `token_scale` is by row."""
     as_matrices = jax.tree.map(lambda array: array if array.ndim == 2 else array[:, None], after)
     if group_type == 2:
-        sums = api.outer(x.T.astype(jnp.float32), weight.astype(jnp.float32), sizes)
+        sums = outer(x.T.astype(jnp.float32), weight.astype(jnp.float32), sizes)
         out = epilogue.finished(sums, jax.tree.map(lambda a: a[:, None], as_matrices), dtype)
         return spoiled(out, segments(sizes, len(weight)).is_bad)
 

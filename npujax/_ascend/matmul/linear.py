@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
 
+from npujax._ascend.common import card
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
 from npujax._ops.matmul.linear import check_inputs, linear, linear_backward
 
@@ -81,3 +84,22 @@ def _in_one_dtype(**arrays: Any) -> list[Any]:
         return list(arrays.values())
     dtype = checks.compute_dtype(*given.values())
     return [None if array is None else array.astype(dtype) for array in arrays.values()]
+
+
+def _limits(input: Any, weight: Any, bias: Any = None, **_: Any) -> None:
+    """`input` and `weight` have two axes, and are float16, bfloat16 or float32. A card also takes
+    integers.
+    """
+    card.ranks(2, input=input, weight=weight)
+    card.floats(input=input, weight=weight, bias=bias)
+
+
+def _padding(input: Any, **_: Any) -> Padding:
+    return by_token(input.shape[:-1], arguments=["input", "grad"], results=["y", "dx"])
+
+
+_operator = partial(card.Operator, limits=_limits, padding=_padding)
+OPERATORS = [
+    _operator(npu_linear, "Tensor y"),
+    _operator(npu_linear_backward, "Tensor dx, Tensor dweight"),
+]

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npujax._ascend.common import dtype_numbers
+from npujax._ascend.common import card, dtype_numbers
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, Varying
 from npujax._ascend.matmul import epilogue
 from npujax._ascend.matmul.epilogue import Epilogue
 from npujax._ascend.quantization import mx
 from npujax._ascend.quantization.operators import FLOAT8
 from npujax._core import checks
-from npujax._ops.quantization import api
+from npujax._ops.matmul.quantized import product_shape, quantized_matmul
+from npujax._ops.matmul.quantized_formula import EXACT_TERMS
 from npujax._ops.quantization.blocks import scale_shape, spread
-from npujax._ops.quantization.formula import EXACT_TERMS
 
 
 @ascend_operator
@@ -81,7 +82,7 @@ def npu_quant_matmul(
     check_operands(x1=(x1, x1_dtype), x2=(x2, x2_dtype))
     checks.rank("x1", x1, "...", "M", "K")
     checks.rank("x2", x2, "...", "K", "N")
-    shape = api.product_shape(x1=x1, x2=x2)
+    shape = product_shape(x1=x1, x2=x2)
     dtype = result_dtype(output_dtype, x1)
     if bias is not None:
         check_bias(bias, dtype)
@@ -205,7 +206,7 @@ def product(
     fits_int32 = not checks.is_static(x1.shape[-1]) or x1.shape[-1] <= EXACT_TERMS
     is_exact = x1.dtype == np.int8 and blocks is None and (fits_int32 or dtype == np.int32)
     summed_in = jnp.int32 if is_exact else jnp.float32
-    sums = api.quantized_matmul(
+    sums = quantized_matmul(
         x1, x2, x1_scale, x2_scale, dtype=summed_in, lhs_block=x1_block, rhs_block=x2_block
     )
     return epilogue.finished(sums, after, dtype)
@@ -310,7 +311,7 @@ def npu_weight_quant_batchmatmul(
     refuse_four_bits("weight", weight)
     checks.among("weight", weight, "int8")
     checks.rank("weight", weight, "K", "N")
-    _, columns = api.product_shape(x=x, weight=weight)
+    _, columns = product_shape(x=x, weight=weight)
     group_size = checks.whole("antiquant_group_size", antiquant_group_size, 0, 2**31 - 1) or None
 
     checks.arrays(antiquant_scale=scale)
@@ -337,4 +338,59 @@ def weight_product(x: Any, weight: Any, scale: Any, offset: Any, bias: Any, size
         offsets = spread(offset, block, weight.shape).astype(jnp.float32)
         weight = weight.astype(jnp.float32) + offsets
     bias = None if bias is None else bias.ravel()
-    return api.quantized_matmul(x, weight, None, scale, bias, dtype=x.dtype, rhs_block=block)
+    return quantized_matmul(x, weight, None, scale, bias, dtype=x.dtype, rhs_block=block)
+
+
+def _product_limits(x1: Any, x2: Any, scale: Any, pertoken_scale: Any, **_: Any) -> None:
+    """The operands have 2 to 6 axes. `scale` is float32, bfloat16 or int64, and `pertoken_scale` is
+    float32, unless both are uint8.
+    """
+    card.ranks(2, 3, 4, 5, 6, x1=x1, x2=x2)
+    if scale.element_size() > 1:
+        card.dtypes("float32", "bfloat16", "int64", "uint64", scale=scale)
+        card.dtypes("float32", pertoken_scale=pertoken_scale)
+
+
+def _product_padding(x1: Any, x2: Any, group_sizes: Any, **_: Any) -> Padding | None:
+    if (x1.ndim, x2.ndim) != (2, 2) or (group_sizes and group_sizes[0] > 1):
+        return None
+    rows = (Varying(x1.shape[:1], least=1),)
+    return Padding({"x1": rows, "pertoken_scale": rows}, {"y": rows})
+
+
+def _packing_limits(scale: Any, offset: Any, **_: Any) -> None:
+    """The tensors are float32."""
+    card.dtypes("float32", scale=scale, offset=offset)
+
+
+def _weight_limits(x: Any, antiquant_scale: Any, antiquant_offset: Any, **_: Any) -> None:
+    """`x` is float16 or bfloat16, and the scale and the offset have its dtype."""
+    card.halves(x=x)
+    if antiquant_scale.is_floating_point():  # The operator has its own error for int64.
+        given = {"antiquant_scale": antiquant_scale, "antiquant_offset": antiquant_offset}
+        card.dtypes(card.dtype_name(x), **given)
+
+
+def _weight_padding(x: Any, **_: Any) -> Padding:
+    rows = (Varying(x.shape[:1], least=1),)
+    return Padding({"x": rows}, {"y": rows})
+
+
+_operator = partial(card.Operator, differentiable=0)
+OPERATORS = [
+    _operator(
+        npu_quant_matmul,
+        "Tensor y",
+        limits=_product_limits,
+        padding=_product_padding,
+        needs_950=card.float8_needs_950,
+    ),
+    _operator(npu_trans_quant_param, "Tensor y", limits=_packing_limits),
+    _operator(
+        npu_weight_quant_batchmatmul,
+        "Tensor y",
+        types={"weight_dtype": "int?"},
+        limits=_weight_limits,
+        padding=_weight_padding,
+    ),
+]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from npujax._ascend.common import card
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
 from npujax._core.checks import Number
-from npujax._ops.moe import gating as api
+from npujax._ops.moe.gating import Rule, check_gate, jitted_gate, moe_gate
 
 
 @ascend_operator
@@ -61,7 +64,7 @@ def npu_moe_gating_top_k(
     checks.out_of_scope(input_ids=input_ids, tid2eid=tid2eid)
     checks.only("renorm", renorm, 0)
     is_sigmoid = checks.whole("norm_type", norm_type, 0, 1) == 1
-    rule = api.Rule(
+    rule = Rule(
         checks.count("k", k),
         "sigmoid" if is_sigmoid else "softmax",
         checks.count("group_count", group_count),
@@ -70,11 +73,11 @@ def npu_moe_gating_top_k(
         normalize=is_sigmoid,
     )
     x, bias = read(x, bias)
-    api.check_gate("x", x, bias, rule, "group_count", "k_group")
+    check_gate("x", x, bias, rule, "group_count", "k_group")
     scale = checks.number("routed_scaling_factor", routed_scaling_factor)
     numbers = checks.pack([scale, checks.number("eps", eps)], checks.compute_dtype(x, bias))
     wants_p = checks.flag("out_flag", out_flag)
-    weights, ids, p = api.jitted_gate(x, bias, numbers, rule)
+    weights, ids, p = jitted_gate(x, bias, numbers, rule)
     return weights, ids, p if wants_p else jnp.zeros_like(p)
 
 
@@ -119,8 +122,48 @@ def npu_moe_gating_top_k_softmax(
 def _softmax_gate(x: jax.Array, finished: jax.Array | None, k: int) -> Any:
     *lead, experts = x.shape
     tokens = math.prod(lead)
-    weights, ids = api.moe_gate(x.reshape(tokens, experts), k)
+    weights, ids = moe_gate(x.reshape(tokens, experts), k)
     if finished is not None:
         ids = jnp.where(finished.reshape(tokens, 1), experts, ids)
     row_idx = jnp.arange(tokens * k, dtype=jnp.int32).reshape(k, tokens).T
     return tuple(result.reshape(*lead, k) for result in (weights, ids, row_idx))
+
+
+def _limits(x: Any, bias: Any, **_: Any) -> None:
+    """`x` is float16, bfloat16 or float32, and `bias` has that dtype. `E` is at most 2048."""
+    card.floats(x=x)
+    card.dtypes(card.dtype_name(x), bias=bias)
+    card.ranks(2, x=x)
+    card.require(x.shape[1] <= 2048, "E must be at most 2048", x.shape[1])
+
+
+def _softmax_limits(x: Any, **_: Any) -> None:
+    """`x` is float16, bfloat16 or float32."""
+    card.floats(x=x)
+
+
+def _backward_warnings(out_flag: bool, **_: Any) -> Iterator[str]:
+    if not out_flag:
+        yield "on a card the gradient of npu_moe_gating_top_k seems to need out_flag=True"
+
+
+def _padding(x: Any, **_: Any) -> Padding:
+    return by_token(x.shape[:1], arguments=["x"], results=["weights", "ids", "p"])
+
+
+OPERATORS = [
+    card.Operator(
+        npu_moe_gating_top_k,
+        "Tensor weights, Tensor ids, Tensor p",
+        differentiable=1,
+        limits=_limits,
+        backward_warnings=_backward_warnings,
+        padding=_padding,
+    ),
+    card.Operator(
+        npu_moe_gating_top_k_softmax,
+        "Tensor weights, Tensor ids, Tensor row_idx",
+        differentiable=0,
+        limits=_softmax_limits,
+    ),
+]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from npujax._ascend.common import dtype_numbers
+from npujax._ascend.common import card, dtype_numbers
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._core import checks
 from npujax._ops.moe import passes
@@ -171,3 +171,22 @@ def _counts(own_ids: jax.Array, options: _Options) -> jax.Array:
         return zeros
     counts = zeros.at[own_ids].add(1, mode="drop")
     return counts if options.counts == "plain" else jnp.cumsum(counts)
+
+
+def _routing_limits(x: Any, expert_idx: Any, scale: Any, **_: Any) -> None:
+    """`x` is float16, bfloat16, float32 or int8, `expert_idx` is int32, and `scale` is float32."""
+    if x.element_size() > 1:  # The operator has its own error for float8.
+        card.floats(x=x)
+    card.dtypes("int32", expert_idx=expert_idx)
+    card.dtypes("float32", scale=scale)
+
+
+OPERATORS = [
+    card.Operator(
+        npu_moe_init_routing_v2,
+        "Tensor rows, Tensor row_idx, Tensor counts, Tensor row_scale",
+        types={"x_dtype": "int?"},
+        differentiable=0,
+        limits=_routing_limits,
+    ),
+]

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax._ascend.common import dtype_numbers
+from npujax._ascend.common import card, dtype_numbers
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, by_token
 from npujax._ascend.quantization import mx
 from npujax._core import checks
 from npujax._core.segments import segments
@@ -378,3 +379,46 @@ def npu_grouped_dynamic_mx_quant(
     checks.floats(x=x)
     checks.rank("x", x, "M", "D")
     return mx.quantize_groups(x, _group_sizes(ends, len(x), "x"), dtype, rule)
+
+
+def _static_limits(self: Any, scales: Any, **_: Any) -> None:
+    """The input and the scales are float16, bfloat16 or float32."""
+    card.floats(self=self, scales=scales)
+
+
+def _dynamic_limits(input: Any = None, x: Any = None, **_: Any) -> None:
+    """The input is float16 or bfloat16, with at least two axes."""
+    card.halves(input=input, x=x)
+    rank = (x if input is None else input).ndim
+    card.require(rank >= 2, "the input must have at least two axes", rank)
+
+
+def _grouped_limits(x: Any, group_index: Any, **_: Any) -> None:
+    """`x` is float16 or bfloat16. `group_index` is int32, and ends with the number of rows."""
+    card.halves(x=x)
+    card.dtypes("int32", group_index=group_index)
+    card.ranks(1, group_index=group_index)
+    card.ranks(2, x=x)
+    last = group_index.tolist()[-1:]
+    card.require(last == [len(x)], f"group_index must end with the {len(x)} rows of x", last)
+
+
+def _dynamic_padding(input: Any, group_index: Any, quant_mode: str, **_: Any) -> Padding | None:
+    if quant_mode != "pertoken" or group_index is not None:
+        return None
+    return by_token(input.shape[:-1], arguments=["input"], results=["q", "scale"])
+
+
+_operator = partial(card.Operator, differentiable=0, needs_950=card.float8_needs_950)
+_dynamic_operator = partial(_operator, results="Tensor q, Tensor scale", limits=_dynamic_limits)
+OPERATORS = [
+    _operator(npu_quantize, "Tensor q", limits=_static_limits),
+    _dynamic_operator(npu_dynamic_quant, padding=_dynamic_padding),
+    _dynamic_operator(npu_dynamic_block_quant),
+    _dynamic_operator(npu_dynamic_mx_quant),
+    _dynamic_operator(
+        npu_dynamic_mx_quant_with_dual_axis,
+        results="Tensor q1, Tensor scale1, Tensor q2, Tensor scale2",
+    ),
+    _dynamic_operator(npu_grouped_dynamic_mx_quant, limits=_grouped_limits),
+]

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 from jax import lax
 
+from npujax._ascend.common import card
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, Varying
 from npujax._core import checks
 from npujax._ops.rotary import api
 
@@ -56,3 +58,18 @@ def _with_rounded_tables(x: jax.Array, cos: jax.Array, sin: jax.Array, interleav
     # Without the barrier XLA may skip the rounding, where the formula widens them again.
     tables = lax.optimization_barrier((cos.astype(x.dtype), sin.astype(x.dtype)))
     return api.jitted_rotary_mul(x, *tables, interleaved)
+
+
+def _limits(self: Any, r1: Any, r2: Any, **_: Any) -> None:
+    """The tensors are float16, bfloat16 or float32, with three or four axes. `D` is below 896."""
+    card.floats(self=self, r1=r1, r2=r2)
+    card.ranks(3, 4, self=self)
+    card.require(self.shape[-1] < 896, "D must be below 896", self.shape[-1])
+
+
+def _padding(self: Any, **_: Any) -> Padding:
+    layout = tuple(Varying([size], least=1) for size in self.shape[:-1])
+    return Padding(dict.fromkeys(["self", "r1", "r2"], layout), {"y": layout})
+
+
+OPERATORS = [card.Operator(npu_rotary_mul, "Tensor y", limits=_limits, padding=_padding)]

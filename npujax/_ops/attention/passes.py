@@ -11,8 +11,7 @@ from jax import ShapeDtypeStruct
 from npujax._cpu.native import Run
 from npujax._dispatch.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
 from npujax._dispatch.passes import Pass
-from npujax._ops.attention import formula
-from npujax._ops.attention import gpu_adapter as libraries
+from npujax._ops.attention import formula, gpu_adapter
 from npujax._ops.attention.blocks import FOR_ACCELERATORS
 from npujax._ops.attention.cudnn import CUDNN
 from npujax._ops.attention.known import Known
@@ -114,7 +113,7 @@ def _forms(
     kernel: Callable[..., Any], by_library: Callable[..., Any], its_formula: Callable[..., Any]
 ) -> list[Form]:
     library_forms = [
-        gpu_library(name, partial(by_library, library), partial(libraries.declines, library))
+        gpu_library(name, partial(by_library, library), partial(gpu_adapter.declines, library))
         for name, library in (("cuDNN", CUDNN), ("tokamax", TOKAMAX))
     ]
     return [
@@ -131,14 +130,14 @@ def _given_largest(inputs: Inputs, spans: KeySpans, given: jax.Array, *, known: 
 
 forward = Pass(
     formula.attention_forward,
-    _forms(forward_kernel, libraries.forward, formula.attention_forward),
+    _forms(forward_kernel, gpu_adapter.forward, formula.attention_forward),
     name="attention",
     is_product=True,
     has_unique_results=False,
 )
 backward = Pass(
     formula.attention_backward,
-    _forms(_backward_kernel, libraries.backward, formula.attention_backward),
+    _forms(_backward_kernel, gpu_adapter.backward, formula.attention_backward),
     name="attention, backward",
 )
 # On a CPU every form of the forward pass gives the largest logit itself.

@@ -1,7 +1,4 @@
-"""Attention in float64 NumPy.
-
-Where the operators take a `dropout_key`, these take the weights to `keep`, as booleans.
-"""
+"""Attention and its softmax in float64 NumPy."""
 
 from __future__ import annotations
 
@@ -121,3 +118,21 @@ def packed_attention(
     parts.append(attention(rest, f64(key)[:0], f64(value)[:0], return_residual=True, **options))
     out, lse = map(np.concatenate, zip(*parts, strict=True))
     return (out, lse) if return_residual else out
+
+
+def scaled_masked_softmax(
+    x: ArrayLike, mask: ArrayLike | None = None, *, scale: float = 1.0, is_causal: bool = False
+) -> np.ndarray:
+    """`npujax.scaled_masked_softmax` in float64 NumPy.
+
+    Examples:
+        >>> print(scaled_masked_softmax([0, 0], [True, False]))
+        [1. 0.]
+    """
+    logits = scale * f64(x)
+    if mask is not None:
+        logits = np.where(mask, logits, -10000)
+    if is_causal:
+        logits = np.where(np.tri(logits.shape[-1], dtype=bool), logits, -10000)
+    weights = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(-1, keepdims=True)

@@ -13,7 +13,7 @@ from npujax._core import checks
 from npujax._core.checks import Array, Indices
 from npujax._core.sharding import automatically_sharded, spec_of, vary_alike
 from npujax._core.wrapped import takes_wrapped_arrays
-from npujax._ops.kv_cache import pages_passes as passes
+from npujax._ops.kv_cache import passes
 
 
 @takes_wrapped_arrays

@@ -1,4 +1,4 @@
-"""The passes. With many queries the forward one takes attention's kernels, and with few its own."""
+"""The passes of the paged cache, and of attention over it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
+from npujax._cpu import native
 from npujax._cpu.native import Run
 from npujax._dispatch.forms import EVERYWHERE, FLOATS, Form, cpu_kernel, gpu_library
 from npujax._dispatch.passes import Pass
-from npujax._ops.attention import gpu_adapter as libraries
+from npujax._ops.attention import gpu_adapter
 from npujax._ops.attention import passes as attention
 from npujax._ops.attention.core import log_sum_exp
 from npujax._ops.attention.known import Known
@@ -20,7 +21,7 @@ from npujax._ops.attention.spans import KeySpans, Pattern
 from npujax._ops.attention.tokamax import TOKAMAX
 from npujax._ops.kv_cache import formula
 from npujax._ops.kv_cache.seen import as_packed, room_of, seen_keys
-from npujax._ops.kv_cache.slots import read_slots, slots_of
+from npujax._ops.kv_cache.slots import read_pages, read_slots, slots_of, write_pages
 
 _FEW_QUERIES = 8  # For each sequence. With more, attention's matrix products are the faster.
 
@@ -98,7 +99,9 @@ def _tokamax_on_copies(
         for pages in (inputs.key, inputs.value)
     )
     copied = _with_batch(inputs)._replace(key=key, value=value)
-    return _without_batch(libraries.forward(TOKAMAX, copied, spans, known=known, keeps_lost=False))
+    return _without_batch(
+        gpu_adapter.forward(TOKAMAX, copied, spans, known=known, keeps_lost=False)
+    )
 
 
 def _tokamax_declines(
@@ -110,7 +113,7 @@ def _tokamax_declines(
         return "would need a copy of the keys that is larger than the cache"
     query: Any = ShapeDtypeStruct((1, *inputs.query.shape), inputs.query.dtype)
     bounds: Any = ShapeDtypeStruct(inputs.query.shape[:1], jnp.int32)
-    return libraries.declines(
+    return gpu_adapter.declines(
         TOKAMAX, inputs._replace(query=query), KeySpans(bounds, bounds), known=known
     )
 
@@ -135,3 +138,17 @@ backward = Pass(
     [_stopping_early(formula.paged_backward)],
     name="paged_attention, backward",
 )
+
+
+def write_kernel(run: Run, pages: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:
+    (written,) = run(
+        "write_pages",
+        updates={"pages": pages},
+        inputs={"rows": rows, "slots": slots},
+        item_bytes=pages.dtype.itemsize,
+    )
+    return written
+
+
+write = Pass(write_pages, [cpu_kernel(write_kernel, native.DTYPES)], name="write_pages")
+read = Pass(read_pages, name="read_pages")

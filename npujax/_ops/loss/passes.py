@@ -7,7 +7,7 @@ from jax import ShapeDtypeStruct
 from npujax._cpu.native import Run
 from npujax._dispatch.forms import FLOATS, cpu_kernel
 from npujax._dispatch.passes import Pass
-from npujax._ops.kv_cache.pages_passes import write_kernel
+from npujax._ops.kv_cache.passes import write_kernel
 from npujax._ops.loss import formula
 from npujax._ops.loss.formula import Sums
 

@@ -18,8 +18,7 @@ from npujax._core.spoiling import spoiled
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._dispatch.parameters import with_shared_parameters
-from npujax._ops.matmul import grouped_formula as formula
-from npujax._ops.matmul import grouped_passes as passes
+from npujax._ops.matmul import formula, passes
 
 _Rows = tuple[jax.Array, jax.Array]  # `lhs` and the groups' sizes.
 _Weights = tuple[jax.Array, jax.Array | None]  # `rhs` and the bias.
@@ -77,7 +76,7 @@ def grouped_matmul(
 @jax.jit
 def outer(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
     """`lhs[group].T @ rhs[group]` for each group of rows, from checked arrays."""
-    product = partial(passes.outer, precision=resolve_precision(None))
+    product = partial(passes.grouped_outer, precision=resolve_precision(None))
     return automatically_sharded(product, PartitionSpec(), *vary_alike((lhs, rhs, sizes)))
 
 
@@ -132,7 +131,7 @@ def _reordered(matrix: jax.Array, order: jax.Array) -> jax.Array:
 
 
 def _forward(precision: lax.PrecisionLike, inputs: _Inputs) -> jax.Array:
-    return passes.rows(*inputs, transposed=False, precision=precision)
+    return passes.grouped_rows(*inputs, transposed=False, precision=precision)
 
 
 def _forward_and_save(precision: lax.PrecisionLike, inputs: _Inputs) -> tuple[jax.Array, _Inputs]:
@@ -141,10 +140,10 @@ def _forward_and_save(precision: lax.PrecisionLike, inputs: _Inputs) -> tuple[ja
 
 def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> tuple:
     lhs, rhs, sizes, bias = inputs
-    dlhs = passes.rows(grad, rhs, sizes, None, transposed=True, precision=precision)
+    dlhs = passes.grouped_rows(grad, rhs, sizes, None, transposed=True, precision=precision)
     # Each product copies an operand on a GPU. One after the other, the copies share their memory.
     dlhs, lhs = lax.optimization_barrier((dlhs, lhs))
-    drhs = passes.outer(lhs, grad, sizes, precision=precision)
+    drhs = passes.grouped_outer(lhs, grad, sizes, precision=precision)
     dbias = None if bias is None else formula.group_sums(grad.astype(bias.dtype), sizes)
     return ((dlhs, drhs, None, dbias),)
 

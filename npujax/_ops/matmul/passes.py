@@ -1,6 +1,8 @@
-"""The one pass, with its call of kernel.cc, and when that or a float32 product is the faster."""
+"""The passes, each with its call of a kernel in `cpu`, and when that is the faster."""
 
 import math
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +12,17 @@ from npujax._core import checks
 from npujax._cpu import native
 from npujax._cpu.native import Run
 from npujax._dispatch import switch
-from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators, gpu_library
 from npujax._dispatch.passes import Pass
+from npujax._ops.matmul import formula, tokamax
 from npujax._ops.matmul.formula import Operands, Product, linear_products
+from npujax._ops.matmul.quantized_formula import dense_product
 
 # With fewer rows or columns in the result, copying the other operand costs more than it saves.
 _LEAST_SIDE = 32
 
 
-def _kernel(
+def _linear_kernel(
     run: Run, *all_operands: Operands, products: tuple[Product, ...], widens: bool
 ) -> tuple[jax.Array, ...]:
     inputs: native.Named = {}
@@ -50,7 +54,9 @@ def _is_thin(operands: Operands, how: Product) -> bool:
     return are_both_by_rows and left.size < _LEAST_SIDE * left.shape[-1]
 
 
-def _declines(*all_operands: Operands, products: tuple[Product, ...], widens: bool) -> str | None:
+def _linear_declines(
+    *all_operands: Operands, products: tuple[Product, ...], widens: bool
+) -> str | None:
     """XLA's products use all that the CPU at hand has, and a narrower kernel may not."""
     choice = switch.current()
     if choice.every_size:
@@ -71,9 +77,9 @@ def _declines(*all_operands: Operands, products: tuple[Product, ...], widens: bo
     return None
 
 
-_products = Pass(
+_linear = Pass(
     linear_products,
-    [cpu_kernel(_kernel, FLOATS, declines=_declines, least_size=2**16)],
+    [cpu_kernel(_linear_kernel, FLOATS, declines=_linear_declines, least_size=2**16)],
     name="linear",
     is_product=True,
 )
@@ -86,4 +92,116 @@ def multiply(*pairs: tuple[Operands, Product]) -> list[jax.Array]:
     # Only the kernels' library can ask the CPU what it has.
     has_instructions = switch.current().instruction_set is not None and native.multiplies_bfloat16()
     widens = are_large and all_operands[0].left.dtype == jnp.bfloat16 and not has_instructions
-    return _products(*all_operands, products=products, widens=widens)
+    return _linear(*all_operands, products=products, widens=widens)
+
+
+def _rows_kernel(
+    run: Run,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    bias: jax.Array | None,
+    *,
+    transposed: bool,
+    precision: Any,
+) -> jax.Array:
+    (out,) = run(
+        "grouped_rows",
+        inputs={"lhs": lhs, "rhs": rhs, "sizes": sizes, "bias": bias},
+        results={"out": ShapeDtypeStruct((len(lhs), rhs.shape[1 if transposed else 2]), lhs.dtype)},
+        rows=len(lhs),
+        transposed=transposed,
+    )
+    return out
+
+
+def _outer_kernel(
+    run: Run, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, precision: Any
+) -> jax.Array:
+    (out,) = run(
+        "grouped_outer",
+        inputs={"lhs": lhs, "rhs": rhs, "sizes": sizes},
+        results={"out": ShapeDtypeStruct((len(sizes), lhs.shape[1], rhs.shape[1]), lhs.dtype)},
+        rows=len(lhs),
+    )
+    return out
+
+
+_DTYPES = (*FLOATS, jnp.int32)
+
+grouped_rows = Pass(
+    formula.grouped_rows,
+    [
+        cpu_kernel(_rows_kernel, _DTYPES),
+        gpu_library("tokamax", tokamax.rows, tokamax.declines),
+        for_accelerators(partial(formula.grouped_rows, widens=False)),
+    ],
+    name="grouped_matmul",
+    is_product=True,
+)
+grouped_outer = Pass(
+    formula.grouped_outer,
+    [
+        cpu_kernel(_outer_kernel, _DTYPES),
+        gpu_library("tokamax", tokamax.outer, tokamax.declines),
+        for_accelerators(partial(formula.grouped_outer, widens=False)),
+    ],
+    name="grouped_matmul, gradient of rhs",
+)
+
+_MOST_INT8_ROWS = 8  # With more, XLA's product of int8 by int8 is as fast.
+
+
+def _quantized_kernel(
+    run: Run,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    lhs_scale: jax.Array | None,
+    rhs_scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    dtype: Any,
+) -> jax.Array:
+    columns = rhs.shape[1]
+
+    def product(
+        lhs: Any, rhs: Any, scale: Any = None, bias: Any = None, dtype: Any = "int32"
+    ) -> Any:
+        (out,) = run(
+            "int8_weight_product",
+            inputs={"lhs": lhs, "rhs": rhs, "scale": scale, "bias": bias},
+            results={"out": ShapeDtypeStruct((*lhs.shape[:-1], columns), dtype)},
+            columns=columns,
+        )
+        return out
+
+    if lhs.dtype == jnp.int8:
+        return dense_product(lhs, rhs, lhs_scale, rhs_scale, bias, dtype=dtype, multiply=product)
+    scale = None if rhs_scale is None else jnp.broadcast_to(rhs_scale, (1, columns))
+    return product(lhs, rhs, scale, bias, dtype)
+
+
+def _quantized_declines(
+    lhs: jax.Array, rhs: jax.Array, lhs_scale: Any, rhs_scale: Any, bias: Any, *, dtype: Any
+) -> str | None:
+    if rhs.dtype != jnp.int8 or rhs.ndim != 2:
+        return "takes only one matrix of int8 on the right"
+    if lhs_scale is not None and lhs.dtype != jnp.int8:
+        return "takes no scale for floats"
+    summed_sizes = [
+        scale.shape[axis] for scale, axis in ((lhs_scale, -1), (rhs_scale, 0)) if scale is not None
+    ]
+    if any(size != 1 for size in summed_sizes):
+        return "takes no scale that changes along the summed axis"
+    are_many = lhs.dtype == jnp.int8 and lhs.size > _MOST_INT8_ROWS * lhs.shape[-1]
+    if are_many and not switch.current().every_size:
+        return "is slower than XLA with so many rows of int8"
+    return None
+
+
+quantized = Pass(
+    dense_product,
+    [cpu_kernel(_quantized_kernel, (*FLOATS, jnp.int8, jnp.int32), declines=_quantized_declines)],
+    name="quantized_matmul",
+    is_product=True,
+)

@@ -1,6 +1,7 @@
-"""The passes, each with its calls of pre.cc or post.cc."""
+"""The passes, each with its calls of the kernels in `cpu`."""
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators, mosaic_kernel
+from npujax._dispatch.forms import FLOATS, Form, cpu_kernel, for_accelerators, mosaic_kernel
 from npujax._dispatch.passes import Pass
-from npujax._ops.mhc import formula, mosaic
+from npujax._ops.mhc import formula, mosaic, sinkhorn_formula
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
 from npujax._ops.mhc.formula_for_accelerators import FUSED
 
@@ -157,4 +158,61 @@ pre_backward = Pass(
         for_accelerators(partial(formula.pre_backward, products=FUSED)),
     ],
     name="mhc_pre, backward",
+)
+
+
+def _sinkhorn_forward_kernel(
+    run: Run, x: jax.Array, eps: jax.Array, *, num_iters: int
+) -> jax.Array:
+    (y,) = run(
+        "sinkhorn_forward",
+        inputs={"x": x, "eps": eps},
+        results={"y": ShapeDtypeStruct(x.shape, eps.dtype)},
+        n=x.shape[-1],
+        num_iters=num_iters,
+    )
+    return y
+
+
+def _sinkhorn_backward_kernel(
+    run: Run, grad: jax.Array, x: jax.Array, eps: jax.Array, *, num_iters: int
+) -> tuple[jax.Array, ...]:
+    return run(
+        "sinkhorn_backward",
+        inputs={"grad": grad, "x": x, "eps": eps},
+        results={"dx": x, "deps": ShapeDtypeStruct(x.shape[:-2], eps.dtype)},
+        n=x.shape[-1],
+        num_iters=num_iters,
+    )
+
+
+_MOST_UNROLLED = 32
+
+
+def _unrolled(its_formula: Callable[..., Any]) -> Form:
+    """An accelerator starts a kernel or more for each step of a loop, and these steps are tiny."""
+
+    def declines(*arrays: jax.Array, num_iters: int) -> str | None:
+        is_long = num_iters > _MOST_UNROLLED
+        return f"is slow to compile past {_MOST_UNROLLED} iterations" if is_long else None
+
+    return for_accelerators(partial(its_formula, unroll=True), declines)
+
+
+sinkhorn_forward = Pass(
+    sinkhorn_formula.sinkhorn_forward,
+    [
+        cpu_kernel(_sinkhorn_forward_kernel, FLOATS, least_size=2**7),
+        _unrolled(sinkhorn_formula.sinkhorn_forward),
+    ],
+    name="mhc_sinkhorn",
+    tokenwise=True,
+    parameters=("eps",),
+)
+sinkhorn_backward = Pass(
+    sinkhorn_formula.sinkhorn_backward,
+    [cpu_kernel(_sinkhorn_backward_kernel, FLOATS), _unrolled(sinkhorn_formula.sinkhorn_backward)],
+    name="mhc_sinkhorn, backward",
+    tokenwise=True,
+    parameters=("eps",),
 )

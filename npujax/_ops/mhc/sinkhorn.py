@@ -12,8 +12,7 @@ from npujax._core.checks import Array, Number
 from npujax._core.sharding import gradient_of
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._dispatch.gradient_rule import with_gradient_rule
-from npujax._ops.mhc import sinkhorn_formula as formula
-from npujax._ops.mhc import sinkhorn_passes as passes
+from npujax._ops.mhc import passes, sinkhorn_formula
 
 # Far past convergence. The backward pass keeps two vectors for each iteration of each token.
 MOST_ITERATIONS = 100_000
@@ -62,17 +61,17 @@ def _checked(x: Array, eps: Number, num_iters: int) -> tuple[Array, Any, int]:
 
 
 def _forward(num_iters: int, x: jax.Array, eps: jax.Array) -> jax.Array:
-    return passes.forward(x, eps, num_iters=num_iters)
+    return passes.sinkhorn_forward(x, eps, num_iters=num_iters)
 
 
 def _forward_and_save(num_iters: int, x: jax.Array, eps: jax.Array) -> tuple[jax.Array, Any]:
     # The backward pass iterates again, which costs less than storing each step.
-    return passes.forward(x, eps, num_iters=num_iters), (x, eps)
+    return passes.sinkhorn_forward(x, eps, num_iters=num_iters), (x, eps)
 
 
 def _backward(num_iters: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, eps = saved
-    dx, deps = passes.backward(grad, x, eps, num_iters=num_iters)
+    dx, deps = passes.sinkhorn_backward(grad, x, eps, num_iters=num_iters)
     return gradient_of(x, dx), gradient_of(eps, deps)
 
 
@@ -87,4 +86,4 @@ def _jitted_mhc_sinkhorn(x: jax.Array, eps: jax.Array, num_iters: int) -> jax.Ar
     return _sinkhorn(num_iters, x, eps)
 
 
-_steps = jax.jit(formula.steps, static_argnums=2)
+_steps = jax.jit(sinkhorn_formula.steps, static_argnums=2)

@@ -7,8 +7,7 @@ from jax import ShapeDtypeStruct
 from npujax._cpu.native import Run
 from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators
 from npujax._dispatch.passes import Pass
-from npujax._ops.moe import formula
-from npujax._ops.moe import formula_for_accelerators as accelerator
+from npujax._ops.moe import formula, formula_for_accelerators
 
 
 def _sort_kernel(run: Run, expert_ids: jax.Array) -> tuple[jax.Array, ...]:
@@ -56,7 +55,9 @@ backward = Pass(
     formula.combine_backward,
     [
         cpu_kernel(_backward_kernel, [*FLOATS, jnp.int32]),
-        for_accelerators(accelerator.combine_backward, accelerator.declines),
+        for_accelerators(
+            formula_for_accelerators.combine_backward, formula_for_accelerators.declines
+        ),
     ],
     name="moe_unpermute, backward",
 )

@@ -1,4 +1,4 @@
-"""Quantizing and the quantized product in float64 NumPy."""
+"""Quantizing in float64 NumPy."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npujax._core.float64 import f64
-from npujax._ops.matmul.grouped_reference import grouped_matmul
 
 Block = Sequence[int | None]
 
@@ -44,7 +43,7 @@ def quantize(
     if scale is None:
         pairs = zip(x.shape, block, strict=True)
         largest = np.zeros([1 if size is None else -(-length // size) for length, size in pairs])
-        np.maximum.at(largest, _blocks_of(x, block), np.abs(x))
+        np.maximum.at(largest, blocks_of(x, block), np.abs(x))
         scale = rounded(largest / float(limits.max))
         is_ordinary = np.isfinite(scale) & (scale > 0)
         if scale_rule == "floor":
@@ -53,47 +52,14 @@ def quantize(
         elif scale_rule == "ceil":
             scale[is_ordinary] = 2 ** np.ceil(np.log2(scale[is_ordinary]))
     scale = rounded(scale)
-    divisor = scale[_blocks_of(x, block)]
+    divisor = scale[blocks_of(x, block)]
     ratio = rounded(np.divide(x, divisor, out=np.zeros_like(x), where=divisor != 0))
     if is_int8:
         ratio = np.rint(np.nan_to_num(ratio))
     return ratio.clip(float(limits.min), float(limits.max)).astype(dtype), scale
 
 
-def _blocks_of(array: np.ndarray, block: Block) -> tuple[Any, ...]:
+def blocks_of(array: np.ndarray, block: Block) -> tuple[Any, ...]:
     """On each axis, the number of each element's block."""
     pairs = zip(np.indices(array.shape), block, strict=True)
     return tuple(0 * index if size is None else index // size for index, size in pairs)
-
-
-def quantized_matmul(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
-    lhs_scale: ArrayLike | None,
-    rhs_scale: ArrayLike | None,
-    bias: ArrayLike | None = None,
-    *,
-    dtype: Any = None,
-    group_sizes: ArrayLike | None = None,
-    lhs_block: Block | None = None,
-    rhs_block: Block | None = None,
-) -> np.ndarray:
-    """`npujax.quantized_matmul` in float64 NumPy.
-
-    Nothing is rounded, so `dtype` has no effect.
-
-    Examples:
-        >>> print(quantized_matmul([[1, 2]], [[3], [4]], None, [[0.5]]))
-        [[5.5]]
-    """
-
-    def scaled(operand: ArrayLike, scale: ArrayLike | None, block: Block | None) -> np.ndarray:
-        values = f64(operand)
-        if scale is None:
-            return values
-        return values * (f64(scale) if block is None else f64(scale)[_blocks_of(values, block)])
-
-    lhs, rhs = scaled(lhs, lhs_scale, lhs_block), scaled(rhs, rhs_scale, rhs_block)
-    if group_sizes is not None:
-        return grouped_matmul(lhs, rhs, group_sizes, bias)
-    return lhs @ rhs + (0 if bias is None else f64(bias))

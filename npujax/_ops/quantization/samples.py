@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from npujax._core.samples import Sample, Size
+from npujax._ops.matmul.quantized import quantized_matmul
 from npujax._ops.quantization import api
 
 
@@ -14,7 +15,7 @@ def samples(size: Size) -> list[Sample]:
         return api.quantize(x, np.int8, block=(1, None))
 
     def product(x: jax.Array, scale: jax.Array) -> jax.Array:
-        return api.quantized_matmul(x, weight, None, scale, dtype=x.dtype)
+        return quantized_matmul(x, weight, None, scale, dtype=x.dtype)
 
     operands = [size.normal(3, size.width), size.normal(1, size.tokens, scale=1e-3)]
     return [

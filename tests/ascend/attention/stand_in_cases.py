@@ -54,6 +54,15 @@ def attend(width=4, value_width=4, heads=1, **options):
     return torch_npu.npu_fusion_attention(query, query, value, heads, "BSND", **options)
 
 
+OUT_OF_SCOPE = [
+    ("sparse_mode", lambda: attend(sparse_mode=6)),
+    ("prefix", lambda: attend(prefix=(1,))),
+    ("npu_fusion_attention_v3", lambda: torch_npu.npu_fusion_attention_v3()),
+]
+
+HIDDEN = torch.arange(32) % 3 == 0
+
+
 LIKE_PYTORCH = {
     "attention": (
         lambda q, k, v, pse, sink: torch_npu.npu_fusion_attention(
@@ -67,7 +76,14 @@ LIKE_PYTORCH = {
         packed_attention,
         [(5, 2, 4)] * 3,
     ),
+    "softmax": (
+        lambda x: torch_npu.npu_scaled_masked_softmax(x, HIDDEN.npu(), 2),
+        lambda x: (2 * x).masked_fill(HIDDEN, -10000).softmax(-1),
+        [(1, 1, 2, 32)],
+    ),
 }
+
+
 PADDED = {
     "dropout": lambda n: attention(
         "BSND", n, n + 3, keep_prob=0.5, atten_mask=TRIANGLE, sparse_mode=3
@@ -85,7 +101,19 @@ PADDED = {
         "BSND", n, n, backward=True, v2=True, pse=rand(3, 4, 1, n), sink=rand(4)
     ),
     "packed attention_grad": lambda n: packed(n, backward=True, keep_prob=0.5, seed=7),
+    "softmax": lambda n: (
+        "npu_scaled_masked_softmax",
+        [rand(2, 2, n, n + 32), flags(n, 1).expand(n, n + 32), -2],
+        {},
+    ),
+    "causal softmax": lambda n: (
+        "npu_scaled_masked_softmax",
+        [rand(1, 2, n + 32, n + 32) - 1e4, flags(1), 1, True],
+        {},
+    ),
 }
+
+
 REFUSED = [
     ("at most 768", lambda: attend(769)),
     ("Dv must be at most D", lambda: attend(4, 5)),
@@ -93,9 +121,5 @@ REFUSED = [
     ("pse dtype", lambda: attend(pse=npu(1, 1, 2, 2, dtype=HALF))),
     ("sink dtype", lambda: attend(sink=npu(1, dtype=HALF))),
     ("above the diagonal", lambda: attend(atten_mask=~TRIANGLE, sparse_mode=3)),
-]
-OUT_OF_SCOPE = [
-    ("sparse_mode", lambda: attend(sparse_mode=6)),
-    ("prefix", lambda: attend(prefix=(1,))),
-    ("npu_fusion_attention_v3", lambda: torch_npu.npu_fusion_attention_v3()),
+    ("32 to 4096", lambda: torch_npu.npu_scaled_masked_softmax(npu(1, 1, 1, 31), HIDDEN[1:].npu())),
 ]

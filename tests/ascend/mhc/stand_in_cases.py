@@ -66,7 +66,14 @@ PADDED = {
         [varying_streams(n), *mhc_post(n)],
         {},
     ),
+    "sinkhorn": lambda n: (
+        "npu_mhc_sinkhorn",
+        [rand(2, n, 4, 4)],
+        {"eps": 1e-6 * n, "out_flag": 1},
+    ),
 }
+
+
 REFUSED = [
     *(
         (message, make(**changes))
@@ -97,4 +104,8 @@ REFUSED = [
     ),
     ("h_mix dtype must be FLOAT32", pre_backward(h_mix=npu(3, 24, dtype=HALF))),
     ("grad_x_post dtype must be FLOAT16", pre_backward(grad_x_post=npu(3, 4, 16))),
+    ("x dtype must be FLOAT32", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 4, 4, dtype=HALF))),
+    ("x dim must be 3 or 4", lambda: torch_npu.npu_mhc_sinkhorn(npu(4, 4))),
+    ("n must be 4, 6 or 8", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 5, 5))),
+    ("from 1 to 100", lambda: torch_npu.npu_mhc_sinkhorn(npu(3, 4, 4), num_iters=101)),
 ]

@@ -23,7 +23,14 @@ LIKE_PYTORCH = {
         lambda x, probs: (x[POSITIONS].view(3, 2, 4) * probs[..., None]).sum(1),
         [(6, 4), (3, 2)],
     ),
+    "gating": (
+        lambda x: torch_npu.npu_moe_gating_top_k(x, 2, out_flag=True),
+        lambda x: x.softmax(-1).topk(2).values,
+        [(3, 5)],
+    ),
 }
+
+
 PADDED = {
     "permute": lambda n: ("npu_moe_token_permute", [rand(n, 8), ids(4, n, 3), 3 * n], {}),
     "unpermute": lambda n: (
@@ -31,7 +38,10 @@ PADDED = {
         [rand(3 * n, 8), torch.randperm(3 * n).npu(), rand(n, 3), False, (n, 8)],
         {},
     ),
+    "gating": lambda n: ("npu_moe_gating_top_k", [rand(n, 8), 2], {"out_flag": True}),
 }
+
+
 REFUSED = [
     (
         "indices dtype",
@@ -41,4 +51,6 @@ REFUSED = [
         "at most 512",
         lambda: torch_npu.npu_moe_token_permute(npu(1, 2), torch.zeros(1, 513).int().npu()),
     ),
+    ("E must be at most 2048", lambda: torch_npu.npu_moe_gating_top_k(npu(1, 2049), 1)),
 ]
+OUT_OF_SCOPE = [("renorm=1", lambda: torch_npu.npu_moe_gating_top_k(npu(1, 2), 1, renorm=1))]

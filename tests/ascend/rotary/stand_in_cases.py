@@ -3,7 +3,7 @@
 import torch
 import torch_npu
 
-from tests.stand_in.tensors import npu, rand
+from tests.stand_in.tensors import HALF, ids, npu, rand
 
 LIKE_PYTORCH = {
     "rotary_mul": (
@@ -12,13 +12,24 @@ LIKE_PYTORCH = {
         [(2, 3, 4), (1, 3, 4), (1, 3, 4)],
     ),
 }
+
+
+def mrope(positions, **options):
+    tokens = positions.shape[-1]
+    return "npu_mrope", [positions, npu(tokens, 16), npu(tokens, 8), npu(5, 6), 8], options
+
+
 PADDED = {
     "rotary": lambda n: (
         "npu_rotary_mul",
         [rand(2, 3, n, 4), rand(2, 1, n, 4), rand(2, 1, n, 4)],
         {},
     ),
+    "mrope": lambda n: mrope(ids(5, n)),
+    "mrope in sections": lambda n: mrope(ids(5, 3, n), mrope_section=[1, 1, 1]),
 }
+
+
 REFUSED = [
     ("dim must be 3 or 4", lambda: torch_npu.npu_rotary_mul(*[npu(2, 2)] * 3)),
     ("below 896", lambda: torch_npu.npu_rotary_mul(*[npu(1, 1, 896)] * 3)),
@@ -26,4 +37,7 @@ REFUSED = [
         "The rotary_mode of npu_rotary_mul should be",
         lambda: torch_npu.npu_rotary_mul(*[npu(1, 1, 2)] * 3, "other"),
     ),
+    ("D must be 64", lambda: torch_npu.npu_interleave_rope(*[npu(1, 1, 1, 4, dtype=HALF)] * 3)),
+    ("x dtype", lambda: torch_npu.npu_interleave_rope(*[npu(1, 1, 1, 64)] * 3)),
+    ("rotary_mode", lambda: torch_npu.npu_mrope(*mrope(ids(5, 2))[1], rotary_mode="interleaved")),
 ]
