@@ -10,7 +10,8 @@ from typing import Any
 import npujax
 from npujax import compat
 from npujax._ascend import stand_in_operators
-from npujax._ascend.common.card import Operator, float8_needs_950
+from npujax._ascend.common.card import float8_needs_950
+from npujax._ascend.common.description import Operator
 
 PAGE = Path(__file__).with_name("operators.md")
 STAND_IN_PAGE = Path(__file__).with_name("torch.md")
@@ -71,12 +72,12 @@ def page() -> str:
 
 
 def limits_of(operator: Operator) -> str:
-    sentences = [on_one_line(operator.limits)] if operator.limits else []
-    if operator.out_names:
+    sentences = [on_one_line(operator.card.limits)] if operator.card.limits else []
+    if operator.schema.out_names:
         sentences.append("It needs `out=`.")
-    if operator.needs_950 is float8_needs_950:
+    if operator.card.needs_950 is float8_needs_950:
         sentences.append("Float8 warns before the 950.")
-    if operator.differentiable == 0:
+    if operator.autograd.differentiable == 0:
         sentences.append("It has no backward pass.")
     return " ".join(sentences)
 

@@ -130,7 +130,7 @@ def test_a_file_of_tests_runs_as_a_script(tmp_path):
     assert re.findall(r"^(?:FAIL|ERROR): (\w+)", done.stderr, re.M) == ["test_wrong"]
 
 
-def test_pytorchs_private_api_is_used_in_one_file():
+def test_pytorchs_private_api_is_used_in_one_package():
     def private_names(file):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute | ast.ImportFrom | ast.Import):
@@ -138,10 +138,10 @@ def test_pytorchs_private_api_is_used_in_one_file():
                 if re.match(
                     r"(from |import )?(torch|dist|nn|Tensor|op|tensor)\b.*[. ]_[a-zA-Z]", text
                 ):
-                    yield file.name
+                    yield file.parent.name
 
     files = (ROOT / "npujax" / "torch").rglob("*.py")
-    assert {name for file in files for name in private_names(file)} == {"_private.py"}
+    assert {name for file in files for name in private_names(file)} == {"_private"}
 
 
 def test_it_is_opt_in():

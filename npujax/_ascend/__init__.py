@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from npujax._ascend.common.card import Operator
+from npujax._ascend.common.description import Operator
 
 
 def stand_in_operators() -> dict[str, Operator]:

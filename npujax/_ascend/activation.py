@@ -9,6 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import out_of_scope
+from npujax._ascend.common.description import (
+    FIRST_RESULT_ONLY,
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, Varying, by_token
 from npujax._core import checks
@@ -255,7 +264,7 @@ def npu_clipped_swiglu(
         >>> print(f"{npu_clipped_swiglu(jnp.array([9.0, -9.0]))[0]:.3f}")
         -42.000
     """
-    checks.out_of_scope(group_index=group_index)
+    out_of_scope(group_index=group_index)
     (x,) = read(x)
     axis = api.halved_axis("dim", dim, "x", x)
     if checks.flag("interleaved", interleaved) and axis != x.ndim - 1:
@@ -263,22 +272,22 @@ def npu_clipped_swiglu(
     return clipped_swiglu(x, axis, alpha=alpha, limit=limit, bias=bias, interleaved=interleaved)
 
 
-def _limits(self: Any, **_: Any) -> None:
+def _limits(self: Any) -> None:
     """The input is float16, bfloat16 or float32."""
     card.floats(self=self)
 
 
-def _swiglu_limits(self: Any, **_: Any) -> None:
+def _swiglu_limits(self: Any) -> None:
     """The input is float16, bfloat16 or float32, and is not empty."""
     card.floats(self=self)
     card.not_empty(self, "self")
 
 
-def _elementwise_padding(self: Any, **_: Any) -> Padding:
+def _elementwise_padding(self: Any) -> Padding:
     return by_token(self.shape, arguments=["self", "grad_output"], results=["y", "dx"])
 
 
-def _halving_padding(self: Any, dim: int, **_: Any) -> Padding | None:
+def _halving_padding(self: Any, dim: int) -> Padding | None:
     if not -self.ndim <= dim < self.ndim:
         return None
     axis = dim % self.ndim
@@ -289,30 +298,26 @@ def _halving_padding(self: Any, dim: int, **_: Any) -> Padding | None:
     return Padding(arguments, results, changes={"dim": layout.index(None)})
 
 
-def _clipped_limits(x: Any, **_: Any) -> None:
+def _clipped_limits(x: Any) -> None:
     """The input is float16, bfloat16 or float32."""
     card.floats(x=x)
 
 
-def _clipped_padding(x: Any, dim: int, **_: Any) -> Padding | None:
+def _clipped_padding(x: Any, dim: int) -> Padding | None:
     return by_token(x.shape[:-1], arguments=["x"], results=["y"]) if dim == -1 else None
 
 
-_elementwise = partial(card.Operator, limits=_limits, padding=_elementwise_padding)
-_halving = partial(card.Operator, limits=_swiglu_limits, padding=_halving_padding)
+_Y, _DX, _FLOATS = Schema(["y"]), Schema(["dx"]), CardRules(_limits)
+_ELEMENTWISE, _HALVING = Execution(_elementwise_padding), Execution(_halving_padding)
 OPERATORS = [
-    _halving(npu_swiglu, "Tensor y"),
-    _halving(npu_swiglu_backward, "Tensor dx"),
-    _halving(npu_geglu, "Tensor y, Tensor gelu", limits=_limits, differentiable=1),
-    _elementwise(npu_gelu, "Tensor y"),
-    _elementwise(npu_gelu_backward, "Tensor dx"),
-    _elementwise(npu_fast_gelu, "Tensor y"),
-    _elementwise(fast_gelu, "Tensor y"),
-    card.Operator(
-        npu_clipped_swiglu,
-        "Tensor y",
-        differentiable=0,
-        limits=_clipped_limits,
-        padding=_clipped_padding,
+    Operator(npu_swiglu, _Y, CardRules(_swiglu_limits), _HALVING),
+    Operator(npu_swiglu_backward, _DX, CardRules(_swiglu_limits), _HALVING),
+    Operator(npu_geglu, Schema(["y", "gelu"]), _FLOATS, _HALVING, FIRST_RESULT_ONLY),
+    Operator(npu_gelu, _Y, _FLOATS, _ELEMENTWISE),
+    Operator(npu_gelu_backward, _DX, _FLOATS, _ELEMENTWISE),
+    Operator(npu_fast_gelu, _Y, _FLOATS, _ELEMENTWISE),
+    Operator(fast_gelu, _Y, _FLOATS, _ELEMENTWISE),
+    Operator(
+        npu_clipped_swiglu, _Y, CardRules(_clipped_limits), Execution(_clipped_padding), NO_BACKWARD
     ),
 ]

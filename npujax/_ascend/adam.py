@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import optional_flag
+from npujax._ascend.common.description import (
+    CardRules,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import (
     Tensor,
     Written,
@@ -21,7 +26,7 @@ from npujax._ascend.common.out import (
     write,
 )
 from npujax._core import checks
-from npujax._core.checks import Number, optional_flag
+from npujax._core.checks import Number
 from npujax._ops.adam.api import apply_rule
 from npujax._ops.adam.passes import step_kernel
 from npujax._ops.adam.rule import Rule, adam_rule, adam_w_rule, bert_rule
@@ -40,7 +45,7 @@ def npu_apply_adam(
     use_nesterov: bool | None,
     *,
     out: Sequence[Written],
-) -> tuple[Tensor, ...]:
+) -> tuple[Written, ...]:
     """One Adam step on `out`.
 
     In JAX: `npujax.apply_adam`, or `npujax.optim.adam`. The other arguments are those of
@@ -87,7 +92,7 @@ def npu_apply_adam_w(
     maximize: bool | None,
     *,
     out: Sequence[Written],
-) -> tuple[Tensor, ...]:
+) -> tuple[Written, ...]:
     """One AdamW step on `out`.
 
     In JAX: `npujax.apply_adam_w`, or `npujax.optim.adamw`. The other arguments are those of
@@ -137,7 +142,7 @@ def npu_bert_apply_adam(
     adam_mode: int | None = 0,
     *,
     out: Sequence[Written],
-) -> tuple[Tensor, ...]:
+) -> tuple[Written, ...]:
     """One BERT-Adam step on `out`.
 
     In JAX: `npujax.bert_apply_adam`, or `npujax.optim.bert_adam`. The other arguments are those of
@@ -171,7 +176,7 @@ def npu_bert_apply_adam(
     return _update(out, grad, rule)
 
 
-def _update(out: Any, grad: Tensor, rule: Rule, v_max: Tensor | None = None) -> tuple[Tensor, ...]:
+def _update(out: Any, grad: Tensor, rule: Rule, v_max: Tensor | None = None) -> tuple[Written, ...]:
     targets = _targets(out)
     var, m, v, grad, v_max = read(*out, grad, v_max)
     checks.alike(var=var, m=m, v=v, grad=grad)
@@ -183,9 +188,9 @@ def _update(out: Any, grad: Tensor, rule: Rule, v_max: Tensor | None = None) -> 
     return step_in_place(targets, grad, rule)[:3]
 
 
-def step_in_place(targets: dict[str, Tensor], grad: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+def step_in_place(targets: dict[str, Written], grad: Tensor, rule: Rule) -> tuple[Written, ...]:
     """A step on checked `targets`: `var`, `m`, `v` and, for AMSGrad, the maximum of `v`."""
-    state = list(targets.values())
+    state: list[Any] = list(targets.values())
     coefficients = rule.coefficients.pack(np.dtype(np.float32))
     run = host_runner(state, [grad, coefficients])
     var, m, v, *maximum = state if run else read(*state)
@@ -193,11 +198,11 @@ def step_in_place(targets: dict[str, Tensor], grad: Tensor, rule: Rule) -> tuple
     if run is None:
         return write(targets, apply_rule(var, m, v, grad, rule, v_max))
     grad, coefficients = host_input(grad, state), host_input(coefficients, state)
-    arrays = var, m, v, grad, coefficients, v_max, None
+    arrays: tuple[Any, ...] = var, m, v, grad, coefficients, v_max, None
     return step_kernel(run, *arrays, nesterov=rule.nesterov, decay_mode=rule.decay_mode)
 
 
-def _targets(out: Any) -> dict[str, Tensor]:
+def _targets(out: Any) -> dict[str, Written]:
     if not isinstance(out, tuple | list):
         raise TypeError(f"out must be a tuple or list (var, m, v), got {type(out).__name__}")
     if len(out) != 3:
@@ -207,20 +212,24 @@ def _targets(out: Any) -> dict[str, Tensor]:
     return targets
 
 
-def _bert_limits(grad: Any, out: list[Any], **_: Any) -> None:
+def _bert_limits(grad: Any, out: list[Any]) -> None:
     """All four tensors are float16, or all are float32."""
     var, m, v = out
     card.dtypes("float16", "float32", var=var)
     card.dtypes(card.dtype_name(var), m=m, v=v, grad=grad)
 
 
-def _adam_w_warnings(grad: Any, out: list[Any], **_: Any) -> Iterator[str]:
+def _adam_w_warnings(grad: Any, out: list[Any]) -> Iterator[str]:
     return card.float64_warnings("npu_apply_adam_w", *out, grad)
 
 
-_operator = partial(card.Operator, out_names=("var", "m", "v"))
+_OUT = "var", "m", "v"
 OPERATORS = [
-    _operator(npu_apply_adam),
-    _operator(npu_apply_adam_w, warnings=_adam_w_warnings),
-    _operator(npu_bert_apply_adam, limits=_bert_limits, types={"adam_mode": "int"}),
+    Operator(npu_apply_adam, Schema(out_names=_OUT)),
+    Operator(npu_apply_adam_w, Schema(out_names=_OUT), CardRules(warnings=_adam_w_warnings)),
+    Operator(
+        npu_bert_apply_adam,
+        Schema(out_names=_OUT, types={"adam_mode": "int"}),
+        CardRules(_bert_limits),
+    ),
 ]

@@ -9,6 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
+from npujax._ascend.common.description import (
+    FIRST_RESULT_ONLY,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
@@ -70,7 +77,7 @@ def _results(logits: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
     return loss.astype(logits.dtype), log_prob.astype(logits.dtype), empty, empty
 
 
-def _limits(input: Any, target: Any, weight: Any, ignore_index: int, **_: Any) -> None:
+def _limits(input: Any, target: Any, weight: Any, ignore_index: int) -> None:
     """`input` is float16, bfloat16 or float32, and has at most 200000 rows. `target` is int64 and
     in `[0, C)`, or `ignore_index`. `weight` is float32.
     """
@@ -86,7 +93,7 @@ def _limits(input: Any, target: Any, weight: Any, ignore_index: int, **_: Any) -
     card.require(not outside, rule, outside and outside[0])
 
 
-def _padding(input: Any, reduction: str, ignore_index: int, **_: Any) -> Padding:
+def _padding(input: Any, reduction: str, ignore_index: int) -> Padding:
     return by_token(
         input.shape[:-1],
         arguments=["input", "target"],
@@ -96,11 +103,11 @@ def _padding(input: Any, reduction: str, ignore_index: int, **_: Any) -> Padding
 
 
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_cross_entropy_loss,
-        "Tensor loss, Tensor log_prob, Tensor zloss, Tensor lse_for_zloss",
-        differentiable=1,
-        limits=_limits,
-        padding=_padding,
+        Schema(["loss", "log_prob", "zloss", "lse_for_zloss"]),
+        CardRules(_limits),
+        Execution(_padding),
+        FIRST_RESULT_ONLY,
     )
 ]

@@ -7,6 +7,16 @@ from typing import Any
 import jax
 
 from npujax._ascend.common import card
+from npujax._ascend.common.description import (
+    FIRST_RESULT_ONLY,
+    NO_BACKWARD,
+    Autograd,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+    adapted,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
@@ -108,12 +118,12 @@ def npu_add_rms_norm(
     return y, rstd, total
 
 
-def _gradients(grad: Any, self: Any, gamma: Any, rstd: Any, **_: Any) -> dict[str, jax.Array]:
+def _gradients(grad: Any, self: Any, gamma: Any, rstd: Any) -> dict[str, jax.Array]:
     dx, dgamma = npu_rms_norm_backward(grad, self, gamma, rstd)
     return {"self": dx, "gamma": dgamma}
 
 
-def _limits(self: Any, gamma: Any, rstd: Any = None, **_: Any) -> None:
+def _limits(self: Any, gamma: Any, rstd: Any) -> None:
     """The input is float16, bfloat16 or float32. `gamma` has that dtype or float32, and `rstd`
     is float32.
     """
@@ -122,7 +132,7 @@ def _limits(self: Any, gamma: Any, rstd: Any = None, **_: Any) -> None:
     card.dtypes("float32", rstd=rstd)
 
 
-def _add_limits(x1: Any, x2: Any, gamma: Any, **_: Any) -> None:
+def _add_limits(x1: Any, x2: Any, gamma: Any) -> None:
     """The three tensors are not empty, and are all float16, all bfloat16 or all float32."""
     card.floats(x1=x1)
     card.dtypes(card.dtype_name(x1), x2=x2, gamma=gamma)
@@ -139,36 +149,27 @@ def _token_padding(x: Any, gamma: Any) -> Padding:
     )
 
 
-def _padding(self: Any, gamma: Any, **_: Any) -> Padding:
-    return _token_padding(self, gamma)
-
-
-def _add_padding(x1: Any, gamma: Any, **_: Any) -> Padding:
-    return _token_padding(x1, gamma)
-
-
+_PADDED = Execution(adapted(_token_padding, x="self"))
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_rms_norm,
-        "Tensor y, Tensor rstd",
-        differentiable=1,
-        saved_results=("rstd",),
-        limits=_limits,
-        gradients=_gradients,
-        padding=_padding,
+        Schema(["y", "rstd"]),
+        CardRules(adapted(_limits, rstd=None)),
+        _PADDED,
+        Autograd(differentiable=1, gradients=_gradients, saved_results=["rstd"]),
     ),
-    card.Operator(
+    Operator(
         npu_rms_norm_backward,
-        "Tensor dx, Tensor dgamma",
-        differentiable=1,
-        limits=_limits,
-        padding=_padding,
+        Schema(["dx", "dgamma"]),
+        CardRules(_limits),
+        _PADDED,
+        FIRST_RESULT_ONLY,
     ),
-    card.Operator(
+    Operator(
         npu_add_rms_norm,
-        "Tensor y, Tensor rstd, Tensor total",
-        differentiable=0,
-        limits=_add_limits,
-        padding=_add_padding,
+        Schema(["y", "rstd", "total"]),
+        CardRules(_add_limits),
+        Execution(adapted(_token_padding, x="x1")),
+        NO_BACKWARD,
     ),
 ]

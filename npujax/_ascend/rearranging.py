@@ -11,6 +11,18 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card, dtype_numbers
+from npujax._ascend.common.ascend_checks import (
+    none_if_empty,
+    out_of_scope,
+    require_dtype,
+    require_mode,
+)
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._core import checks
 
@@ -102,9 +114,9 @@ def npu_transpose_batchmatmul(
         >>> print(npu_transpose_batchmatmul(jnp.ones((2, 1, 3)), jnp.ones((2, 3, 1))).shape)
         (1, 2, 1)
     """
-    checks.out_of_scope(bias=bias, scale=scale)
-    checks.only("batch_split_factor", 1 if batch_split_factor is None else batch_split_factor, 1)
-    given_order = checks.none_if_empty(perm_y)
+    out_of_scope(bias=bias, scale=scale)
+    require_mode("batch_split_factor", 1 if batch_split_factor is None else batch_split_factor, 1)
+    given_order = none_if_empty(perm_y)
     if given_order is not None and checks.whole_numbers("perm_y", given_order) != (1, 0, 2):
         raise ValueError(f"perm_y must be None or [1, 0, 2], got {perm_y}")
     x, weight = read(input, weight)
@@ -113,9 +125,7 @@ def npu_transpose_batchmatmul(
     checks.rank("input", x, "B", "M", "K")
     checks.rank("weight", weight, "B", "K", "N")
     x_order, weight_order = (
-        (0, 1, 2)
-        if checks.none_if_empty(perm) is None
-        else _permutation(name, perm, 3, "an operand")
+        (0, 1, 2) if none_if_empty(perm) is None else _permutation(name, perm, 3, "an operand")
         for name, perm in (("perm_x1", perm_x1), ("perm_x2", perm_x2))
     )
     x_shape = tuple(x.shape[axis] for axis in x_order)
@@ -188,7 +198,7 @@ def npu_sign_bits_unpack(input: Tensor, size: int, dtype: Any) -> jax.Array:
         [ 1. -1.  1. -1.]
     """
     (packed,) = read(input)
-    checks.among("input", packed, "uint8")
+    require_dtype("input", packed, "uint8")
     checks.rank("input", packed, "n")
     shape = _in_rows(size, 8 * packed.size, "bits")
     one = dtype_numbers.checked("dtype", dtype, "float16", "float32").type(1)
@@ -202,21 +212,22 @@ def _in_rows(size: Any, count: int, of: str) -> tuple[int, int]:
     return rows, count // rows
 
 
-def _product_limits(input: Any, **_: Any) -> None:
+def _product_limits(input: Any) -> None:
     """The tensors are float16, bfloat16 or float32."""
     card.floats(input=input)
 
 
-def _pack_limits(self: Any, **_: Any) -> None:
+def _pack_limits(self: Any) -> None:
     """The input is float16 or float32."""
     card.dtypes("float16", "float32", self=self)
 
 
+_Y = Schema(["y"])
 OPERATORS = [
-    card.Operator(npu_confusion_transpose, "Tensor y"),
-    card.Operator(npu_transpose_batchmatmul, "Tensor y", differentiable=0, limits=_product_limits),
-    card.Operator(npu_sign_bits_pack, "Tensor y", differentiable=0, limits=_pack_limits),
-    card.Operator(
-        npu_sign_bits_unpack, "Tensor y", types={"dtype": "ScalarType"}, differentiable=0
+    Operator(npu_confusion_transpose, _Y),
+    Operator(npu_transpose_batchmatmul, _Y, CardRules(_product_limits), autograd=NO_BACKWARD),
+    Operator(npu_sign_bits_pack, _Y, CardRules(_pack_limits), autograd=NO_BACKWARD),
+    Operator(
+        npu_sign_bits_unpack, Schema(["y"], types={"dtype": "ScalarType"}), autograd=NO_BACKWARD
     ),
 ]

@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 
 from npujax._ascend.common import card, out
-from npujax._ascend.common.out import Tensor, Written, ascend_operator
+from npujax._ascend.common.description import (
+    CardRules,
+    Operator,
+    Schema,
+)
+from npujax._ascend.common.out import Written, ascend_operator
 from npujax._core import checks
+from npujax._core.alignment import next_power_of_two
 from npujax._core.checks import Indices, Number
 from npujax._ops.renorm.api import check_table, embedding_renorm
 from npujax._ops.renorm.passes import renorm_kernel
@@ -18,7 +24,7 @@ from npujax._ops.renorm.passes import renorm_kernel
 @ascend_operator
 def embedding_renorm_(
     input: Written, indices: Indices, max_norm: Number, norm_type: float
-) -> Tensor:
+) -> Written:
     """`torch.embedding_renorm_`: rescales rows of a table in place.
 
     In JAX: `npujax.embedding_renorm`. The other arguments are those of `npujax.embedding_renorm`.
@@ -70,7 +76,7 @@ def _renorm_through_jax(
     """
     named = np.unique(ids)
     if named.size:  # Repeated up to a power of two, so that few batches need a new compilation.
-        named = np.resize(named, 1 << (named.size - 1).bit_length())
+        named = np.resize(named, next_power_of_two(named.size))
     before = table[named]
     result = embedding_renorm(before, np.arange(named.size), max_norm, norm_type)
     after = out.to_host("input", result)
@@ -79,14 +85,16 @@ def _renorm_through_jax(
     table[named[changed]] = after[changed]
 
 
-def _limits(input: Any, indices: Any, **_: Any) -> None:
+def _limits(input: Any, indices: Any) -> None:
     """The table has two axes, and the indices are int32 or int64."""
     card.ranks(2, input=input)
     card.dtypes("int32", "int64", indices=indices)
 
 
-def _warnings(input: Any, **_: Any) -> Iterator[str]:
+def _warnings(input: Any) -> Iterator[str]:
     return card.float64_warnings("embedding_renorm_", input)
 
 
-OPERATORS = [card.Operator(embedding_renorm_, is_pytorchs=True, limits=_limits, warnings=_warnings)]
+OPERATORS = [
+    Operator(embedding_renorm_, Schema(is_pytorchs=True), CardRules(_limits, warnings=_warnings))
+]

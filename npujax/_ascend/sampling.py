@@ -7,6 +7,13 @@ from typing import Any
 import jax
 
 from npujax._ascend.common import card
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, Varying
 from npujax._core import checks
@@ -49,13 +56,13 @@ def _limits(logits: Any, p: Any, k: Any) -> None:
     card.dtypes("int32", k=k)
 
 
-def _padding(logits: Any, **_: Any) -> Padding:
+def _padding(logits: Any) -> Padding:
     rows = (Varying(logits.shape[:1], least=1),)
     return Padding(dict.fromkeys(["logits", "p", "k"], rows), {"kept": rows}, {"k": 1})
 
 
 OPERATORS = [
-    card.Operator(
-        npu_top_k_top_p, "Tensor kept", differentiable=0, limits=_limits, padding=_padding
+    Operator(
+        npu_top_k_top_p, Schema(["kept"]), CardRules(_limits), Execution(_padding), NO_BACKWARD
     )
 ]

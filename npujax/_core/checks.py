@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
 Array = jax.Array | np.ndarray
 Number = float | np.number | Array
@@ -23,7 +22,6 @@ Scalar = float | jax.Array
 FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _ARRAYS = jax.Array, np.ndarray, np.generic
-_ZERO = np.float32(0)
 FLOAT_NAMES = "float32, float16, bfloat16 or float64"
 
 
@@ -33,12 +31,6 @@ class Default(float):
 
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
-
-
-def is_staging() -> bool:
-    """Whether JAX is recording a program to run later, as `jit` does and `grad` does not."""
-    # This operation compiles nothing. Its result is traced only if that of every operation is.
-    return is_traced(checkpoint_name(_ZERO, "probe"))
 
 
 def is_static(*sizes: object) -> bool:
@@ -73,7 +65,7 @@ def _refuse_ref(name: str, value: object) -> None:
         raise TypeError(f"{name} must be an array, got a jax.Ref; read it with {name}[...]")
 
 
-def _require_array(name: str, value: Any) -> None:
+def require_array(name: str, value: Any) -> None:
     if not is_array(value):
         _refuse_ref(name, value)
         raise TypeError(f"{name} must be a JAX or NumPy array, got {_describe(value)}")
@@ -84,21 +76,15 @@ def _require_array(name: str, value: Any) -> None:
 def arrays(**given: Any) -> None:
     """Of any dtype of numbers or booleans that JAX has."""
     for name, value in given.items():
-        _require_array(name, value)
+        require_array(name, value)
         is_numeric = jax.dtypes.issubdtype(value.dtype, np.number) or value.dtype == bool
         if not (is_numeric and value.dtype.isnative and value.dtype != np.longdouble):
             raise TypeError(f"{name} must hold numbers of a dtype that JAX has, got {value.dtype}")
 
 
-def among(name: str, value: Any, *dtypes: str) -> None:
-    _require_array(name, value)
-    if value.dtype.name not in dtypes or not value.dtype.isnative:
-        raise TypeError(f"{name} must have dtype {' or '.join(dtypes)}, got {value.dtype}")
-
-
 def floats(**arrays: Any) -> None:
     for name, value in arrays.items():
-        _require_array(name, value)
+        require_array(name, value)
         if value.dtype not in FLOATS:
             raise TypeError(f"{name} must have dtype {FLOAT_NAMES}, got {value.dtype}")
 
@@ -234,15 +220,6 @@ def whole_numbers(name: str, value: Any) -> tuple[int, ...]:
     return tuple(whole(name, item) for item in value)
 
 
-def only(name: str, value: Any, *implemented: int) -> int:
-    """One of Ascend's modes, of which npujax has only some."""
-    mode = whole(name, value)
-    if mode not in implemented:
-        modes = " and ".join(map(str, implemented))
-        raise NotImplementedError(f"{name}={mode} is not implemented, only {modes}")
-    return mode
-
-
 def choice(name: str, value: Any, *allowed: str) -> str:
     if not (isinstance(value, str) and value in allowed):
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
@@ -257,18 +234,6 @@ def mesh_axes(axis_name: Any) -> tuple[Hashable, ...]:
     return () if axis_name is None else axes
 
 
-def none_if_empty(value: Any) -> Any:
-    """Ascend's operators take an empty list for an absent one."""
-    return None if isinstance(value, list | tuple) and not value else value
-
-
-def out_of_scope(**arguments: Any) -> None:
-    """Arguments of Ascend's that must be left as None."""
-    for name, value in arguments.items():
-        if none_if_empty(value) is not None:
-            raise NotImplementedError(f"{name} is not implemented in npujax, and must be None")
-
-
 def flag(name: str, value: Any) -> bool:
     if type(value) is bool:
         return value
@@ -279,11 +244,6 @@ def flag(name: str, value: Any) -> bool:
     if value not in (0, 1):
         raise ValueError(f"{name} must be True or False, got {value}")
     return bool(value)
-
-
-def optional_flag(name: str, value: Any) -> bool:
-    """Upstream's flags may be None, which is false."""
-    return value is not None and flag(name, value)
 
 
 def _is_real(value: Any) -> bool:
@@ -350,16 +310,6 @@ def lengths(name: str, value: Any, rows: int, of: str) -> Array:
         if total > rows:
             raise ValueError(f"{name} must total at most the {rows} rows of {of}, got {total}")
     return naturals(name, array)
-
-
-def between_ends(name: str, ends: Array) -> Array:
-    """The lengths of consecutive runs, from their cumulative ends. Concrete ends must not fall."""
-    if is_traced(ends):
-        return jnp.diff(ends, prepend=np.int32(0))
-    lengths = np.diff(ends, prepend=np.int32(0))
-    if (lengths < 0).any():
-        raise ValueError(f"{name} holds cumulative ends, which must not fall, got {ends}")
-    return lengths
 
 
 def indices(value: Any, rows: int) -> Array:

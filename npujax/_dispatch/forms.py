@@ -19,7 +19,7 @@ from npujax._dispatch.switch import Choice
 
 # As a form's platform, these stand for every one but the CPU, and for every one.
 ACCELERATORS, EVERYWHERE = "accelerators", "everywhere"
-FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+KERNEL_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 Declines = Callable[..., str | None]
 
@@ -42,7 +42,7 @@ class Form:
         function: It takes the formula's arguments. A CPU's kernel takes a `native.Run` before them.
         is_opaque: Whether it calls code that XLA cannot see into. `kernels(False)` turns such a
             form off, and it declines symbolic and empty shapes, exports and partitioned programs.
-        is_mosaic: Whether it is off until `kernels("mosaic")` turns it on.
+        is_on_by_default: Otherwise it is off until `kernels("mosaic")` turns it on.
         is_for_one_device: Whether XLA would gather its arguments in a program that it splits, as
             it would an opaque form's. It then declines.
         dtypes: Those that its arguments and results may have, or None for any.
@@ -54,7 +54,7 @@ class Form:
     platform: str
     function: Callable[..., Any]
     is_opaque: bool = False
-    is_mosaic: bool = False
+    is_on_by_default: bool = True
     is_for_one_device: bool = False
     dtypes: frozenset[np.dtype] | None = None
     declines: Declines | None = None
@@ -72,6 +72,9 @@ class Form:
         is_among_accelerators = self.platform == ACCELERATORS and platform != "cpu"
         return self.platform in (platform, EVERYWHERE) or is_among_accelerators
 
+    def is_asked_for(self, choice: Choice) -> bool:
+        return self.is_on_by_default or choice.with_mosaic
+
     def why_not_here(self, choice: Choice) -> str | None:
         """Why it serves no call on this machine, with the user's choice of kernels."""
         if self.is_opaque and not choice.is_on:
@@ -80,7 +83,7 @@ class Form:
             return "was not built"
         if self.is_gpu_kernel and gpu.compute_capability() is None:
             return "needs an NVIDIA GPU as JAX's default device"
-        if self.is_mosaic and not choice.with_mosaic:
+        if not self.is_asked_for(choice):
             return 'is off until npujax.kernels("mosaic") turns it on'
         return None
 
@@ -112,6 +115,7 @@ def cpu_kernel(
     *,
     declines: Declines | None = None,
     least_size: int = 0,
+    name: str = "the CPU's kernel",
 ) -> Form:
     """The form that calls C++ through `function`. Its arrays may have only these `dtypes`."""
     declared = frozenset(map(np.dtype, dtypes))
@@ -119,7 +123,7 @@ def cpu_kernel(
         names = ", ".join(sorted(map(str, unknown)))
         raise TypeError(f"a kernel cannot be given {names}: add it to native.py and call.h first")
     return Form(
-        "the CPU's kernel",
+        name,
         "cpu",
         function,
         is_opaque=True,
@@ -134,15 +138,21 @@ def gpu_library(name: str, function: Callable[..., Any], declines: Declines) -> 
     return Form(name, "cuda", function, is_opaque=True, declines=declines)
 
 
-def mosaic_kernel(function: Callable[..., Any], declines: Declines) -> Form:
-    """The form that calls a GPU kernel of our own."""
+def mosaic_kernel(
+    function: Callable[..., Any],
+    dtypes: Sequence[Any],
+    declines: Declines,
+    *,
+    is_on_by_default: bool,
+) -> Form:
+    """The form that calls a GPU kernel of our own. Turn it on once it has been run on a card."""
     return Form(
         "the Mosaic kernel",
         "cuda",
         function,
         is_opaque=True,
-        is_mosaic=True,
-        dtypes=frozenset(map(np.dtype, FLOATS)),
+        is_on_by_default=is_on_by_default,
+        dtypes=frozenset(map(np.dtype, dtypes)),
         declines=declines,
     )
 

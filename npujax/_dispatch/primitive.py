@@ -122,7 +122,7 @@ def _choose(call: Call, program: Program) -> tuple[Candidate | None, Decision]:
 
 def _lacks_its_kernel(call: Call, program: Program, chosen: Candidate | None) -> bool:
     forms = [each.form for each in call.candidates if each.form.runs_on(program.platform)]
-    has_one = any(f.is_opaque and (call.choice.with_mosaic or not f.is_mosaic) for f in forms)
+    has_one = any(form.is_opaque and form.is_asked_for(call.choice) for form in forms)
     has_work = call.size != 0 and not any(aval.size == 0 for aval in call.out_avals)
     return has_one and has_work and not (chosen and chosen.form.is_opaque)
 

@@ -17,7 +17,7 @@ class Choice(NamedTuple):
     instruction_set: str | None = None  # Of the CPU's kernels. None if they are off or not built.
     is_on: bool = True  # False turns every opaque form off, on every platform.
     every_size: bool = False  # Otherwise a small pass is left to its formula.
-    with_mosaic: bool = False  # Whether our own GPU kernels are on.
+    with_mosaic: bool = False  # Whether it adds our GPU kernels that are off by default.
     is_required: bool = False  # Whether a call that its kernels all decline is an error.
     as_platform: str | None = None  # Takes the forms of this platform, whichever one it runs on.
 

@@ -105,7 +105,7 @@ def _checked_release() -> str:
         raise RuntimeError(f"{needs}, got {torch.__version__}")
     from npujax.torch import _private
 
-    owner = _private.custom_device_name()
+    owner = _private.device.custom_device_name()
     if owner != "privateuseone" and "torch_npu" not in sys.modules:
         raise RuntimeError(f"PyTorch has room for one custom device, and {owner!r} has taken it")
     return release

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import npujax
 from npujax._cpu import native
 from npujax._dispatch import gpu, switch
-from npujax._dispatch.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
+from npujax._dispatch.forms import KERNEL_FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
 from npujax._dispatch.passes import Pass
 
 
@@ -138,7 +138,7 @@ def test_a_sharded_program_has_an_opaque_form_only_inside_shard_map():
 
 
 def test_a_kernel_cannot_declare_a_dtype_that_it_could_not_be_given():
-    cpu_kernel(formula, [*FLOATS, jnp.int8, jnp.uint8])
+    cpu_kernel(formula, [*KERNEL_FLOATS, jnp.int8, jnp.uint8])
     with pytest.raises(TypeError, match="a kernel cannot be given int16"):
         cpu_kernel(formula, [jnp.int16])
 

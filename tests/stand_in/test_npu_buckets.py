@@ -1,5 +1,7 @@
 """A new length compiles nothing, and gives the results of a call that is not padded."""
 
+import gc
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -7,7 +9,9 @@ import pytest
 import torch
 import torch_npu
 
-from npujax.torch._bridge import buckets, in_jax
+from npujax._ascend.common.description import Execution
+from npujax._ascend.common.padding import by_token
+from npujax.torch._bridge import buckets, compiled
 from npujax.torch._bridge.call import OPERATORS
 from tests.ascend.attention.stand_in_cases import attention
 from tests.stand_in.table import PADDED
@@ -52,7 +56,7 @@ def assert_equal_but_for_the_order_of_sums(got, expected):
 
 def test_every_operator_that_may_be_padded_has_a_row():
     names = {call(9)[0] for call in PADDED.values()}
-    assert names == {name for name, operator in OPERATORS.items() if operator.padding}
+    assert names == {name for name, operator in OPERATORS.items() if operator.execution.padding}
 
 
 @pytest.mark.parametrize("case", PADDED)
@@ -61,12 +65,12 @@ def test_padding_changes_no_result_and_a_new_length_compiles_nothing(case, monke
     monkeypatch.setattr(buckets, "_exact", buckets.defaultdict(list))
     jax.clear_caches()
     run(case, 13)
-    compiled = in_jax._compiled
+    before = compiled._compiled
     padded = run(case, 14)
-    assert in_jax._compiled == compiled
+    assert compiled._compiled == before
     monkeypatch.setattr(buckets, "choose", lambda *arguments: None)
     assert_equal_but_for_the_order_of_sums(padded, run(case, 14))
-    assert in_jax._compiled > compiled
+    assert compiled._compiled > before
 
 
 # These have a first derivative, and each fills its padding with something other than zeros.
@@ -120,8 +124,33 @@ def test_the_first_two_lengths_are_not_padded_and_errors_give_the_users_shapes(m
             torch_npu.npu_linear_backward(rand(128, 2), rand(rows, 8), rand(2, 8))
 
 
-def test_programs_are_bounded_where_nothing_can_be_padded(monkeypatch):
-    monkeypatch.setattr(in_jax, "MOST_PROGRAMS", 4)
-    for width in range(1, 20):
-        torch_npu.npu_rms_norm(rand(width), rand(width))
-    assert len(jax.devices("cpu")[0].client.live_executables()) <= 4
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_programs_are_bounded_and_the_users_own_are_kept(is_frozen, monkeypatch):
+    jax.clear_caches()
+    traces = []
+    own = jax.jit(lambda x: traces.append(x) or x + 1)
+    own(1.0)
+    monkeypatch.setattr(compiled, "MOST_PROGRAMS", 4)
+    if is_frozen:  # As a server does once it has started.
+        gc.freeze()
+    try:
+        for width in range(1, 12):  # Neither is padded, and the second runs JAX's own functions.
+            torch_npu.npu_rms_norm(rand(width), rand(width))
+            torch_npu.npu_confusion_transpose(rand(2, width), [1, 0], [2 * width], True)
+    finally:
+        gc.unfreeze()
+    assert len(jax.devices("cpu")[0].client.live_executables()) <= 1 + 4 + 2
+    assert own(2.0) == 3 and len(traces) == 1
+
+
+def test_a_broken_rule_for_padding_is_an_error_and_not_a_slow_success(monkeypatch):
+    def padding(self):
+        return by_token(self.shape, arguments=["self"], results=["dx"])  # It forgets the gradient.
+
+    name = "npu_gelu_backward"
+    monkeypatch.setitem(OPERATORS, name, replace(OPERATORS[name], execution=Execution(padding)))
+    monkeypatch.setattr(buckets, "_EXACT_SIZES", 0)
+    with pytest.raises(AssertionError, match="npu_gelu_backward failed only when it was padded"):
+        torch_npu.npu_gelu_backward(rand(37), rand(37))
+    with pytest.raises(RuntimeError, match=r"\(36,\)"):
+        torch_npu.npu_gelu_backward(rand(36), rand(37))

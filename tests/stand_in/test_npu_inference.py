@@ -31,7 +31,7 @@ def for_pytorch(row):
             return value
         tensor = torch.tensor(value.view(f"uint{8 * value.itemsize}"))
         tensor = tensor.view(getattr(torch, value.dtype.name))
-        return tensor if name in OPERATORS[row.name].on_cpu else tensor.npu()
+        return tensor if name in OPERATORS[row.name].card.on_cpu else tensor.npu()
 
     return {
         name: jax.tree.map(lambda leaf, name=name: converted(name, leaf), value)
@@ -47,7 +47,7 @@ def check(row, wrap, monkeypatch):
     versions = [tensor._version for tensor in written]
     f = getattr(torch_npu, row.name)
     results = wrap(lambda arguments: f(**arguments))(arguments)
-    assert (results is None) == operator.returns_none
+    assert (results is None) == operator.schema.returns_none
     results = written if results is None else jax.tree.leaves(results)
     for tensor, version, result in zip(written, versions, results, strict=False):
         assert result is tensor and tensor._version > version

@@ -9,7 +9,7 @@ import torch
 import torch_npu
 
 from npujax import compat, reference
-from npujax._ascend.common import card
+from npujax._ascend.common.description import Operator, Schema
 from npujax.torch._bridge.schemas import schemas
 from tests.ascend.adam.stand_in_cases import ADAMS, BERT, bert, state
 from tests.ascend.mhc.stand_in_cases import gates, pre_backward, streams
@@ -59,7 +59,7 @@ def test_an_annotation_without_a_type_in_schemas_is_named():
         pass
 
     with pytest.raises(TypeError, match=r"npu_odd's x has the annotation .*complex.* `types`"):
-        schemas(card.Operator(npu_odd, "Tensor y"))
+        schemas(Operator(npu_odd, Schema(["y"])))
 
 
 @pytest.mark.parametrize("name", ADAMS)

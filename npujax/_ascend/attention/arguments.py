@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from npujax._ascend.common.out import Tensor, read
-from npujax._core.checks import Number, none_if_empty
+from npujax._ascend.common.out import Tensor, require_one_device
+from npujax._core.checks import Number
 
 # The backward operators and the first version have other names for these.
 _RENAMED = {"scale_value": "scale", "pre_tockens": "pre_tokens", "next_tockens": "next_tokens"}
 _WITHOUT_EFFECT = "inner_precise", "gen_mask_parallel", "sync", "softmax_in", "numels"
-_ENDS = "actual_seq_qlen", "actual_seq_kvlen"
 
 
 class TrueSizes(NamedTuple):
@@ -23,7 +22,7 @@ class TrueSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class FusionArguments:
-    """`ascend.py` describes each. They have not been checked."""
+    """`operators.py` describes each. They have not been checked."""
 
     query: Tensor
     key: Tensor
@@ -65,15 +64,14 @@ class FusionArguments:
     true_sizes: TrueSizes | None = None
     callers_names: Mapping[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        require_one_device(*vars(self).values())
+
     @classmethod
     def from_names(cls, named: Mapping[str, Any]) -> Self:
-        """From the arguments of any of the four, by that operator's own names."""
-        values = dict(zip(named, read(*named.values()), strict=True))
-        fields = {
-            _RENAMED.get(name, name): none_if_empty(value) if name in _ENDS else value
-            for name, value in values.items()
-            if name not in _WITHOUT_EFFECT
-        }
+        """For the stand-in, which has the arguments of any of the four by that one's own names."""
+        with_effect = {name: value for name, value in named.items() if name not in _WITHOUT_EFFECT}
+        fields = {_RENAMED.get(name, name): value for name, value in with_effect.items()}
         callers_names = {ours: theirs for theirs, ours in _RENAMED.items() if theirs in named}
         return cls(**fields, callers_names=callers_names)
 

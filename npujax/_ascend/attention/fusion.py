@@ -12,6 +12,7 @@ from jax import ShapeDtypeStruct
 from npujax._ascend.attention.arguments import FusionArguments, TrueSizes
 from npujax._ascend.attention.layout import Layout, layout_of
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import between_ends, none_if_empty, out_of_scope
 from npujax._core import checks
 from npujax._core.spoiling import spoiled
 from npujax._ops.attention import api, core, dropout
@@ -108,7 +109,7 @@ def check(given: FusionArguments) -> None:
 
 
 def _checked(given: FusionArguments) -> _Call:
-    checks.out_of_scope(
+    out_of_scope(
         padding_mask=given.padding_mask,
         prefix=given.prefix,
         q_start_idx=given.q_start_idx,
@@ -189,8 +190,8 @@ def _check_pse(pse: Any, layout: Layout, shape: tuple[int, ...]) -> None:
 
 def _lengths(given: FusionArguments, layout: Layout, shape: tuple[int, ...]) -> tuple[Any, Any]:
     given_ends = {
-        "actual_seq_qlen": given.actual_seq_qlen,
-        "actual_seq_kvlen": given.actual_seq_kvlen,
+        "actual_seq_qlen": none_if_empty(given.actual_seq_qlen),
+        "actual_seq_kvlen": none_if_empty(given.actual_seq_kvlen),
     }
     names = list(given_ends)
     for name in names:
@@ -208,7 +209,7 @@ def _lengths(given: FusionArguments, layout: Layout, shape: tuple[int, ...]) -> 
         ends = xp.asarray(ends)
         is_unused = xp.cumsum(ends[::-1] != 0)[::-1] == 0
         ends = xp.where(is_unused, ends.max(initial=0), ends)
-        lengths.append(checks.lengths(name, checks.between_ends(name, ends), rows, of))
+        lengths.append(checks.lengths(name, between_ends(name, ends), rows, of))
     return lengths[0], lengths[1]
 
 

@@ -95,7 +95,31 @@ def npu_fusion_attention(
         >>> print(npu_fusion_attention(zeros, zeros, value, 1, "BSH")[0].ravel())
         [1.5 1.5]
     """
-    return fusion.forward(FusionArguments.from_names(locals()))
+    given = FusionArguments(
+        query,
+        key,
+        value,
+        head_num,
+        input_layout,
+        pse=pse,
+        padding_mask=padding_mask,
+        atten_mask=atten_mask,
+        scale=scale,
+        keep_prob=keep_prob,
+        pre_tokens=pre_tockens,
+        next_tokens=next_tockens,
+        prefix=prefix,
+        actual_seq_qlen=actual_seq_qlen,
+        actual_seq_kvlen=actual_seq_kvlen,
+        sparse_mode=sparse_mode,
+        softmax_layout=softmax_layout,
+        sink=sink,
+        dropout_mask=dropout_mask,
+        seed=seed,
+        offset=offset,
+        callers_names={"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"},
+    )
+    return fusion.forward(given)
 
 
 @ascend_operator
@@ -164,7 +188,38 @@ def npu_fusion_attention_grad(
         >>> print(npu_fusion_attention_grad(*arrays, value, 1, "BSH", **saved)[2].ravel())
         [1.5 1.5]
     """
-    return fusion.backward(FusionArguments.from_names(locals()))
+    given = FusionArguments(
+        query,
+        key,
+        value,
+        head_num,
+        input_layout,
+        dy=dy,
+        pse=pse,
+        padding_mask=padding_mask,
+        atten_mask=atten_mask,
+        softmax_max=softmax_max,
+        softmax_sum=softmax_sum,
+        attention_in=attention_in,
+        scale=scale_value,
+        keep_prob=keep_prob,
+        pre_tokens=pre_tockens,
+        next_tokens=next_tockens,
+        seed=seed,
+        offset=offset,
+        prefix=prefix,
+        actual_seq_qlen=actual_seq_qlen,
+        actual_seq_kvlen=actual_seq_kvlen,
+        sparse_mode=sparse_mode,
+        softmax_layout=softmax_layout,
+        sink=sink,
+        callers_names={
+            "scale": "scale_value",
+            "pre_tokens": "pre_tockens",
+            "next_tokens": "next_tockens",
+        },
+    )
+    return fusion.backward(given)
 
 
 @ascend_operator
@@ -227,7 +282,35 @@ def npu_fusion_attention_v2(
         >>> print(npu_fusion_attention_v2(zeros, zeros, value, 1, "BSH")[0].ravel())
         [1.5 1.5]
     """
-    return fusion.forward(FusionArguments.from_names(locals()))
+    given = FusionArguments(
+        query,
+        key,
+        value,
+        head_num,
+        input_layout,
+        pse=pse,
+        padding_mask=padding_mask,
+        atten_mask=atten_mask,
+        query_rope=query_rope,
+        key_rope=key_rope,
+        scale=scale,
+        keep_prob=keep_prob,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        prefix=prefix,
+        actual_seq_qlen=actual_seq_qlen,
+        actual_seq_kvlen=actual_seq_kvlen,
+        sparse_mode=sparse_mode,
+        pse_type=pse_type,
+        q_start_idx=q_start_idx,
+        kv_start_idx=kv_start_idx,
+        softmax_layout=softmax_layout,
+        sink=sink,
+        dropout_mask=dropout_mask,
+        seed=seed,
+        offset=offset,
+    )
+    return fusion.forward(given)
 
 
 @ascend_operator
@@ -291,7 +374,39 @@ def npu_fusion_attention_grad_v2(
         >>> print(npu_fusion_attention_grad_v2(*arrays, value, 1, "BSH", **saved)[2].ravel())
         [1.5 1.5]
     """
-    return fusion.backward_v2(FusionArguments.from_names(locals()))
+    given = FusionArguments(
+        query,
+        key,
+        value,
+        head_num,
+        input_layout,
+        dy=dy,
+        pse=pse,
+        padding_mask=padding_mask,
+        atten_mask=atten_mask,
+        softmax_max=softmax_max,
+        softmax_sum=softmax_sum,
+        attention_in=attention_in,
+        query_rope=query_rope,
+        key_rope=key_rope,
+        scale=scale_value,
+        keep_prob=keep_prob,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        seed=seed,
+        offset=offset,
+        prefix=prefix,
+        actual_seq_qlen=actual_seq_qlen,
+        actual_seq_kvlen=actual_seq_kvlen,
+        sparse_mode=sparse_mode,
+        pse_type=pse_type,
+        q_start_idx=q_start_idx,
+        kv_start_idx=kv_start_idx,
+        softmax_layout=softmax_layout,
+        sink=sink,
+        callers_names={"scale": "scale_value"},
+    )
+    return fusion.backward_v2(given)
 
 
 @ascend_operator

@@ -8,6 +8,12 @@ import jax
 import numpy as np
 
 from npujax._ascend.common import card
+from npujax._ascend.common.description import (
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, Varying
 from npujax._core import checks
@@ -48,7 +54,7 @@ def npu_scaled_masked_softmax(
     return jitted_softmax(x, ~hidden, scale, False)
 
 
-def _limits(x: Any, **_: Any) -> None:
+def _limits(x: Any) -> None:
     """`x` is float16, bfloat16 or float32. It has four axes, and the last is 32 to 4096 long."""
     card.floats(x=x)
     card.ranks(4, x=x)
@@ -71,12 +77,5 @@ def _padding(x: Any, mask: Any, scale: float, fixed_triu_mask: bool) -> Padding 
     return Padding(layouts, {"y": layout}, {"x": -np.inf if scale > 0 else np.inf}, changes)
 
 
-OPERATORS = [
-    card.Operator(
-        npu_scaled_masked_softmax,
-        "Tensor y",
-        types={"scale": "Scalar"},
-        limits=_limits,
-        padding=_padding,
-    )
-]
+_SCHEMA = Schema(["y"], types={"scale": "Scalar"})
+OPERATORS = [Operator(npu_scaled_masked_softmax, _SCHEMA, CardRules(_limits), Execution(_padding))]

@@ -1,7 +1,7 @@
 """Fused attention for the stand-in: the card's limits, and its gradients."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,15 @@ from npujax._ascend.attention.arguments import FusionArguments
 from npujax._ascend.attention.layout import layout_of
 from npujax._ascend.attention.padding import padding
 from npujax._ascend.common import card
+from npujax._ascend.common.description import (
+    FIRST_RESULT_ONLY,
+    Autograd,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+    adapted,
+)
 
 
 @cache
@@ -28,7 +37,6 @@ def _limits(
     sink: Any,
     atten_mask: Any,
     sparse_mode: int,
-    **_: Any,
 ) -> None:
     """`query` is float16, bfloat16 or float32, `pse` has that dtype, and `sink` is float32. `Dv <=
     D <= 768`, with at most 256 heads. A compressed mask is true above the diagonal and nowhere
@@ -59,50 +67,68 @@ def _gradients(grad: Any, **saved: Any) -> dict[str, Any]:
     return fusion.gradients(FusionArguments.from_names({**saved, "dy": grad}))._asdict()
 
 
-def _draws(keep_prob: float, seed: int, dropout_mask: Any, **_: Any) -> bool:
+def _draws(keep_prob: float, seed: int, dropout_mask: Any) -> bool:
     return keep_prob < 1 and seed == 0 and dropout_mask is None
 
 
-def _differences(keep_prob: float, seed: int, dropout_mask: Any, **_: Any) -> Iterator[str]:
+def _differences(keep_prob: float, seed: int, dropout_mask: Any) -> Iterator[str]:
     if keep_prob < 1 and dropout_mask is None and not isinstance(seed, card.DrawnSeed):
         yield "without a dropout_mask a card ignores attention's seed, and draws a new one"
 
 
-def _by_names(f: Callable[[FusionArguments], Any], /, **named: Any) -> Any:
-    return f(FusionArguments.from_names(named))
+def _by_names(f: Callable[[FusionArguments], Any]) -> Callable[..., Any]:
+    def of_all_arguments(**named: Any) -> Any:
+        return f(FusionArguments.from_names(named))
+
+    return of_all_arguments
 
 
-_operator = partial(
-    card.Operator,
-    types=dict.fromkeys(["prefix", "q_start_idx", "kv_start_idx"], "int[]?"),
-    differentiable=1,
-    limits=_limits,
-    padding=padding,
-    check=partial(_by_names, fusion.check),
-)
-_forward = partial(
-    _operator,
-    results="Tensor attention_in, Tensor softmax_max, Tensor softmax_sum, Tensor softmax_in,"
-    " SymInt seed, SymInt offset, SymInt numels",
-    saved_results=("attention_in", "softmax_max", "softmax_sum"),
-    gradients=_gradients,
-    draws=_draws,
-    differences=_differences,
-    computes=partial(_by_names, fusion.forward),
-)
+def _forward_operator(function: Callable[..., Any], *lists: str) -> Operator:
+    """`lists` names the arguments that are not implemented, and would be lists of integers."""
+    saved, numbers = ("attention_in", "softmax_max", "softmax_sum"), ("seed", "offset", "numels")
+    schema = Schema(
+        [*saved, "softmax_in", *numbers],
+        result_types=dict.fromkeys(numbers, "SymInt"),
+        types=dict.fromkeys(lists, "int[]?"),
+    )
+    return Operator(
+        function,
+        schema,
+        CardRules(_limits, differences=_differences),
+        Execution(
+            padding, check=_by_names(fusion.check), draws=_draws, computes=_by_names(fusion.forward)
+        ),
+        Autograd(differentiable=1, gradients=_gradients, saved_results=saved),
+    )
+
+
+def _backward_operator(
+    function: Callable[..., Any], computes: Callable[..., Any], optional: list[str], *lists: str
+) -> Operator:
+    """`optional` names the gradients that may be None."""
+    schema = Schema(
+        ["dquery", "dkey", "dvalue", *optional, "dsink"],
+        result_types=dict.fromkeys(optional, "Tensor?"),
+        types=dict.fromkeys(lists, "int[]?"),
+    )
+    execution = Execution(
+        adapted(padding, dropout_mask=None),
+        check=_by_names(fusion.check),
+        computes=_by_names(computes),
+    )
+    return Operator(function, schema, CardRules(_limits), execution, FIRST_RESULT_ONLY)
+
+
+_V2_LISTS = "prefix", "q_start_idx", "kv_start_idx"
 OPERATORS = [
-    _forward(operators.npu_fusion_attention),
-    _forward(operators.npu_fusion_attention_v2),
-    _operator(
-        operators.npu_fusion_attention_grad,
-        "Tensor dquery, Tensor dkey, Tensor dvalue, Tensor? dpse, Tensor dsink",
-        computes=partial(_by_names, fusion.backward),
-    ),
-    _operator(
+    _forward_operator(operators.npu_fusion_attention, "prefix"),
+    _forward_operator(operators.npu_fusion_attention_v2, *_V2_LISTS),
+    _backward_operator(operators.npu_fusion_attention_grad, fusion.backward, ["dpse"], "prefix"),
+    _backward_operator(
         operators.npu_fusion_attention_grad_v2,
-        "Tensor dquery, Tensor dkey, Tensor dvalue, Tensor? dpse, Tensor? dquery_rope,"
-        " Tensor? dkey_rope, Tensor dsink",
-        computes=partial(_by_names, fusion.backward_v2),
+        fusion.backward_v2,
+        ["dpse", "dquery_rope", "dkey_rope"],
+        *_V2_LISTS,
     ),
-    card.Operator(operators._npu_dropout_gen_mask, "Tensor mask"),
+    Operator(operators._npu_dropout_gen_mask, Schema(["mask"])),
 ]

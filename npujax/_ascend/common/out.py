@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import wraps
 from itertools import combinations
@@ -11,16 +11,18 @@ from typing import Annotated, Any, TypeVar, cast
 import jax
 import numpy as np
 
+from npujax._ascend.common.ascend_checks import is_staging
 from npujax._ascend.common.targets import Targets
 from npujax._core import checks
 from npujax._core.wrapped import is_wrapped, unwrapped
 from npujax._cpu import native
 from npujax._dispatch import switch
 
-# A `jax.Array`, a `jax.Ref`, a NumPy array or an `nnx.Param`. The labels are its types in PyTorch's
-# schemas.
-Tensor = Annotated[Any, "Tensor"]
-Written = Annotated[Any, "Tensor(a!)"]  # An argument that the operator writes in place.
+# As a function of `compat` gets it. A caller may also pass a `jax.Ref` or an `nnx.Param`, which
+# `ascend_operator` reads. The labels are the types in PyTorch's schemas.
+Tensor = Annotated[jax.Array | np.ndarray, "Tensor"]
+# An argument that the operator writes in place.
+Written = Annotated[jax.Array | np.ndarray | jax.Ref, "Tensor(a!)"]
 _Operator = TypeVar("_Operator", bound=Callable[..., Any])
 # Most arguments have these types. Asking whether each is a `Ref` would slow a small call.
 _PLAIN = frozenset([float, int, bool, str, type(None)])
@@ -91,9 +93,14 @@ def _in_numpy(leaves: list[Any]) -> list[np.ndarray]:
 def read(*values: Any) -> list[Any]:
     """The values, with each `Ref` replaced by its contents, once they are seen to be together."""
     arrays = list(map(_contents, values))
+    require_one_device(*arrays)
+    return arrays
+
+
+def require_one_device(*values: Any) -> None:
     places = [
         a.sharding.device_set
-        for a in arrays
+        for a in values
         if isinstance(a, jax.Array) and not checks.is_traced(a) and a.committed
     ]
     for place in places:
@@ -103,12 +110,11 @@ def read(*values: Any) -> list[Any]:
                 "Expected all tensors to be on the same device, but found at least two devices,"
                 f" {first} and {second}!"
             )
-    return arrays
 
 
-def check_writable(**targets: Tensor) -> None:
+def check_writable(**targets: Written) -> None:
     in_numpy = {name: target for name, target in targets.items() if isinstance(target, np.ndarray)}
-    if in_numpy and checks.is_staging():  # It would be written once, and not at each run.
+    if in_numpy and is_staging():  # It would be written once, and not at each run.
         raise _not_under_tracing(next(iter(in_numpy)))
     for name, target in in_numpy.items():
         if not target.flags.writeable:
@@ -135,7 +141,7 @@ def _not_under_tracing(name: str) -> TypeError:
     )
 
 
-def host_runner(targets: Sequence[Tensor], inputs: Sequence[Any]) -> native.Run | None:
+def host_runner(targets: Sequence[Written], inputs: Sequence[Any]) -> native.Run | None:
     """What runs a kernel on the memory of `targets` itself, or None if that cannot be done.
 
     XLA cannot be given NumPy's memory to write, so through it every result would be copied back.
@@ -152,7 +158,7 @@ def host_runner(targets: Sequence[Tensor], inputs: Sequence[Any]) -> native.Run 
     return native.run_on_host(instruction_set)
 
 
-def host_input(value: Any, targets: Sequence[np.ndarray]) -> Any:
+def host_input(value: Any, targets: Sequence[Any]) -> Any:
     """`value`, unless it is None, as a contiguous array that writing `targets` does not change."""
     if value is None:
         return None
@@ -161,11 +167,11 @@ def host_input(value: Any, targets: Sequence[np.ndarray]) -> Any:
     return array.copy() if overlaps else array
 
 
-def write(targets: dict[str, Tensor], results: Sequence[jax.Array]) -> tuple[Tensor, ...]:
+def write(targets: Mapping[str, Written], results: Sequence[jax.Array]) -> tuple[Written, ...]:
     """Each target that can be written, holding its result, and otherwise the result."""
     # Every result is fetched before any is written: JAX may still be reading the NumPy arrays,
     # and a refusal must come before the first write.
-    ready: list[Tensor] = [
+    ready: list[Written] = [
         to_host(name, result) if isinstance(target, np.ndarray) else result
         for (name, target), result in zip(targets.items(), results, strict=True)
     ]

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Operator,
+    Schema,
+    adapted,
+)
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, check_writable, read, write
 from npujax._ascend.kv_cache import infer, sequences
 from npujax._ascend.kv_cache.in_place import described
@@ -37,7 +43,7 @@ def _npu_paged_attention(
     out: Written,
     *,
     workspace: Tensor | None = None,
-) -> Tensor:
+) -> Written:
     """Attention for one query of each sequence, on a paged cache.
 
     In JAX: `npujax.paged_attention`.
@@ -94,9 +100,10 @@ def _require_heads(name: str, count: Any, array_name: str, array: Any) -> None:
         raise ValueError(f"{name} must be the {array.shape[-2]} heads of {array_name}, got {count}")
 
 
-def _written(out: Tensor, result: jax.Array) -> Tensor:
-    checks.shape("out", described("out", out), result.shape, "[T, N, Dv]")
-    checks.same_dtype("out", out, "query", result)
+def _written(out: Written, result: jax.Array) -> Written:
+    array = described("out", out)
+    checks.shape("out", array, result.shape, "[T, N, Dv]")
+    checks.same_dtype("out", array, "query", result)
     check_writable(out=out)
     return write({"out": out}, [result])[0]
 
@@ -112,7 +119,7 @@ def _npu_flash_attention(
     num_heads: int,
     num_kv_heads: int,
     out: Written,
-) -> Tensor:
+) -> Written:
     """Attention within each of several sequences, which lie end to end, under one mask.
 
     In JAX: `npujax.packed_attention`. The other arguments are those of
@@ -160,7 +167,7 @@ def _npu_flash_attention_unpad(
     num_heads: int,
     num_kv_heads: int,
     out: Written,
-) -> Tensor:
+) -> Written:
     """Attention within each of several sequences, which lie end to end. It is **not** causal.
 
     In JAX: `npujax.packed_attention`.
@@ -259,7 +266,7 @@ def _stacked(name: str, parts: Any, *axes: str) -> jax.Array:
     return jnp.stack(list(arrays.values()))
 
 
-def _atb_limits(query: Any, context_lens: Any = None, seq_len: Any = None, **_: Any) -> None:
+def _atb_limits(query: Any, context_lens: Any, seq_len: Any) -> None:
     """The floats are float16 or bfloat16. The lengths are int32, and it warns unless they are on
     the CPU.
     """
@@ -267,7 +274,7 @@ def _atb_limits(query: Any, context_lens: Any = None, seq_len: Any = None, **_: 
     card.dtypes("int32", context_lens=context_lens, seq_len=seq_len)
 
 
-def _update_limits(lse: list[Any], local_out: list[Any], **_: Any) -> None:
+def _update_limits(lse: list[Any], local_out: list[Any]) -> None:
     """`lse` is float32, and `local_out` is float16, bfloat16 or float32."""
     for part in lse:
         card.dtypes("float32", lse=part)
@@ -275,16 +282,22 @@ def _update_limits(lse: list[Any], local_out: list[Any], **_: Any) -> None:
         card.floats(local_out=part)
 
 
-_atb = partial(
-    card.Operator, namespace="atb", returns_none=True, differentiable=0, limits=_atb_limits
-)
+def _atb_operator(
+    function: Callable[..., Any], limits: Callable[..., None], lengths: str
+) -> Operator:
+    schema = Schema(namespace="atb", returns_none=True)
+    return Operator(function, schema, CardRules(limits, on_cpu=[lengths]), autograd=NO_BACKWARD)
 
 
+_packed_limits = adapted(_atb_limits, context_lens=None)
 OPERATORS = [
-    _atb(_npu_paged_attention, on_cpu=("context_lens",)),
-    _atb(_npu_flash_attention, on_cpu=("seq_len",)),
-    _atb(_npu_flash_attention_unpad, on_cpu=("seq_len",)),
-    card.Operator(
-        npu_attention_update, "Tensor out, Tensor? lse", differentiable=0, limits=_update_limits
+    _atb_operator(_npu_paged_attention, adapted(_atb_limits, seq_len=None), "context_lens"),
+    _atb_operator(_npu_flash_attention, _packed_limits, "seq_len"),
+    _atb_operator(_npu_flash_attention_unpad, _packed_limits, "seq_len"),
+    Operator(
+        npu_attention_update,
+        Schema(["out", "lse"], result_types={"lse": "Tensor?"}),
+        CardRules(_update_limits),
+        autograd=NO_BACKWARD,
     ),
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card, out
+from npujax._ascend.common.ascend_checks import between_ends, out_of_scope
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+    adapted,
+)
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, read
 from npujax._ascend.kv_cache import in_place
 from npujax._ascend.kv_cache.in_place import Rows
@@ -30,7 +38,7 @@ _TILE_BYTES = 32
 @ascend_operator
 def _npu_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slot_indices: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Written, Written]:
     """Writes each token's key and value into its slot of two caches.
 
     In JAX: `npujax.write_pages`.
@@ -72,7 +80,7 @@ def npu_scatter_pa_kv_cache(
     compress_seq_offsets: None = None,
     seq_lens: None = None,
     cache_mode: str | None = "PA_NZ",
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Written, Written]:
     """Writes each token's key and value into its slot of two caches, which may be tiled.
 
     In JAX: `npujax.write_pages`. The other arguments are those of
@@ -101,7 +109,7 @@ def npu_scatter_pa_kv_cache(
         >>> print(keys.ravel())
         [0. 1.]
     """
-    checks.out_of_scope(
+    out_of_scope(
         compress_lens=compress_lens, compress_seq_offsets=compress_seq_offsets, seq_lens=seq_lens
     )
     mode = checks.choice(
@@ -114,12 +122,12 @@ def npu_scatter_pa_kv_cache(
 def write_both(
     key: Any,
     value: Any,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    key_cache: Written,
+    value_cache: Written,
     slots_name: str,
     slots: Any,
     is_tiled: bool,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Written, Written]:
     key, value, slots = read(key, value, slots)
     keys, values = in_place.write(
         key_cache=_rows("key", key, key_cache, slots_name, slots, is_tiled),
@@ -129,7 +137,7 @@ def write_both(
 
 
 def _rows(
-    name: str, rows: Any, target: Tensor, slots_name: str, slots: Any, is_tiled: bool
+    name: str, rows: Any, target: Written, slots_name: str, slots: Any, is_tiled: bool
 ) -> Rows:
     cache_name = f"{name}_cache"
     cache = in_place.described(cache_name, target)
@@ -176,7 +184,7 @@ def npu_gather_pa_kv_cache(
     *,
     seq_offset: Tensor | None = None,
     is_seq_lens_cumsum: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Written, Written]:
     """Reads several sequences from two caches, end to end and then zeros, into `key` and `value`.
 
     In JAX: `npujax.read_pages`.
@@ -217,7 +225,7 @@ def npu_gather_pa_kv_cache(
     if checks.flag("is_seq_lens_cumsum", is_seq_lens_cumsum):
         if lengths.size == 0 or (not checks.is_traced(lengths) and lengths[0] != 0):
             raise ValueError(f"with is_seq_lens_cumsum, seq_lens must start with 0, got {lengths}")
-        start, lengths = lengths[0], checks.between_ends("seq_lens", lengths[1:])
+        start, lengths = lengths[0], between_ends("seq_lens", lengths[1:])
         if checks.is_traced(start):
             lengths = jnp.where(start == 0, lengths, -1)
     if seq_offset is not None:
@@ -240,7 +248,7 @@ def npu_gather_pa_kv_cache(
 
 
 @ascend_operator
-def npu_scatter_nd_update_(self: Written, indices: Tensor, updates: Tensor) -> Tensor:
+def npu_scatter_nd_update_(self: Written, indices: Tensor, updates: Tensor) -> Written:
     """`self[tuple(indices[i])] = updates[i]`, in place.
 
     In JAX: `npujax.write_pages`.
@@ -292,7 +300,7 @@ def npu_scatter_nd_update(self: Tensor, indices: Tensor, updates: Tensor) -> jax
     return in_place.with_rows(rows.target, checks.as_int32(rows.places), rows.values)
 
 
-def _indexed_rows(target: Tensor, indices: Any, updates: Any) -> Rows:
+def _indexed_rows(target: Written, indices: Any, updates: Any) -> Rows:
     array = in_place.described("self", target)
     indices = checks.integers("indices", indices)
     if indices.ndim < 2 or not 1 <= indices.shape[-1] <= array.ndim:
@@ -321,17 +329,17 @@ def _indexed_rows(target: Tensor, indices: Any, updates: Any) -> Rows:
 _TILED = 29  # FRACTAL_NZ
 
 
-def _slot_limits(slot_indices: Any = None, slot_mapping: Any = None, **_: Any) -> None:
+def _slot_limits(slot_indices: Any, slot_mapping: Any) -> None:
     """The slots are int32 or int64."""
     card.dtypes("int32", "int64", slot_indices=slot_indices, slot_mapping=slot_mapping)
 
 
-def _index_limits(indices: Any, **_: Any) -> None:
+def _index_limits(indices: Any) -> None:
     """The indices are int32 or int64."""
     card.dtypes("int32", "int64", indices=indices)
 
 
-def _is_tiled(key_cache: int, value_cache: int, **_: int) -> dict[str, Any]:
+def _is_tiled(key_cache: int, value_cache: int) -> dict[str, Any]:
     if (key_cache == _TILED) != (value_cache == _TILED):
         raise RuntimeError("key_cache and value_cache must both be in format 29, or neither")
     return {"is_tiled": key_cache == _TILED}
@@ -341,23 +349,32 @@ def _reshape_and_cache(slot_indices: Any, **others: Any) -> Any:
     return write_both(slots_name="slot_indices", slots=slot_indices, **others)
 
 
-def _refuse_tiles(key_cache: int, value_cache: int, **_: int) -> dict[str, Any]:
+def _refuse_tiles(key_cache: int, value_cache: int) -> dict[str, Any]:
     if _TILED in (key_cache, value_cache):
         raise NotImplementedError("gathering from a cache in format 29 is not implemented")
     return {}
 
 
-_writing = partial(card.Operator, returns_none=True, differentiable=0)
 OPERATORS = [
-    _writing(
+    Operator(
         _npu_reshape_and_cache,
-        namespace="atb",
-        limits=_slot_limits,
-        from_formats=_is_tiled,
-        computes=_reshape_and_cache,
+        Schema(namespace="atb", returns_none=True),
+        CardRules(adapted(_slot_limits, slot_mapping=None)),
+        Execution(from_formats=_is_tiled, computes=_reshape_and_cache),
+        NO_BACKWARD,
     ),
-    _writing(npu_scatter_pa_kv_cache, limits=_slot_limits),
-    _writing(npu_gather_pa_kv_cache, from_formats=_refuse_tiles),
-    card.Operator(npu_scatter_nd_update_, differentiable=0, limits=_index_limits),
-    card.Operator(npu_scatter_nd_update, "Tensor y", differentiable=0, limits=_index_limits),
+    Operator(
+        npu_scatter_pa_kv_cache,
+        Schema(returns_none=True),
+        CardRules(adapted(_slot_limits, slot_indices=None)),
+        autograd=NO_BACKWARD,
+    ),
+    Operator(
+        npu_gather_pa_kv_cache,
+        Schema(returns_none=True),
+        execution=Execution(from_formats=_refuse_tiles),
+        autograd=NO_BACKWARD,
+    ),
+    Operator(npu_scatter_nd_update_, Schema(), CardRules(_index_limits), autograd=NO_BACKWARD),
+    Operator(npu_scatter_nd_update, Schema(["y"]), CardRules(_index_limits), autograd=NO_BACKWARD),
 ]

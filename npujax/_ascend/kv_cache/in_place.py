@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import out
-from npujax._ascend.common.out import Tensor
+from npujax._ascend.common.out import Written
 from npujax._core import checks
 from npujax._ops.kv_cache.pages import write_pages
 
@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     The leading axes are those that a row lacks, and places count them as if they were flattened.
     """
 
-    target: Tensor
+    target: Written
     places: Any
     values: Any
 
@@ -29,7 +29,7 @@ def numpy_or_jax(*arrays: Any) -> Any:
     return jnp if any(map(checks.is_traced, arrays)) else np
 
 
-def described(name: str, target: Tensor) -> Any:
+def described(name: str, target: Written) -> Any:
     """The target itself or, for a `Ref`, an array of its shape and dtype that takes no memory."""
     if isinstance(target, jax.Ref):
         return np.broadcast_to(np.zeros((), target.dtype), target.shape)
@@ -37,7 +37,7 @@ def described(name: str, target: Tensor) -> Any:
     return target
 
 
-def in_tiles(target: Tensor, slots: Any, values: Any) -> Rows:
+def in_tiles(target: Written, slots: Any, values: Any) -> Rows:
     """For a cache of `[P, tiles, page, width]`, in which each slot's values span all the tiles."""
     count, tiles, page_size, width = target.shape
     xp = numpy_or_jax(slots)
@@ -49,7 +49,7 @@ def in_tiles(target: Tensor, slots: Any, values: Any) -> Rows:
     return Rows(target, places.ravel(), values.reshape(places.size, width))
 
 
-def write(**writes: Rows) -> tuple[Tensor, ...]:
+def write(**writes: Rows) -> tuple[Written, ...]:
     """Each target that can be written, holding its new rows, and otherwise a copy that does."""
     out.check_writable(**{name: rows.target for name, rows in writes.items()})
     # All is read before anything is written: a refusal must come first, and values may be views.
@@ -64,7 +64,7 @@ def _on_host(name: str, rows: Rows) -> Rows:
     return Rows(rows.target, places[places >= 0], values[places >= 0])
 
 
-def _written(rows: Rows) -> Tensor:
+def _written(rows: Rows) -> Written:
     target, places, values = rows
     if isinstance(target, np.ndarray):
         if places.size:

@@ -1,6 +1,6 @@
 """Checks the arguments of Ascend's attention for inference. `routes.py` then computes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +9,12 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from npujax._ascend.attention.fusion import COMPRESSED_MASK
-from npujax._ascend.common.out import read
+from npujax._ascend.common.ascend_checks import between_ends, none_if_empty, require_mode
+from npujax._ascend.common.out import Tensor, read
 from npujax._ascend.kv_cache import layouts, routes, sequences
 from npujax._ascend.kv_cache.layouts import Axes
 from npujax._core import checks
+from npujax._core.checks import Number
 from npujax._ops.attention.known import Band, Window, known_of
 from npujax._ops.attention.spans import Pattern, band_array
 from npujax._ops.kv_cache import pages
@@ -22,25 +24,25 @@ from npujax._ops.kv_cache import pages
 class Arguments:
     """Under the names of `npu_fused_infer_attention_score`, which describes them."""
 
-    query: Any
-    key: Any
-    value: Any
-    input_layout: Any
-    num_heads: Any
-    num_key_value_heads: Any
-    scale: Any
-    pse_shift: Any = None
-    atten_mask: Any = None
-    actual_seq_lengths: Any = None
-    actual_seq_lengths_kv: Any = None
-    block_table: Any = None
-    block_size: Any = 0
-    query_rope: Any = None
-    key_rope: Any = None
-    learnable_sink: Any = None
-    pre_tokens: Any = 2**31 - 1
-    next_tokens: Any = 2**31 - 1
-    sparse_mode: Any = 0
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    input_layout: str
+    num_heads: int
+    num_key_value_heads: int
+    scale: Number
+    pse_shift: Tensor | None = None
+    atten_mask: Tensor | None = None
+    actual_seq_lengths: Sequence[int] | Tensor | None = None
+    actual_seq_lengths_kv: Sequence[int] | Tensor | None = None
+    block_table: Tensor | None = None
+    block_size: int = 0
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
+    learnable_sink: Tensor | None = None
+    pre_tokens: int = 2**31 - 1
+    next_tokens: int = 2**31 - 1
+    sparse_mode: int = 0
     has_plain_lengths: bool = False  # Even where the sequences are packed.
     is_for_prompts: bool = False  # Then a single query is not taken for a step of decoding.
     callers_names: Mapping[str, str] = field(default_factory=dict)
@@ -165,7 +167,7 @@ def _lengths(given: Arguments, query: Any, key: Any) -> tuple[Any, Any]:
         return of_queries, of_keys
 
     def of_packed(name: str, listed: Any, array: Any, of: str) -> Any:
-        plain = listed if given.has_plain_lengths else checks.between_ends(name, listed)
+        plain = listed if given.has_plain_lengths else between_ends(name, listed)
         return checks.lengths(name, plain, array.shape[0], of)
 
     if of_queries is None or of_keys is None:
@@ -176,7 +178,7 @@ def _lengths(given: Arguments, query: Any, key: Any) -> tuple[Any, Any]:
 
 
 def _listed(name: str, lengths: Any) -> Any:
-    if checks.none_if_empty(lengths) is None:
+    if none_if_empty(lengths) is None:
         return None
     array = checks.naturals(name, *read(lengths))
     checks.rank(name, array, "B")
@@ -212,7 +214,7 @@ def _mask_and_band(
     """The mask has four axes, and true still hides."""
     mode = checks.whole("sparse_mode", given.sparse_mode)
     if not ignores_band:
-        checks.only("sparse_mode", mode, 0, 1, 2, 3, 4)
+        require_mode("sparse_mode", mode, 0, 1, 2, 3, 4)
     before = checks.whole("pre_tokens", given.pre_tokens)
     after = checks.whole("next_tokens", given.next_tokens)
     (mask,), name = read(given.atten_mask), given.name_of("atten_mask")

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from npujax._ascend.common.ascend_checks import out_of_scope, require_mode
 from npujax._ascend.common.out import Tensor, ascend_operator
 from npujax._ascend.kv_cache import infer
 from npujax._core import checks
@@ -115,7 +116,7 @@ def npu_fused_infer_attention_score(
         >>> print(npu_fused_infer_attention_score(query, values, values)[0])
         [[[3.]]]
     """
-    checks.out_of_scope(
+    out_of_scope(
         dequant_scale1=dequant_scale1,
         quant_scale1=quant_scale1,
         dequant_scale2=dequant_scale2,
@@ -134,9 +135,9 @@ def npu_fused_infer_attention_score(
         actual_shared_prefix_len=actual_shared_prefix_len,
         key_rope_antiquant_scale=key_rope_antiquant_scale,
     )
-    checks.only("antiquant_mode", antiquant_mode, 0)
-    checks.only("key_antiquant_mode", key_antiquant_mode, 0)
-    checks.only("value_antiquant_mode", value_antiquant_mode, 0)
+    require_mode("antiquant_mode", antiquant_mode, 0)
+    require_mode("key_antiquant_mode", key_antiquant_mode, 0)
+    require_mode("value_antiquant_mode", value_antiquant_mode, 0)
     given = infer.Arguments(
         query,
         key,
@@ -249,7 +250,7 @@ def npu_fused_infer_attention_score_v2(
         >>> print(npu_fused_infer_attention_score_v2(query, values, values)[0])
         [[[3.]]]
     """
-    checks.out_of_scope(
+    out_of_scope(
         dequant_scale_query=dequant_scale_query,
         dequant_scale_key=dequant_scale_key,
         dequant_offset_key=dequant_offset_key,
@@ -272,9 +273,9 @@ def npu_fused_infer_attention_score_v2(
         dequant_scale_key_rope_dtype=dequant_scale_key_rope_dtype,
         out_dtype=out_dtype,
     )
-    checks.only("query_quant_mode", query_quant_mode, 0)
-    checks.only("key_quant_mode", key_quant_mode, 0)
-    checks.only("value_quant_mode", value_quant_mode, 0)
+    require_mode("query_quant_mode", query_quant_mode, 0)
+    require_mode("key_quant_mode", key_quant_mode, 0)
+    require_mode("value_quant_mode", value_quant_mode, 0)
     given = infer.Arguments(
         query,
         key,
@@ -354,7 +355,7 @@ def npu_prompt_flash_attention(
         >>> print(npu_prompt_flash_attention(query, values, values))
         [[[3.]]]
     """
-    checks.out_of_scope(
+    out_of_scope(
         deq_scale1=deq_scale1,
         quant_scale1=quant_scale1,
         deq_scale2=deq_scale2,
@@ -436,7 +437,7 @@ def npu_incre_flash_attention(
         >>> print(npu_incre_flash_attention(query, values, values, actual_seq_lengths=[2]))
         [[[1.5]]]
     """
-    checks.out_of_scope(
+    out_of_scope(
         antiquant_scale=antiquant_scale,
         antiquant_offset=antiquant_offset,
         dequant_scale1=dequant_scale1,

@@ -11,6 +11,7 @@ import numpy as np
 
 from npujax._ascend.kv_cache.in_place import numpy_or_jax
 from npujax._core import checks
+from npujax._core.alignment import next_power_of_two
 from npujax._core.segments import segments
 from npujax._core.spoiling import is_within
 from npujax._ops.kv_cache.slots import read_slots
@@ -21,7 +22,7 @@ def room_for(lengths: Any, most: int) -> int:
     if checks.is_traced(lengths):
         return most
     longest = int(np.asarray(lengths).max(initial=1))
-    return min(most, 1 << (longest - 1).bit_length())
+    return min(most, next_power_of_two(longest))
 
 
 def require_at_most(name: str, lengths: Any, most: int, of: str) -> None:

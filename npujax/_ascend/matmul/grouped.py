@@ -12,7 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card
-from npujax._ascend.common.card import float8_needs_950
+from npujax._ascend.common.ascend_checks import between_ends, none_if_empty, out_of_scope
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Layout, Padding, Varying
 from npujax._ascend.matmul import grouped_quantized as quantized
@@ -97,7 +104,7 @@ def npu_grouped_matmul(
         >>> print(npu_grouped_matmul([x], [weight], **options)[0].ravel())
         [10. 10. 20.]
     """
-    checks.out_of_scope(
+    out_of_scope(
         offset=offset,
         activation_input=activation_input,
         activation_quant_scale=activation_quant_scale,
@@ -122,8 +129,8 @@ def npu_grouped_matmul(
     unused = lists._asdict() | dtypes._asdict()
     for name in ("x", "weight", "bias", "output_dtype"):
         del unused[name]
-    checks.out_of_scope(**{f"{name} with floats in weight": v for name, v in unused.items()})
-    bias = checks.none_if_empty(bias)
+    out_of_scope(**{f"{name} with floats in weight": v for name, v in unused.items()})
+    bias = none_if_empty(bias)
     biases = None if bias is None else _arrays("bias", bias)
     *_, group_list = read(*x, *weight, *biases or [], group_list)
     for name, arrays in (("x", x), ("weight", weight)):
@@ -136,10 +143,10 @@ def npu_grouped_matmul(
     sizes = _group_sizes(group_list, group_list_type)
 
     if group_type == -1:
-        checks.out_of_scope(**{"group_list with group_type=-1": group_list})
+        out_of_scope(**{"group_list with group_type=-1": group_list})
         return _separately(x, weight, biases)
     if group_type == 2:
-        checks.out_of_scope(**{"bias with group_type=2": bias})
+        out_of_scope(**{"bias with group_type=2": bias})
         return [_by_summed_axis(x, weight, sizes)]
     if len(x) == 1 and sizes is not None:
         return [_by_rows(x[0], weight, biases, sizes)]
@@ -176,7 +183,7 @@ def _stacked(lists: quantized.Arrays, group_type: int) -> quantized.Arrays:
     is_by_group = group_type == 0 and _listed("weight", lists.weight)[0].ndim == 2
 
     def joined(name: str, values: Any) -> Any:
-        if checks.none_if_empty(values) is None and name != "x":
+        if none_if_empty(values) is None and name != "x":
             return None
         arrays = _listed(name, values)
         for array in arrays:
@@ -226,7 +233,7 @@ def _group_sizes(group_list: Any, group_list_type: Any) -> Any:
         return None
     entries = checks.naturals("group_list", group_list)
     checks.rank("group_list", entries, "G")
-    return entries if list_type == 1 else checks.between_ends("group_list", entries)
+    return entries if list_type == 1 else between_ends("group_list", entries)
 
 
 def _one_for_each(count: int, of: str, **lists: list[Any] | None) -> None:
@@ -317,7 +324,6 @@ def _limits(
     group_list: Any,
     group_type: int | None,
     group_list_type: int | None,
-    **_: Any,
 ) -> None:
     """An `x` that is not quantized is float16, bfloat16 or float32. Then `bias` is float16 for a
     float16 `x`, and otherwise float32. `group_list` is int64 and has at most 1024 groups. A list
@@ -347,7 +353,7 @@ def _limits(
     card.require(covered <= rows, f"group_list must cover at most the {rows} rows", covered)
 
 
-def _padding(x: list[Any], group_type: int | None, group_list: Any, **_: Any) -> Padding | None:
+def _padding(x: list[Any], group_type: int | None, group_list: Any) -> Padding | None:
     if group_type == -1:
         layouts: list[Layout] = [(Varying(part.shape[:-1]),) for part in x]
         return Padding({"x": layouts}, {"y": layouts})
@@ -365,20 +371,16 @@ def _padding(x: list[Any], group_type: int | None, group_list: Any, **_: Any) ->
 
 
 _LACKING = "offset", "activation_input", "activation_quant_scale", "activation_quant_offset"
-OPERATORS = [
-    card.Operator(
-        npu_grouped_matmul,
-        "Tensor[] y",
-        types={
-            **dict.fromkeys(_LACKING, "Tensor[]?"),
-            "tuning_config": "int[]?",
-            "output_dtype": "ScalarType?",
-        },
-        # Without this overload a list would fail to match the schema, and not be told why.
-        overloads={"List": {"group_list": "int[]?"}},
-        differentiable=0,
-        limits=_limits,
-        padding=_padding,
-        needs_950=float8_needs_950,
-    )
-]
+_SCHEMA = Schema(
+    ["y"],
+    result_types={"y": "Tensor[]"},
+    types={
+        **dict.fromkeys(_LACKING, "Tensor[]?"),
+        "tuning_config": "int[]?",
+        "output_dtype": "ScalarType?",
+    },
+    # Without this overload a list would fail to match the schema, and not be told why.
+    overloads={"List": {"group_list": "int[]?"}},
+)
+_CARD = CardRules(_limits, needs_950=card.float8_needs_950)
+OPERATORS = [Operator(npu_grouped_matmul, _SCHEMA, _CARD, Execution(_padding), NO_BACKWARD)]

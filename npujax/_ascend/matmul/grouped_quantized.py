@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import dtype_numbers
+from npujax._ascend.common.ascend_checks import out_of_scope, require_dtype
 from npujax._ascend.matmul import epilogue
 from npujax._ascend.matmul import quantized as products
 from npujax._ascend.matmul.epilogue import Epilogue
@@ -50,7 +51,7 @@ def product(arrays: Arrays, dtypes: Dtypes, sizes: Any, group_type: int) -> jax.
     checks.rank("x", x, "M", "K")
     if group_type == 2:
         checks.rank("weight", weight, "K", "N")
-        checks.out_of_scope(**{"bias with group_type=2": arrays.bias})
+        out_of_scope(**{"bias with group_type=2": arrays.bias})
     else:
         checks.rank("weight", weight, "G", "K", "N")
         checks.shape("group_list", sizes, (len(weight),), "one entry for each matrix of weight")
@@ -142,7 +143,7 @@ def _scales(arrays: Arrays, groups: int, dtype: np.dtype) -> Epilogue:
 
 
 def _check_mx(arrays: Arrays, groups: int, group_type: int) -> None:
-    checks.among("x", arrays.x, *products.FLOAT8)
+    require_dtype("x", arrays.x, *products.FLOAT8)
     (rows, inner), columns = arrays.x.shape, arrays.weight.shape[-1]
     if group_type == 0:
         pairs, lead, why = mx.pairs_in(inner), [groups], "with a pair for each 64 of K"

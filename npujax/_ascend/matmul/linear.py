@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import jax
 
 from npujax._ascend.common import card
+from npujax._ascend.common.description import (
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+    adapted,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
@@ -86,7 +92,7 @@ def _in_one_dtype(**arrays: Any) -> list[Any]:
     return [None if array is None else array.astype(dtype) for array in arrays.values()]
 
 
-def _limits(input: Any, weight: Any, bias: Any = None, **_: Any) -> None:
+def _limits(input: Any, weight: Any, bias: Any) -> None:
     """`input` and `weight` have two axes, and are float16, bfloat16 or float32. A card also takes
     integers.
     """
@@ -94,12 +100,16 @@ def _limits(input: Any, weight: Any, bias: Any = None, **_: Any) -> None:
     card.floats(input=input, weight=weight, bias=bias)
 
 
-def _padding(input: Any, **_: Any) -> Padding:
+def _padding(input: Any) -> Padding:
     return by_token(input.shape[:-1], arguments=["input", "grad"], results=["y", "dx"])
 
 
-_operator = partial(card.Operator, limits=_limits, padding=_padding)
 OPERATORS = [
-    _operator(npu_linear, "Tensor y"),
-    _operator(npu_linear_backward, "Tensor dx, Tensor dweight"),
+    Operator(npu_linear, Schema(["y"]), CardRules(_limits), Execution(_padding)),
+    Operator(
+        npu_linear_backward,
+        Schema(["dx", "dweight"]),
+        CardRules(adapted(_limits, bias=None)),
+        Execution(_padding),
+    ),
 ]

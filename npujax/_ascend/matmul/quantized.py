@@ -11,6 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card, dtype_numbers
+from npujax._ascend.common.ascend_checks import out_of_scope, require_dtype, require_mode
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, Varying
 from npujax._ascend.matmul import epilogue
@@ -77,7 +85,7 @@ def npu_quant_matmul(
         >>> print(npu_quant_matmul(x1, x2, jnp.array([0.5]), bias=jnp.array([2], jnp.int32)))
         [[4]]
     """
-    checks.out_of_scope(y_scale=y_scale)
+    out_of_scope(y_scale=y_scale)
     x1, x2, scale, offset, token_scale, bias = read(x1, x2, scale, offset, pertoken_scale, bias)
     check_operands(x1=(x1, x1_dtype), x2=(x2, x2_dtype))
     checks.rank("x1", x1, "...", "M", "K")
@@ -126,7 +134,7 @@ def check_operands(**operands: tuple[Any, Any]) -> None:
         refuse_four_bits(name, array)
         if stated is not None:
             dtype_numbers.checked(f"{name}_dtype", stated, array.dtype.name)
-        checks.among(name, array, "int8", *FLOAT8)
+        require_dtype(name, array, "int8", *FLOAT8)
     (first, (a, _)), (second, (b, _)) = operands.items()
     if (a.dtype == np.int8) != (b.dtype == np.int8):
         raise TypeError(
@@ -150,7 +158,7 @@ def result_dtype(output_dtype: Any, operand: Any) -> np.dtype:
 
 def check_bias(bias: Any, result: np.dtype) -> None:
     floats = [] if result == np.int32 else ["float16", "bfloat16", "float32", "float64"]
-    checks.among("bias", bias, "int32", *floats)
+    require_dtype("bias", bias, "int32", *floats)
 
 
 def is_mx(**stated: Any) -> bool:
@@ -166,7 +174,7 @@ def is_mx(**stated: Any) -> bool:
 
 
 def check_mx_scale(name: str, scale: Any, expected: tuple[int, ...], why: str) -> None:
-    checks.among(name, scale, "uint8", "float8_e8m0fnu")
+    require_dtype(name, scale, "uint8", "float8_e8m0fnu")
     checks.shape(name, scale, expected, why)
 
 
@@ -177,7 +185,7 @@ def _check_vector(name: str, values: Any, length: int, letter: str) -> None:
 
 
 def _check_mx(x1: Any, x2: Any, token_scale: Any, scale: Any, sizes: tuple[int, ...]) -> None:
-    checks.among("x1", x1, *FLOAT8)
+    require_dtype("x1", x1, *FLOAT8)
     if any(sizes) and sizes != (1, 1, mx.BLOCK):
         raise ValueError(f"with these scales group_sizes must be [1, 1, 32] or None, got {sizes}")
     pairs = mx.pairs_in(x1.shape[-1])
@@ -245,7 +253,7 @@ def npu_trans_quant_param(
         >>> print(hex(npu_trans_quant_param(jnp.array([1.0])).item()))
         0x40003f800000
     """
-    checks.only("round_mode", 0 if round_mode is None else round_mode, 0)
+    require_mode("round_mode", 0 if round_mode is None else round_mode, 0)
     scale, offset = read(scale, offset)
     checks.floats(scale=scale)
     if offset is not None:
@@ -302,14 +310,12 @@ def npu_weight_quant_batchmatmul(
         >>> print(npu_weight_quant_batchmatmul(x, weight, jnp.array([0.5]), jnp.array([1.0])))
         [[2.]]
     """
-    checks.out_of_scope(
-        quant_scale=quant_scale, quant_offset=quant_offset, weight_dtype=weight_dtype
-    )
+    out_of_scope(quant_scale=quant_scale, quant_offset=quant_offset, weight_dtype=weight_dtype)
     x, weight, scale, offset, bias = read(x, weight, antiquant_scale, antiquant_offset, bias)
     checks.floats(x=x)
     checks.rank("x", x, "M", "K")
     refuse_four_bits("weight", weight)
-    checks.among("weight", weight, "int8")
+    require_dtype("weight", weight, "int8")
     checks.rank("weight", weight, "K", "N")
     _, columns = product_shape(x=x, weight=weight)
     group_size = checks.whole("antiquant_group_size", antiquant_group_size, 0, 2**31 - 1) or None
@@ -341,7 +347,7 @@ def weight_product(x: Any, weight: Any, scale: Any, offset: Any, bias: Any, size
     return quantized_matmul(x, weight, None, scale, bias, dtype=x.dtype, rhs_block=block)
 
 
-def _product_limits(x1: Any, x2: Any, scale: Any, pertoken_scale: Any, **_: Any) -> None:
+def _product_limits(x1: Any, x2: Any, scale: Any, pertoken_scale: Any) -> None:
     """The operands have 2 to 6 axes. `scale` is float32, bfloat16 or int64, and `pertoken_scale` is
     float32, unless both are uint8.
     """
@@ -351,19 +357,19 @@ def _product_limits(x1: Any, x2: Any, scale: Any, pertoken_scale: Any, **_: Any)
         card.dtypes("float32", pertoken_scale=pertoken_scale)
 
 
-def _product_padding(x1: Any, x2: Any, group_sizes: Any, **_: Any) -> Padding | None:
+def _product_padding(x1: Any, x2: Any, group_sizes: Any) -> Padding | None:
     if (x1.ndim, x2.ndim) != (2, 2) or (group_sizes and group_sizes[0] > 1):
         return None
     rows = (Varying(x1.shape[:1], least=1),)
     return Padding({"x1": rows, "pertoken_scale": rows}, {"y": rows})
 
 
-def _packing_limits(scale: Any, offset: Any, **_: Any) -> None:
+def _packing_limits(scale: Any, offset: Any) -> None:
     """The tensors are float32."""
     card.dtypes("float32", scale=scale, offset=offset)
 
 
-def _weight_limits(x: Any, antiquant_scale: Any, antiquant_offset: Any, **_: Any) -> None:
+def _weight_limits(x: Any, antiquant_scale: Any, antiquant_offset: Any) -> None:
     """`x` is float16 or bfloat16, and the scale and the offset have its dtype."""
     card.halves(x=x)
     if antiquant_scale.is_floating_point():  # The operator has its own error for int64.
@@ -371,26 +377,27 @@ def _weight_limits(x: Any, antiquant_scale: Any, antiquant_offset: Any, **_: Any
         card.dtypes(card.dtype_name(x), **given)
 
 
-def _weight_padding(x: Any, **_: Any) -> Padding:
+def _weight_padding(x: Any) -> Padding:
     rows = (Varying(x.shape[:1], least=1),)
     return Padding({"x": rows}, {"y": rows})
 
 
-_operator = partial(card.Operator, differentiable=0)
 OPERATORS = [
-    _operator(
+    Operator(
         npu_quant_matmul,
-        "Tensor y",
-        limits=_product_limits,
-        padding=_product_padding,
-        needs_950=card.float8_needs_950,
+        Schema(["y"]),
+        CardRules(_product_limits, needs_950=card.float8_needs_950),
+        Execution(_product_padding),
+        NO_BACKWARD,
     ),
-    _operator(npu_trans_quant_param, "Tensor y", limits=_packing_limits),
-    _operator(
+    Operator(
+        npu_trans_quant_param, Schema(["y"]), CardRules(_packing_limits), autograd=NO_BACKWARD
+    ),
+    Operator(
         npu_weight_quant_batchmatmul,
-        "Tensor y",
-        types={"weight_dtype": "int?"},
-        limits=_weight_limits,
-        padding=_weight_padding,
+        Schema(["y"], types={"weight_dtype": "int?"}),
+        CardRules(_weight_limits),
+        Execution(_weight_padding),
+        NO_BACKWARD,
     ),
 ]

@@ -9,9 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import optional_flag
+from npujax._ascend.common.description import (
+    FIRST_RESULT_ONLY,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Flat, Layout, Padding, Varying
-from npujax._core.checks import Number, optional_flag
+from npujax._core.checks import Number
 from npujax._ops.mhc.sinkhorn import mhc_sinkhorn, mhc_sinkhorn_steps
 
 
@@ -55,7 +63,7 @@ def _as_buffer(steps: jax.Array) -> jax.Array:
     return jnp.pad(steps, padding).ravel()
 
 
-def _limits(x: Any, num_iters: int, **_: Any) -> None:
+def _limits(x: Any, num_iters: int) -> None:
     """`x` is float32, has three or four axes and is not empty. `n` is 4, 6 or 8, and there are 1
     to 100 iterations.
     """
@@ -66,12 +74,12 @@ def _limits(x: Any, num_iters: int, **_: Any) -> None:
     card.require(1 <= num_iters <= 100, "num_iters must be from 1 to 100", num_iters)
 
 
-def _backward_warnings(out_flag: int, **_: Any) -> Iterator[str]:
+def _backward_warnings(out_flag: int) -> Iterator[str]:
     if not out_flag:
         yield "a card has no backward pass through npu_mhc_sinkhorn with out_flag=0; pass 1"
 
 
-def _padding(x: Any, num_iters: int, **_: Any) -> Padding | None:
+def _padding(x: Any, num_iters: int) -> Padding | None:
     if x.ndim < 3:
         return None
     tokens, steps = Varying(x.shape[:-2]), 2 * num_iters
@@ -80,13 +88,13 @@ def _padding(x: Any, num_iters: int, **_: Any) -> Padding | None:
     return Padding({"x": (tokens,)}, results)
 
 
+_BUFFERS = "norm_out", "sum_out"
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_mhc_sinkhorn,
-        "Tensor y, Tensor? norm_out, Tensor? sum_out",
-        differentiable=1,
-        limits=_limits,
-        padding=_padding,
-        backward_warnings=_backward_warnings,
+        Schema(["y", *_BUFFERS], result_types=dict.fromkeys(_BUFFERS, "Tensor?")),
+        CardRules(_limits, backward_warnings=_backward_warnings),
+        Execution(_padding),
+        FIRST_RESULT_ONLY,
     )
 ]

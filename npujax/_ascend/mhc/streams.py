@@ -10,10 +10,19 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import optional_flag
+from npujax._ascend.common.description import (
+    Autograd,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+    adapted,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
-from npujax._core.checks import Number, optional_flag
+from npujax._core.checks import Number
 from npujax._ops.mhc import api, gradients
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
 
@@ -300,15 +309,15 @@ def _pre_backward_limits(x: Any, grad_h_in: Any, grad_x_post: Any, **rest: Any) 
     card.dtypes(card.dtype_name(x), grad_h_in=grad_h_in, grad_x_post=grad_x_post)
 
 
-def _stream_count_warnings(x: Any, **_: Any) -> Iterator[str]:
+def _stream_count_warnings(x: Any) -> Iterator[str]:
     if x.shape[-2] not in (4, 6, 8):
         yield f"on a card mHC's backward passes need an n of 4, 6 or 8, but got {x.shape[-2]}"
 
 
-def _pre_backward_warnings(x: Any, alpha: Any, out_flag: int = 1, **_: Any) -> Iterator[str]:
+def _pre_backward_warnings(x: Any, alpha: Any, out_flag: int | None) -> Iterator[str]:
     yield from _stream_count_warnings(x)
     missing = "a card has no backward pass through npu_mhc_pre with"
-    if not out_flag:
+    if out_flag == 0:
         yield f"{missing} out_flag=0; pass 1"
     if alpha.shape == (2,):
         yield f"{missing} a two-element alpha"
@@ -316,7 +325,7 @@ def _pre_backward_warnings(x: Any, alpha: Any, out_flag: int = 1, **_: Any) -> I
         yield f"{missing} a D that is no multiple of 64, but got {x.shape[-1]}"
 
 
-def _post_padding(x: Any, **_: Any) -> Padding:
+def _post_padding(x: Any) -> Padding:
     return by_token(
         x.shape[:-2],
         arguments=["x", "h_res", "h_out", "h_post", "grad_y"],
@@ -328,47 +337,44 @@ def _post_padding(x: Any, **_: Any) -> Padding:
 _NONZERO_TOKENS = {"x": 1}
 
 
-def _pre_padding(x: Any, alpha: Any, **_: Any) -> Padding:
+def _pre_padding(x: Any, alpha: Any) -> Padding:
     results = ["h_in", "h_post", "inv_rms", "h_mix", "h_pre"]
     if alpha.shape == (3,):  # Otherwise `h_res` is a single zero.
         results.append("h_res")
     return by_token(x.shape[:-2], arguments=["x"], results=results, fills=_NONZERO_TOKENS)
 
 
-def _pre_backward_padding(x: Any, **_: Any) -> Padding:
+def _pre_backward_padding(x: Any) -> Padding:
     grads = ["grad_h_in", "grad_h_post", "grad_h_res", "grad_x_post"]
     arguments = ["x", *grads, "inv_rms", "h_mix", "h_pre", "h_post"]
     return by_token(x.shape[:-2], arguments=arguments, results=["dx"], fills=_NONZERO_TOKENS)
 
 
+_SAVED = "inv_rms", "h_mix", "h_pre"
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_mhc_post,
-        "Tensor y",
-        limits=_post_limits,
-        padding=_post_padding,
-        backward_warnings=_stream_count_warnings,
+        Schema(["y"]),
+        CardRules(_post_limits, backward_warnings=_stream_count_warnings),
+        Execution(_post_padding),
     ),
-    card.Operator(
+    Operator(
         npu_mhc_post_backward,
-        "Tensor dx, Tensor dh_res, Tensor dh_out, Tensor dh_post",
-        limits=_post_backward_limits,
-        padding=_post_padding,
-        warnings=_stream_count_warnings,
+        Schema(["dx", "dh_res", "dh_out", "dh_post"]),
+        CardRules(_post_backward_limits, warnings=_stream_count_warnings),
+        Execution(_post_padding),
     ),
-    card.Operator(
+    Operator(
         npu_mhc_pre,
-        "Tensor h_in, Tensor h_post, Tensor h_res, Tensor? inv_rms, Tensor? h_mix, Tensor? h_pre",
-        differentiable=3,
-        limits=_pre_limits,
-        padding=_pre_padding,
-        backward_warnings=_pre_backward_warnings,
+        Schema(["h_in", "h_post", "h_res", *_SAVED], result_types=dict.fromkeys(_SAVED, "Tensor?")),
+        CardRules(_pre_limits, backward_warnings=_pre_backward_warnings),
+        Execution(_pre_padding),
+        Autograd(differentiable=3),
     ),
-    card.Operator(
+    Operator(
         npu_mhc_pre_backward,
-        "Tensor dx, Tensor dphi, Tensor dalpha, Tensor dbias, Tensor dgamma",
-        limits=_pre_backward_limits,
-        padding=_pre_backward_padding,
-        warnings=_pre_backward_warnings,
+        Schema(["dx", "dphi", "dalpha", "dbias", "dgamma"]),
+        CardRules(_pre_backward_limits, warnings=adapted(_pre_backward_warnings, out_flag=None)),
+        Execution(_pre_backward_padding),
     ),
 ]

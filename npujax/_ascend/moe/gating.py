@@ -11,6 +11,15 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import out_of_scope, require_mode
+from npujax._ascend.common.description import (
+    FIRST_RESULT_ONLY,
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
 from npujax._core import checks
@@ -61,8 +70,8 @@ def npu_moe_gating_top_k(
         >>> print(*npu_moe_gating_top_k(jnp.zeros((1, 3)), 2, norm_type=1)[:2])
         [[0.5 0.5]] [[0 1]]
     """
-    checks.out_of_scope(input_ids=input_ids, tid2eid=tid2eid)
-    checks.only("renorm", renorm, 0)
+    out_of_scope(input_ids=input_ids, tid2eid=tid2eid)
+    require_mode("renorm", renorm, 0)
     is_sigmoid = checks.whole("norm_type", norm_type, 0, 1) == 1
     rule = Rule(
         checks.count("k", k),
@@ -129,7 +138,7 @@ def _softmax_gate(x: jax.Array, finished: jax.Array | None, k: int) -> Any:
     return tuple(result.reshape(*lead, k) for result in (weights, ids, row_idx))
 
 
-def _limits(x: Any, bias: Any, **_: Any) -> None:
+def _limits(x: Any, bias: Any) -> None:
     """`x` is float16, bfloat16 or float32, and `bias` has that dtype. `E` is at most 2048."""
     card.floats(x=x)
     card.dtypes(card.dtype_name(x), bias=bias)
@@ -137,33 +146,32 @@ def _limits(x: Any, bias: Any, **_: Any) -> None:
     card.require(x.shape[1] <= 2048, "E must be at most 2048", x.shape[1])
 
 
-def _softmax_limits(x: Any, **_: Any) -> None:
+def _softmax_limits(x: Any) -> None:
     """`x` is float16, bfloat16 or float32."""
     card.floats(x=x)
 
 
-def _backward_warnings(out_flag: bool, **_: Any) -> Iterator[str]:
+def _backward_warnings(out_flag: bool) -> Iterator[str]:
     if not out_flag:
         yield "on a card the gradient of npu_moe_gating_top_k seems to need out_flag=True"
 
 
-def _padding(x: Any, **_: Any) -> Padding:
+def _padding(x: Any) -> Padding:
     return by_token(x.shape[:1], arguments=["x"], results=["weights", "ids", "p"])
 
 
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_moe_gating_top_k,
-        "Tensor weights, Tensor ids, Tensor p",
-        differentiable=1,
-        limits=_limits,
-        backward_warnings=_backward_warnings,
-        padding=_padding,
+        Schema(["weights", "ids", "p"]),
+        CardRules(_limits, backward_warnings=_backward_warnings),
+        Execution(_padding),
+        FIRST_RESULT_ONLY,
     ),
-    card.Operator(
+    Operator(
         npu_moe_gating_top_k_softmax,
-        "Tensor weights, Tensor ids, Tensor row_idx",
-        differentiable=0,
-        limits=_softmax_limits,
+        Schema(["weights", "ids", "row_idx"]),
+        CardRules(_softmax_limits),
+        autograd=NO_BACKWARD,
     ),
 ]

@@ -9,6 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import optional_flag
+from npujax._ascend.common.description import (
+    Autograd,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Flat, Layout, Padding, Varying
 from npujax._core import checks
@@ -101,7 +109,7 @@ def npu_moe_token_unpermute(
 
 
 def _refuse_padded(padded_mode: Any) -> None:
-    if checks.optional_flag("padded_mode", padded_mode):
+    if optional_flag("padded_mode", padded_mode):
         raise NotImplementedError("padded_mode=True is not implemented")
 
 
@@ -110,7 +118,7 @@ def _copies_limit(per_token: Any) -> None:
         card.require(per_token.shape[1] <= 512, "k must be at most 512", per_token.shape[1])
 
 
-def _permute_limits(tokens: Any, indices: Any, **_: Any) -> None:
+def _permute_limits(tokens: Any, indices: Any) -> None:
     """The floats are float16, bfloat16 or float32, the indices are int32 or int64, and `k` is at
     most 512.
     """
@@ -119,7 +127,7 @@ def _permute_limits(tokens: Any, indices: Any, **_: Any) -> None:
     _copies_limit(indices)
 
 
-def _unpermute_limits(permuted_tokens: Any, sorted_indices: Any, probs: Any, **_: Any) -> None:
+def _unpermute_limits(permuted_tokens: Any, sorted_indices: Any, probs: Any) -> None:
     """The floats are float16, bfloat16 or float32, the indices are int32 or int64, and `k` is at
     most 512.
     """
@@ -131,7 +139,7 @@ def _unpermute_limits(permuted_tokens: Any, sorted_indices: Any, probs: Any, **_
 _LAST = 2**31 - 1  # An expert that sorts last, and a position that adds nothing.
 
 
-def _permute_padding(indices: Any, num_out_tokens: int | None, **_: Any) -> Padding | None:
+def _permute_padding(indices: Any, num_out_tokens: int | None) -> Padding | None:
     if num_out_tokens and num_out_tokens < indices.numel():
         return None
     tokens = Varying(indices.shape[:1])
@@ -141,9 +149,7 @@ def _permute_padding(indices: Any, num_out_tokens: int | None, **_: Any) -> Padd
     return Padding(layouts, results, {"indices": _LAST}, {"num_out_tokens": None})
 
 
-def _unpermute_padding(
-    permuted_tokens: Any, sorted_indices: Any, probs: Any, **_: Any
-) -> Padding | None:
+def _unpermute_padding(permuted_tokens: Any, sorted_indices: Any, probs: Any) -> Padding | None:
     if probs is not None and probs.ndim != 2:
         return None
     tokens = Varying((sorted_indices if probs is None else probs).shape[:1])
@@ -157,23 +163,22 @@ def _unpermute_padding(
     )
 
 
-def _unsaved_without_probs(probs: Any, **_: Any) -> list[str]:
+def _unsaved_without_probs(probs: Any) -> list[str]:
     return ["permuted_tokens"] if probs is None else []
 
 
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_moe_token_permute,
-        "Tensor permuted, Tensor sorted_indices",
-        limits=_permute_limits,
-        padding=_permute_padding,
+        Schema(["permuted", "sorted_indices"]),
+        CardRules(_permute_limits),
+        Execution(_permute_padding),
     ),
-    card.Operator(
+    Operator(
         npu_moe_token_unpermute,
-        "Tensor tokens",
-        types={"restore_shape": "int[]?"},
-        limits=_unpermute_limits,
-        unsaved=_unsaved_without_probs,
-        padding=_unpermute_padding,
+        Schema(["tokens"], types={"restore_shape": "int[]?"}),
+        CardRules(_unpermute_limits),
+        Execution(_unpermute_padding),
+        Autograd(unsaved=_unsaved_without_probs),
     ),
 ]

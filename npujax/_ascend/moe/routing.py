@@ -10,6 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card, dtype_numbers
+from npujax._ascend.common.ascend_checks import none_if_empty, out_of_scope, require_mode
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._core import checks
 from npujax._ops.moe import passes
@@ -83,16 +90,16 @@ def npu_moe_init_routing_v2(
         >>> print(rows.ravel(), row_idx)
         [20. 10.] [1 0]
     """
-    checks.out_of_scope(offset=offset)
-    checks.only("drop_pad_mode", drop_pad_mode, 0)
-    is_plain = checks.only("expert_tokens_num_type", expert_tokens_num_type, 0, 1) == 1
+    out_of_scope(offset=offset)
+    require_mode("drop_pad_mode", drop_pad_mode, 0)
+    is_plain = require_mode("expert_tokens_num_type", expert_tokens_num_type, 0, 1) == 1
     wants_counts = checks.flag("expert_tokens_num_flag", expert_tokens_num_flag)
     kept_rows = checks.whole("active_num", active_num)
     options = _Options(
         *_expert_range(active_expert_range, expert_num),
         kept_rows if kept_rows > 0 else None,
         ("plain" if is_plain else "cumulative") if wants_counts else None,
-        quantizes=checks.only("quant_mode", quant_mode, -1, 1) == 1,
+        quantizes=require_mode("quant_mode", quant_mode, -1, 1) == 1,
         gives_order=checks.whole("row_idx_type", row_idx_type, 0, 1) == 1,
     )
     if wants_counts and options.end_expert == _NO_END:
@@ -100,7 +107,7 @@ def npu_moe_init_routing_v2(
     x, expert_idx, scale = read(x, expert_idx, scale)
     _check_arrays(x, scale, options)
     if dtype_numbers.name_of(x_dtype) != checks.dtype_of(x).name:
-        checks.out_of_scope(**{"an x_dtype that is not x's own": x_dtype})
+        out_of_scope(**{"an x_dtype that is not x's own": x_dtype})
     ids = checks.as_int32(checks.integers("expert_idx", expert_idx))
     checks.rank("expert_idx", ids, "T", "k")
     checks.shape("expert_idx", ids, (x.shape[0], ids.shape[1]), "[T, k]", x=x)
@@ -110,7 +117,7 @@ def npu_moe_init_routing_v2(
 def _expert_range(given: Any, expert_num: Any) -> tuple[int, int]:
     count = checks.whole("expert_num", expert_num, -1, _NO_END)
     end = count if count > 0 else _NO_END
-    if given is None or checks.none_if_empty(given) is None:
+    if given is None or none_if_empty(given) is None:
         return 0, end
     bounds = checks.whole_numbers("active_expert_range", given)
     if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= end:
@@ -173,7 +180,7 @@ def _counts(own_ids: jax.Array, options: _Options) -> jax.Array:
     return counts if options.counts == "plain" else jnp.cumsum(counts)
 
 
-def _routing_limits(x: Any, expert_idx: Any, scale: Any, **_: Any) -> None:
+def _routing_limits(x: Any, expert_idx: Any, scale: Any) -> None:
     """`x` is float16, bfloat16, float32 or int8, `expert_idx` is int32, and `scale` is float32."""
     if x.element_size() > 1:  # The operator has its own error for float8.
         card.floats(x=x)
@@ -181,12 +188,7 @@ def _routing_limits(x: Any, expert_idx: Any, scale: Any, **_: Any) -> None:
     card.dtypes("float32", scale=scale)
 
 
+_SCHEMA = Schema(["rows", "row_idx", "counts", "row_scale"], types={"x_dtype": "int?"})
 OPERATORS = [
-    card.Operator(
-        npu_moe_init_routing_v2,
-        "Tensor rows, Tensor row_idx, Tensor counts, Tensor row_scale",
-        types={"x_dtype": "int?"},
-        differentiable=0,
-        limits=_routing_limits,
-    ),
+    Operator(npu_moe_init_routing_v2, _SCHEMA, CardRules(_routing_limits), autograd=NO_BACKWARD)
 ]

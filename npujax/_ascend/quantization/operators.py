@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,15 @@ import numpy as np
 from jax import lax
 
 from npujax._ascend.common import card, dtype_numbers
+from npujax._ascend.common.ascend_checks import between_ends, out_of_scope, require_mode
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+    adapted,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
 from npujax._ascend.quantization import mx
@@ -149,7 +159,7 @@ def npu_dynamic_quant(
         expected = x.shape[-1:] if sizes is None else (len(sizes), x.shape[-1])
         why = "[D], or [G, D] with group_index"
         if mode == "perchannel":
-            checks.out_of_scope(**{"group_index with quant_mode='perchannel'": ends})
+            out_of_scope(**{"group_index with quant_mode='perchannel'": ends})
             expected, why = x.shape[-2:-1], "[M] under 'perchannel'"
         checks.shape("smooth_scales", smoothing, expected, why, input=x)
     return _dynamic(x, smoothing, sizes, dtype, mode)
@@ -166,7 +176,7 @@ def _group_sizes(group_index: Any, rows: int, of: str) -> Any:
     checks.rank("group_index", ends, "G")
     if ends.size == 0:
         raise ValueError("group_index must have at least one group")
-    return checks.lengths("group_index", checks.between_ends("group_index", ends), rows, of)
+    return checks.lengths("group_index", between_ends("group_index", ends), rows, of)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -246,7 +256,7 @@ def _require_rint(round_mode: Any) -> None:
 
 def _mx_options(round_mode: Any, dst_type: Any, scale_alg: Any) -> tuple[np.dtype, str]:
     _require_rint(round_mode)
-    rule = ("floor", "ceil")[checks.only("scale_alg", 0 if scale_alg is None else scale_alg, 0, 1)]
+    rule = ("floor", "ceil")[require_mode("scale_alg", 0 if scale_alg is None else scale_alg, 0, 1)]
     return dtype_numbers.checked("dst_type", dst_type, *FLOAT8), rule
 
 
@@ -381,19 +391,19 @@ def npu_grouped_dynamic_mx_quant(
     return mx.quantize_groups(x, _group_sizes(ends, len(x), "x"), dtype, rule)
 
 
-def _static_limits(self: Any, scales: Any, **_: Any) -> None:
+def _static_limits(self: Any, scales: Any) -> None:
     """The input and the scales are float16, bfloat16 or float32."""
     card.floats(self=self, scales=scales)
 
 
-def _dynamic_limits(input: Any = None, x: Any = None, **_: Any) -> None:
+def _dynamic_limits(input: Any, x: Any) -> None:
     """The input is float16 or bfloat16, with at least two axes."""
     card.halves(input=input, x=x)
     rank = (x if input is None else input).ndim
     card.require(rank >= 2, "the input must have at least two axes", rank)
 
 
-def _grouped_limits(x: Any, group_index: Any, **_: Any) -> None:
+def _grouped_limits(x: Any, group_index: Any) -> None:
     """`x` is float16 or bfloat16. `group_index` is int32, and ends with the number of rows."""
     card.halves(x=x)
     card.dtypes("int32", group_index=group_index)
@@ -403,22 +413,28 @@ def _grouped_limits(x: Any, group_index: Any, **_: Any) -> None:
     card.require(last == [len(x)], f"group_index must end with the {len(x)} rows of x", last)
 
 
-def _dynamic_padding(input: Any, group_index: Any, quant_mode: str, **_: Any) -> Padding | None:
+def _dynamic_padding(input: Any, group_index: Any, quant_mode: str) -> Padding | None:
     if quant_mode != "pertoken" or group_index is not None:
         return None
     return by_token(input.shape[:-1], arguments=["input"], results=["q", "scale"])
 
 
-_operator = partial(card.Operator, differentiable=0, needs_950=card.float8_needs_950)
-_dynamic_operator = partial(_operator, results="Tensor q, Tensor scale", limits=_dynamic_limits)
+def _operator(
+    function: Callable[..., Any],
+    limits: Callable[..., None],
+    results: Sequence[str] = ("q", "scale"),
+    padding: Callable[..., Padding | None] | None = None,
+) -> Operator:
+    rules = CardRules(limits, needs_950=card.float8_needs_950)
+    return Operator(function, Schema(results), rules, Execution(padding), NO_BACKWARD)
+
+
+_input_limits, _x_limits = adapted(_dynamic_limits, x=None), adapted(_dynamic_limits, input=None)
 OPERATORS = [
-    _operator(npu_quantize, "Tensor q", limits=_static_limits),
-    _dynamic_operator(npu_dynamic_quant, padding=_dynamic_padding),
-    _dynamic_operator(npu_dynamic_block_quant),
-    _dynamic_operator(npu_dynamic_mx_quant),
-    _dynamic_operator(
-        npu_dynamic_mx_quant_with_dual_axis,
-        results="Tensor q1, Tensor scale1, Tensor q2, Tensor scale2",
-    ),
-    _dynamic_operator(npu_grouped_dynamic_mx_quant, limits=_grouped_limits),
+    _operator(npu_quantize, _static_limits, ["q"]),
+    _operator(npu_dynamic_quant, _input_limits, padding=_dynamic_padding),
+    _operator(npu_dynamic_block_quant, _x_limits),
+    _operator(npu_dynamic_mx_quant, _input_limits),
+    _operator(npu_dynamic_mx_quant_with_dual_axis, _input_limits, ["q1", "scale1", "q2", "scale2"]),
+    _operator(npu_grouped_dynamic_mx_quant, _grouped_limits),
 ]

@@ -9,9 +9,15 @@ import jax
 from jax import lax
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import out_of_scope
+from npujax._ascend.common.description import (
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, Varying
-from npujax._core import checks
 from npujax._ops.rotary import api
 
 
@@ -42,7 +48,7 @@ def npu_rotary_mul(
         >>> print(npu_rotary_mul(jnp.arange(1.0, 5), jnp.zeros(4), jnp.ones(4), "interleave"))
         [-2.  1. -4.  3.]
     """
-    checks.out_of_scope(rotate=rotate)
+    out_of_scope(rotate=rotate)
     if not (isinstance(rotary_mode, str) and rotary_mode in ("half", "interleave")):
         raise ValueError(
             "The rotary_mode of npu_rotary_mul should be half or interleave, but got"
@@ -60,16 +66,16 @@ def _with_rounded_tables(x: jax.Array, cos: jax.Array, sin: jax.Array, interleav
     return api.jitted_rotary_mul(x, *tables, interleaved)
 
 
-def _limits(self: Any, r1: Any, r2: Any, **_: Any) -> None:
+def _limits(self: Any, r1: Any, r2: Any) -> None:
     """The tensors are float16, bfloat16 or float32, with three or four axes. `D` is below 896."""
     card.floats(self=self, r1=r1, r2=r2)
     card.ranks(3, 4, self=self)
     card.require(self.shape[-1] < 896, "D must be below 896", self.shape[-1])
 
 
-def _padding(self: Any, **_: Any) -> Padding:
+def _padding(self: Any) -> Padding:
     layout = tuple(Varying([size], least=1) for size in self.shape[:-1])
     return Padding(dict.fromkeys(["self", "r1", "r2"], layout), {"y": layout})
 
 
-OPERATORS = [card.Operator(npu_rotary_mul, "Tensor y", limits=_limits, padding=_padding)]
+OPERATORS = [Operator(npu_rotary_mul, Schema(["y"]), CardRules(_limits), Execution(_padding))]

@@ -10,6 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card, out
+from npujax._ascend.common.ascend_checks import out_of_scope
+from npujax._ascend.common.description import (
+    NO_BACKWARD,
+    CardRules,
+    Execution,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, read
 from npujax._ascend.common.padding import Layout, Padding, Varying
 from npujax._ascend.kv_cache import in_place
@@ -95,7 +103,7 @@ def npu_apply_rotary_pos_emb(
     sin: Tensor,
     layout: str = "BSND",
     rotary_mode: str = "half",
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Written, Written]:
     """Turns the queries and the keys, **in place**.
 
     In JAX: `npujax.rotary_mul`.
@@ -202,7 +210,7 @@ def npu_kv_rmsnorm_rope_cache(
     epsilon: Number = 1e-5,
     cache_mode: str = "Norm",
     is_output_kv: bool = False,
-) -> tuple[Tensor, Tensor, jax.Array, jax.Array]:
+) -> tuple[Written, Written, jax.Array, jax.Array]:
     """For latent attention: normalizes one part of `kv`, turns the other, and caches both.
 
     In JAX: `npujax.rms_norm`, `npujax.rotary_mul` and `npujax.write_pages`.
@@ -241,7 +249,7 @@ def npu_kv_rmsnorm_rope_cache(
         >>> print(caches[0].ravel(), caches[1].ravel())
         [0. 0. 1. 2.] [ 0. -1.]
     """
-    checks.out_of_scope(
+    out_of_scope(
         k_rope_scale=k_rope_scale,
         c_kv_scale=c_kv_scale,
         k_rope_offset=k_rope_offset,
@@ -267,7 +275,6 @@ def latent_results(
     epsilon: Any,
     cache_mode: Any,
     is_output_kv: Any,
-    **_: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """The last two results of `npu_kv_rmsnorm_rope_cache`, with nothing written."""
     return _shown(*_latent_parts(kv, gamma, cos, sin, epsilon), cache_mode, is_output_kv)
@@ -297,7 +304,7 @@ def _latent_parts(kv: Any, gamma: Any, cos: Any, sin: Any, epsilon: Any) -> tupl
     return _unzipped_and_turned(rope, cos, sin), rms_norm(latent, gamma, epsilon=epsilon)
 
 
-def _paged_rows(name: str, target: Tensor, index: Any, values: jax.Array) -> in_place.Rows:
+def _paged_rows(name: str, target: Written, index: Any, values: jax.Array) -> in_place.Rows:
     cache = in_place.described(name, target)
     batch, _, length, width = values.shape
     checks.shape(name, cache, (*cache.shape[:2], 1, width), "[P, page, 1, width]")
@@ -307,7 +314,7 @@ def _paged_rows(name: str, target: Tensor, index: Any, values: jax.Array) -> in_
     return in_place.Rows(target, slots, values.reshape(batch * length, 1, width))
 
 
-def _rows_by_sequence(name: str, target: Tensor, index: Any, values: jax.Array) -> in_place.Rows:
+def _rows_by_sequence(name: str, target: Written, index: Any, values: jax.Array) -> in_place.Rows:
     cache = in_place.described(name, target)
     batch, _, length, width = values.shape
     checks.rank(name, cache, "B", "1", "L", "width")
@@ -321,25 +328,25 @@ def _rows_by_sequence(name: str, target: Tensor, index: Any, values: jax.Array) 
     return in_place.Rows(target, slots.ravel(), values.reshape(batch * length, width))
 
 
-def _mrope_limits(query: Any, **_: Any) -> None:
+def _mrope_limits(query: Any) -> None:
     """The tensors are float16, bfloat16 or float32."""
     card.floats(query=query)
 
 
-def _mrope_padding(positions: Any, query: Any, **_: Any) -> Padding:
+def _mrope_padding(positions: Any, query: Any) -> Padding:
     tokens = Varying(query.shape[:1])
     rows: dict[str, Layout] = {"query": (tokens,), "key": (tokens,)}
     return Padding(rows | {"positions": (None, tokens)[-positions.ndim :]}, rows)
 
 
-def _apply_limits(query: Any, **_: Any) -> None:
+def _apply_limits(query: Any) -> None:
     """The tensors are float16, bfloat16 or float32. Before the 950 it warns unless the mode is
     "half", the layout is `BSND` or `TND`, and `D` is 64 or 128.
     """
     card.floats(query=query)
 
 
-def _apply_needs_950(query: Any, layout: str, rotary_mode: str, **_: Any) -> Iterator[str]:
+def _apply_needs_950(query: Any, layout: str, rotary_mode: str) -> Iterator[str]:
     if rotary_mode == "interleave":
         yield "rotary_mode='interleave'"
     if layout in ("SBND", "BNSD"):
@@ -355,7 +362,7 @@ def _interleave_limits(x: Any, cos: Any, sin: Any) -> None:
     card.require(x.shape[3] == 64, "D must be 64", x.shape[3])
 
 
-def _latent_limits(kv: Any, gamma: Any, cos: Any, sin: Any, index: Any, **_: Any) -> None:
+def _latent_limits(kv: Any, gamma: Any, cos: Any, sin: Any, index: Any) -> None:
     """The floats are all float16 or all bfloat16, `index` is int64, `C` is 512 and `R` is 64."""
     card.halves(kv=kv, gamma=gamma, cos=cos, sin=sin)
     card.dtypes("int64", index=index)
@@ -365,25 +372,27 @@ def _latent_limits(kv: Any, gamma: Any, cos: Any, sin: Any, index: Any, **_: Any
 
 
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_mrope,
-        "Tensor query, Tensor key",
-        differentiable=0,
-        limits=_mrope_limits,
-        padding=_mrope_padding,
+        Schema(["query", "key"]),
+        CardRules(_mrope_limits),
+        Execution(_mrope_padding),
+        NO_BACKWARD,
     ),
-    card.Operator(
+    Operator(
         npu_apply_rotary_pos_emb,
-        differentiable=0,
-        limits=_apply_limits,
-        needs_950=_apply_needs_950,
+        Schema(),
+        CardRules(_apply_limits, needs_950=_apply_needs_950),
+        autograd=NO_BACKWARD,
     ),
-    card.Operator(npu_interleave_rope, "Tensor y", differentiable=0, limits=_interleave_limits),
-    card.Operator(
+    Operator(
+        npu_interleave_rope, Schema(["y"]), CardRules(_interleave_limits), autograd=NO_BACKWARD
+    ),
+    Operator(
         npu_kv_rmsnorm_rope_cache,
-        "Tensor k_rope, Tensor c_kv",
-        differentiable=0,
-        limits=_latent_limits,
-        computes=latent_results,
+        Schema(["k_rope", "c_kv"]),
+        CardRules(_latent_limits),
+        Execution(computes=latent_results),
+        NO_BACKWARD,
     ),
 ]

@@ -10,6 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import out_of_scope, require_mode
+from npujax._ascend.common.description import (
+    FIRST_RESULT_ONLY,
+    CardRules,
+    Operator,
+    Schema,
+)
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.sparse import sides
 from npujax._ascend.sparse.sides import Side
@@ -91,8 +98,8 @@ def npu_lightning_indexer(
 
 
 def _is_causal(sparse_mode: Any, pre_tokens: Any, next_tokens: Any) -> bool:
-    checks.only("pre_tokens", pre_tokens, _NO_WINDOW)
-    checks.only("next_tokens", next_tokens, _NO_WINDOW)
+    require_mode("pre_tokens", pre_tokens, _NO_WINDOW)
+    require_mode("next_tokens", next_tokens, _NO_WINDOW)
     mode = checks.whole("sparse_mode", sparse_mode)
     if mode not in (0, 3):
         raise ValueError(f"sparse_mode must be 0 or 3, got {mode}")
@@ -175,8 +182,8 @@ def npu_sparse_flash_attention(
         >>> print(npu_sparse_flash_attention(*arguments, attention_mode=2)[0].ravel())
         [3.]
     """
-    checks.out_of_scope(sinks=sinks)
-    checks.only("sparse_block_size", sparse_block_size, 1)
+    out_of_scope(sinks=sinks)
+    require_mode("sparse_block_size", sparse_block_size, 1)
     if checks.whole("attention_mode", attention_mode) != 2:
         raise ValueError(f"attention_mode must be 2, despite its default, got {attention_mode}")
     is_causal = _is_causal(sparse_mode, pre_tokens, next_tokens)
@@ -246,48 +253,71 @@ def _attend(
     return out, largest, total
 
 
-def _common_limits(query: Any, key: Any, width: int, others: dict[str, Any]) -> None:
+def _common_limits(query: Any, key: Any, width: int) -> None:
     card.halves(query=query)
     card.not_empty(query, "query")
     card.not_empty(key, "key")
     card.ranks(3, 4, query=query)
     card.require(query.shape[-1] == width, f"D must be {width}", query.shape[-1])
-    kinds = "actual_seq_lengths", "block_table", "sparse_indices"
-    card.dtypes("int32", **{name: t for name, t in others.items() if name.startswith(kinds)})
 
 
-def _indexer_limits(query: Any, key: Any, **others: Any) -> None:
+def _indexer_limits(
+    query: Any,
+    key: Any,
+    actual_seq_lengths_query: Any,
+    actual_seq_lengths_key: Any,
+    block_table: Any,
+) -> None:
     """`query` is float16 or bfloat16, the integers are int32, nothing is empty, and `D` is 128."""
-    _common_limits(query, key, 128, others)
+    _common_limits(query, key, 128)
+    card.dtypes(
+        "int32",
+        actual_seq_lengths_query=actual_seq_lengths_query,
+        actual_seq_lengths_key=actual_seq_lengths_key,
+        block_table=block_table,
+    )
 
 
-def _attention_limits(query: Any, key: Any, query_rope: Any, **others: Any) -> None:
+def _attention_limits(
+    query: Any,
+    key: Any,
+    query_rope: Any,
+    sparse_indices: Any,
+    block_table: Any,
+    actual_seq_lengths_query: Any,
+    actual_seq_lengths_kv: Any,
+) -> None:
     """`query` is float16 or bfloat16, the integers are int32, nothing is empty, and `D` is 512,
     with ropes of 64.
     """
-    _common_limits(query, key, 512, others)
+    _common_limits(query, key, 512)
+    card.dtypes(
+        "int32",
+        sparse_indices=sparse_indices,
+        block_table=block_table,
+        actual_seq_lengths_query=actual_seq_lengths_query,
+        actual_seq_lengths_kv=actual_seq_lengths_kv,
+    )
     rope = None if query_rope is None else tuple(query_rope.shape[-1:])
     card.require(rope == (64,), "query_rope must have a width of 64", rope)
 
 
-def _no_gradient_through_pages(block_table: Any, **_: Any) -> Iterator[str]:
+def _no_gradient_through_pages(block_table: Any) -> Iterator[str]:
     if block_table is not None:
         raise NotImplementedError("a gradient through a block_table is not implemented")
     return iter(())
 
 
 OPERATORS = [
-    card.Operator(
+    Operator(
         npu_lightning_indexer,
-        "Tensor indices, Tensor values",
-        limits=_indexer_limits,
-        backward_warnings=_no_gradient_through_pages,
+        Schema(["indices", "values"]),
+        CardRules(_indexer_limits, backward_warnings=_no_gradient_through_pages),
     ),
-    card.Operator(
+    Operator(
         npu_sparse_flash_attention,
-        "Tensor out, Tensor softmax_max, Tensor softmax_sum",
-        differentiable=1,
-        limits=_attention_limits,
-        backward_warnings=_no_gradient_through_pages,
+        Schema(["out", "softmax_max", "softmax_sum"]),
+        CardRules(_attention_limits, backward_warnings=_no_gradient_through_pages),
+        autograd=FIRST_RESULT_ONLY,
     ),
 ]

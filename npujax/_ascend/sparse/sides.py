@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npujax._ascend.common.ascend_checks import between_ends
 from npujax._ascend.kv_cache import sequences
 from npujax._core import checks
 from npujax._core.spoiling import spoiled
@@ -86,7 +87,7 @@ def _unpaged(array_name: str, array: Any, layout: str, name: str, lengths: Any) 
     checks.floats(**{array_name: array})
     checks.rank(array_name, array, *layout)
     if layout == "TND":
-        plain = checks.between_ends(name, _listed(name, lengths, layout))
+        plain = between_ends(name, _listed(name, lengths, layout))
         plain = checks.lengths(name, plain, len(array), array_name)
         return Side(plain, None, layout, sequences.room_for(plain, len(array)))
     batch, size = array.shape[:2]

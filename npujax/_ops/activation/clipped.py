@@ -80,7 +80,7 @@ def clipped_swiglu(
     ]
     packed = checks.pack(numbers, checks.compute_dtype(jax.tree.leaves(x)[0]))
     return _jitted_clipped_swiglu(
-        x, packed, halved, checks.optional_flag("interleaved", interleaved)
+        x, packed, halved, interleaved is not None and checks.flag("interleaved", interleaved)
     )
 
 

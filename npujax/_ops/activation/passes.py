@@ -7,7 +7,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel
 from npujax._dispatch.passes import Pass
 from npujax._ops.activation import formula
 from npujax._ops.activation.formula import Input, Unit
@@ -48,11 +48,11 @@ def _declines(*arrays: Input, unit: Unit) -> str | None:
 
 forward = Pass(
     formula.activation_forward,
-    [cpu_kernel(_forward_kernel, FLOATS, declines=_declines)],
+    [cpu_kernel(_forward_kernel, KERNEL_FLOATS, declines=_declines)],
     name="activation",
 )
 backward = Pass(
     formula.activation_backward,
-    [cpu_kernel(_backward_kernel, FLOATS, declines=_declines)],
+    [cpu_kernel(_backward_kernel, KERNEL_FLOATS, declines=_declines)],
     name="activation, backward",
 )

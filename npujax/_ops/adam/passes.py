@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from npujax._cpu.native import DTYPES, Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel
 from npujax._dispatch.passes import Pass
 from npujax._ops.adam import formula
 from npujax._ops.adam.rule import Decay, Rule
@@ -57,13 +57,13 @@ def _sum_of_squares_kernel(run: Run, scale: jax.Array, grads: list[jax.Array]) -
 
 adam_step = Pass(
     formula.adam_step,
-    [cpu_kernel(step_kernel, FLOATS, least_size=2**12)],
+    [cpu_kernel(step_kernel, KERNEL_FLOATS, least_size=2**12)],
     name="adam",
     tokenwise=True,
     parameters=("coefficients",),
 )
 sum_of_squares = Pass(
     formula.sum_of_squares,
-    [cpu_kernel(_sum_of_squares_kernel, FLOATS, least_size=2**12)],
+    [cpu_kernel(_sum_of_squares_kernel, KERNEL_FLOATS, least_size=2**12)],
     name="gradient norm",
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,43 @@ from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._ops.attention import core, dropout
 from npujax._ops.attention.known import Band, Known, Window, dense_window, known_of
 from npujax._ops.attention.operands import Inputs, logits_shape
+from npujax._ops.attention.options import BatchedOptions, PackedOptions, WindowSize, WithLse
 from npujax._ops.attention.spans import Pattern, band_array
 
-WindowSize = int | tuple[int | None, int | None] | None
 
-
+@overload
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[BatchedOptions],
+) -> jax.Array: ...
+@overload
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[BatchedOptions],
+) -> WithLse: ...
+@overload
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[BatchedOptions],
+) -> jax.Array | WithLse: ...
 @takes_wrapped_arrays
 def attention(
     query: Array,
@@ -39,7 +71,7 @@ def attention(
     logits_soft_cap: float | None = None,
     query_seq_lengths: Indices | None = None,
     key_value_seq_lengths: Indices | None = None,
-) -> Any:
+) -> jax.Array | WithLse:
     """Softmax attention with `jax.nn.dot_product_attention`'s conventions, in linear memory.
 
     For query `i` and key `j`:
@@ -113,6 +145,39 @@ def attention(
     return jitted_attention(inputs, pattern, known, with_lse)
 
 
+@overload
+def packed_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    query_lengths: Indices,
+    key_lengths: Indices | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[PackedOptions],
+) -> jax.Array: ...
+@overload
+def packed_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    query_lengths: Indices,
+    key_lengths: Indices | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[PackedOptions],
+) -> WithLse: ...
+@overload
+def packed_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    query_lengths: Indices,
+    key_lengths: Indices | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[PackedOptions],
+) -> jax.Array | WithLse: ...
 @takes_wrapped_arrays
 def packed_attention(
     query: Array,
@@ -131,7 +196,7 @@ def packed_attention(
     dropout_key: Array | None = None,
     return_residual: bool = False,
     logits_soft_cap: float | None = None,
-) -> Any:
+) -> jax.Array | WithLse:
     """`attention` within each of several sequences, which lie end to end.
 
     Each has its own `i`, `j` and `shift`. Tokens past the total see nothing, are not seen and may

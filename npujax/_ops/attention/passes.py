@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
+from npujax._dispatch.forms import KERNEL_FLOATS, Form, cpu_kernel, for_accelerators, gpu_library
 from npujax._dispatch.passes import Pass
 from npujax._ops.attention import formula, gpu_adapter
 from npujax._ops.attention.blocks import FOR_ACCELERATORS
@@ -118,7 +118,7 @@ def _forms(
     ]
     return [
         # Dropout bits that a caller supplies are uint8, and are left to the formula.
-        cpu_kernel(kernel, (*FLOATS, jnp.int32, bool)),
+        cpu_kernel(kernel, (*KERNEL_FLOATS, jnp.int32, bool)),
         *library_forms,
         for_accelerators(partial(its_formula, plan=FOR_ACCELERATORS)),
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 from jax.sharding import PartitionSpec
@@ -16,10 +16,47 @@ from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._ops.attention import api as attention
 from npujax._ops.attention.known import Known, Window, known_of
 from npujax._ops.attention.operands import Inputs
+from npujax._ops.attention.options import PagedOptions, WindowSize, WithLse
 from npujax._ops.attention.spans import Pattern, band_array
 from npujax._ops.kv_cache import pages, passes
 
 
+@overload
+def paged_attention(
+    query: Array,
+    key_pages: Array,
+    value_pages: Array,
+    page_table: Indices,
+    key_lengths: Indices,
+    query_lengths: Indices | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[PagedOptions],
+) -> jax.Array: ...
+@overload
+def paged_attention(
+    query: Array,
+    key_pages: Array,
+    value_pages: Array,
+    page_table: Indices,
+    key_lengths: Indices,
+    query_lengths: Indices | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[PagedOptions],
+) -> WithLse: ...
+@overload
+def paged_attention(
+    query: Array,
+    key_pages: Array,
+    value_pages: Array,
+    page_table: Indices,
+    key_lengths: Indices,
+    query_lengths: Indices | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[PagedOptions],
+) -> jax.Array | WithLse: ...
 @takes_wrapped_arrays
 def paged_attention(
     query: Array,
@@ -31,11 +68,11 @@ def paged_attention(
     *,
     scale: Number | None = None,
     is_causal: bool = False,
-    local_window_size: attention.WindowSize = None,
+    local_window_size: WindowSize = None,
     sink: Array | None = None,
     return_residual: bool = False,
     logits_soft_cap: float | None = None,
-) -> Any:
+) -> jax.Array | WithLse:
     """`packed_attention` on the keys and values in a paged cache, aligned "bottom_right".
 
     So a sequence's queries are its last tokens. Key `j` of sequence `b` is row `j % page` of page

@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct
 
 from npujax._cpu import native
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import EVERYWHERE, FLOATS, Form, cpu_kernel, gpu_library
+from npujax._dispatch.forms import EVERYWHERE, KERNEL_FLOATS, Form, cpu_kernel, gpu_library
 from npujax._dispatch.passes import Pass
 from npujax._ops.attention import gpu_adapter
 from npujax._ops.attention import passes as attention
@@ -30,11 +30,9 @@ def _are_few(inputs: Inputs, table: jax.Array) -> bool:
     return len(inputs.query) <= _FEW_QUERIES * len(table)
 
 
-def _kernel(
+def _prompt_kernel(
     run: Run, inputs: Inputs, table: jax.Array, pattern: Pattern, *, known: Known
 ) -> tuple[jax.Array, ...]:
-    if _are_few(inputs, table):
-        return _decode(run, inputs, table, pattern, known)
     keys, spans = as_packed(inputs, table, pattern)
     pages = attention.Pages(table, keys.starts)
     results = attention.forward_kernel(
@@ -52,8 +50,15 @@ def _without_batch(results: Results) -> tuple[jax.Array, jax.Array]:
     return results.out[0], log_sum_exp(results)[0]
 
 
-def _decode(
-    run: Run, inputs: Inputs, table: jax.Array, pattern: Pattern, known: Known
+def _decoding_declines(
+    inputs: Inputs, table: jax.Array, pattern: Pattern, *, known: Known
+) -> str | None:
+    too_many = f"is the slower with over {_FEW_QUERIES} queries for each sequence"
+    return None if _are_few(inputs, table) else too_many
+
+
+def _decoding_kernel(
+    run: Run, inputs: Inputs, table: jax.Array, pattern: Pattern, *, known: Known
 ) -> tuple[jax.Array, ...]:
     query, key_pages, value_pages, _, sink, scale = inputs
     tokens, heads, _ = query.shape
@@ -123,10 +128,12 @@ def _stopping_early(its_formula: Callable[..., Any]) -> Form:
     return Form("formula", EVERYWHERE, partial(its_formula, stops_early=True))
 
 
+_DTYPES = *KERNEL_FLOATS, jnp.int32
 forward = Pass(
     formula.paged_forward,
     [
-        cpu_kernel(_kernel, (*FLOATS, jnp.int32)),
+        cpu_kernel(_decoding_kernel, _DTYPES, declines=_decoding_declines),
+        cpu_kernel(_prompt_kernel, _DTYPES, name="the CPU's kernel for prompts"),
         gpu_library("tokamax", _tokamax_on_copies, _tokamax_declines),
         _stopping_early(formula.paged_forward),
     ],

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel
 from npujax._dispatch.passes import Pass
 from npujax._ops.kv_cache.passes import write_kernel
 from npujax._ops.loss import formula
@@ -37,7 +37,7 @@ def _rows_kernel(run: Run, array: jax.Array, rows: jax.Array, first: jax.Array) 
     return write_kernel(run, array, rows, first + jnp.arange(len(rows), dtype=jnp.int32))
 
 
-_DTYPES = (*FLOATS, jnp.int32)
+_DTYPES = (*KERNEL_FLOATS, jnp.int32)
 
 forward = Pass(
     formula.cross_entropy_forward,

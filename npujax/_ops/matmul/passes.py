@@ -12,7 +12,7 @@ from npujax._core import checks
 from npujax._cpu import native
 from npujax._cpu.native import Run
 from npujax._dispatch import switch
-from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators, gpu_library
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel, for_accelerators, gpu_library
 from npujax._dispatch.passes import Pass
 from npujax._ops.matmul import formula, tokamax
 from npujax._ops.matmul.formula import Operands, Product, linear_products
@@ -79,7 +79,7 @@ def _linear_declines(
 
 _linear = Pass(
     linear_products,
-    [cpu_kernel(_linear_kernel, FLOATS, declines=_linear_declines, least_size=2**16)],
+    [cpu_kernel(_linear_kernel, KERNEL_FLOATS, declines=_linear_declines, least_size=2**16)],
     name="linear",
     is_product=True,
 )
@@ -127,7 +127,7 @@ def _outer_kernel(
     return out
 
 
-_DTYPES = (*FLOATS, jnp.int32)
+_DTYPES = (*KERNEL_FLOATS, jnp.int32)
 
 grouped_rows = Pass(
     formula.grouped_rows,
@@ -201,7 +201,11 @@ def _quantized_declines(
 
 quantized = Pass(
     dense_product,
-    [cpu_kernel(_quantized_kernel, (*FLOATS, jnp.int8, jnp.int32), declines=_quantized_declines)],
+    [
+        cpu_kernel(
+            _quantized_kernel, (*KERNEL_FLOATS, jnp.int8, jnp.int32), declines=_quantized_declines
+        )
+    ],
     name="quantized_matmul",
     is_product=True,
 )

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, Form, cpu_kernel, for_accelerators, mosaic_kernel
+from npujax._dispatch.forms import (
+    KERNEL_FLOATS,
+    Declines,
+    Form,
+    cpu_kernel,
+    for_accelerators,
+    mosaic_kernel,
+)
 from npujax._dispatch.passes import Pass
 from npujax._ops.mhc import formula, mosaic, sinkhorn_formula
 from npujax._ops.mhc.formula import Gates, PreResults, PreSaved
@@ -119,11 +126,15 @@ def _token_parts(x: jax.Array) -> int:
     return max(1, min(for_narrow_streams, sizes["tokens"] // 256, 16))
 
 
+def _in_mosaic(function: Callable[..., Any], declines: Declines) -> Form:
+    return mosaic_kernel(function, KERNEL_FLOATS, declines, is_on_by_default=False)
+
+
 post_forward = Pass(
     formula.post_forward,
     [
-        cpu_kernel(_post_forward_kernel, FLOATS),
-        mosaic_kernel(mosaic.post_forward, mosaic.post_declines),
+        cpu_kernel(_post_forward_kernel, KERNEL_FLOATS),
+        _in_mosaic(mosaic.post_forward, mosaic.post_declines),
         for_accelerators(partial(formula.post_forward, products=FUSED)),
     ],
     name="mhc_post",
@@ -132,8 +143,8 @@ post_forward = Pass(
 post_backward = Pass(
     formula.post_backward,
     [
-        cpu_kernel(_post_backward_kernel, FLOATS),
-        mosaic_kernel(mosaic.post_backward, mosaic.post_declines),
+        cpu_kernel(_post_backward_kernel, KERNEL_FLOATS),
+        _in_mosaic(mosaic.post_backward, mosaic.post_declines),
         for_accelerators(partial(formula.post_backward, products=FUSED)),
     ],
     name="mhc_post, backward",
@@ -142,8 +153,8 @@ post_backward = Pass(
 pre_forward = Pass(
     formula.pre_forward,
     [
-        cpu_kernel(_pre_forward_kernel, FLOATS),
-        mosaic_kernel(mosaic.pre_forward, mosaic.pre_declines),
+        cpu_kernel(_pre_forward_kernel, KERNEL_FLOATS),
+        _in_mosaic(mosaic.pre_forward, mosaic.pre_declines),
         for_accelerators(partial(formula.pre_forward, products=FUSED)),
     ],
     name="mhc_pre",
@@ -153,8 +164,8 @@ pre_forward = Pass(
 pre_backward = Pass(
     formula.pre_backward,
     [
-        cpu_kernel(_pre_backward_kernel, FLOATS),
-        mosaic_kernel(mosaic.pre_backward, mosaic.pre_declines),
+        cpu_kernel(_pre_backward_kernel, KERNEL_FLOATS),
+        _in_mosaic(mosaic.pre_backward, mosaic.pre_declines),
         for_accelerators(partial(formula.pre_backward, products=FUSED)),
     ],
     name="mhc_pre, backward",
@@ -202,7 +213,7 @@ def _unrolled(its_formula: Callable[..., Any]) -> Form:
 sinkhorn_forward = Pass(
     sinkhorn_formula.sinkhorn_forward,
     [
-        cpu_kernel(_sinkhorn_forward_kernel, FLOATS, least_size=2**7),
+        cpu_kernel(_sinkhorn_forward_kernel, KERNEL_FLOATS, least_size=2**7),
         _unrolled(sinkhorn_formula.sinkhorn_forward),
     ],
     name="mhc_sinkhorn",
@@ -211,7 +222,10 @@ sinkhorn_forward = Pass(
 )
 sinkhorn_backward = Pass(
     sinkhorn_formula.sinkhorn_backward,
-    [cpu_kernel(_sinkhorn_backward_kernel, FLOATS), _unrolled(sinkhorn_formula.sinkhorn_backward)],
+    [
+        cpu_kernel(_sinkhorn_backward_kernel, KERNEL_FLOATS),
+        _unrolled(sinkhorn_formula.sinkhorn_backward),
+    ],
     name="mhc_sinkhorn, backward",
     tokenwise=True,
     parameters=("eps",),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel, for_accelerators
 from npujax._dispatch.passes import Pass
 from npujax._ops.moe import formula, formula_for_accelerators
 
@@ -48,13 +48,13 @@ def _backward_kernel(
 sort = Pass(formula.sort_copies, [cpu_kernel(_sort_kernel, [jnp.int32])], name="moe, sorting")
 forward = Pass(
     formula.combine_forward,
-    [cpu_kernel(_forward_kernel, [*FLOATS, jnp.int32])],
+    [cpu_kernel(_forward_kernel, [*KERNEL_FLOATS, jnp.int32])],
     name="moe, gathering",
 )
 backward = Pass(
     formula.combine_backward,
     [
-        cpu_kernel(_backward_kernel, [*FLOATS, jnp.int32]),
+        cpu_kernel(_backward_kernel, [*KERNEL_FLOATS, jnp.int32]),
         for_accelerators(
             formula_for_accelerators.combine_backward, formula_for_accelerators.declines
         ),

@@ -4,7 +4,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel
 from npujax._dispatch.passes import Pass
 from npujax._ops.norm import formula
 from npujax._ops.norm.formula import Gradients, Results
@@ -31,11 +31,13 @@ def _backward_kernel(
 
 forward = Pass(
     formula.rms_norm_forward,
-    [cpu_kernel(_forward_kernel, FLOATS)],
+    [cpu_kernel(_forward_kernel, KERNEL_FLOATS)],
     name="rms_norm",
     tokenwise=True,
     parameters=("gamma", "epsilon"),
 )
 backward = Pass(
-    formula.rms_norm_backward, [cpu_kernel(_backward_kernel, FLOATS)], name="rms_norm, backward"
+    formula.rms_norm_backward,
+    [cpu_kernel(_backward_kernel, KERNEL_FLOATS)],
+    name="rms_norm, backward",
 )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel
 from npujax._dispatch.passes import Pass
 from npujax._ops.quantization import formula
 from npujax._ops.quantization.blocks import Block
@@ -33,6 +33,6 @@ def _quantize_declines(
 
 quantize = Pass(
     formula.quantize,
-    [cpu_kernel(_quantize_kernel, (*FLOATS, jnp.int8), declines=_quantize_declines)],
+    [cpu_kernel(_quantize_kernel, (*KERNEL_FLOATS, jnp.int8), declines=_quantize_declines)],
     name="quantize",
 )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel, for_accelerators
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel, for_accelerators
 from npujax._dispatch.passes import Pass
 from npujax._ops.renorm import formula
 
@@ -29,7 +29,7 @@ def renorm_kernel(
 renorm = Pass(
     formula.renorm,
     [
-        cpu_kernel(renorm_kernel, [*FLOATS, jnp.int32, jnp.int64], least_size=2**8),
+        cpu_kernel(renorm_kernel, [*KERNEL_FLOATS, jnp.int32, jnp.int64], least_size=2**8),
         for_accelerators(partial(formula.renorm, on_cpu=False)),
     ],
     name="embedding_renorm",

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._cpu.native import Run
-from npujax._dispatch.forms import FLOATS, cpu_kernel
+from npujax._dispatch.forms import KERNEL_FLOATS, cpu_kernel
 from npujax._dispatch.passes import Pass
 from npujax._ops.rotary import formula
 
@@ -29,4 +29,4 @@ def _kernel(
     return y
 
 
-rotary = Pass(formula.rotary, [cpu_kernel(_kernel, FLOATS)], name="rotary_mul")
+rotary = Pass(formula.rotary, [cpu_kernel(_kernel, KERNEL_FLOATS)], name="rotary_mul")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from npujax._ops.attention.core import log_sum_exp
 from npujax._ops.attention.formula import spoiled_results
 from npujax._ops.attention.known import Known, Window, known_of
 from npujax._ops.attention.operands import Inputs
+from npujax._ops.attention.options import Options, WithLse
 from npujax._ops.sparse import formula
 
 
@@ -61,6 +62,36 @@ def index_top_k(
     return _jitted_index_top_k(query, key, weights, *options)
 
 
+@overload
+def sparse_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    indices: Indices,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[Options],
+) -> jax.Array: ...
+@overload
+def sparse_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    indices: Indices,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[Options],
+) -> WithLse: ...
+@overload
+def sparse_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    indices: Indices,
+    *,
+    return_residual: bool,
+    **options: Unpack[Options],
+) -> jax.Array | WithLse: ...
 @takes_wrapped_arrays
 def sparse_attention(
     query: Array,
@@ -72,7 +103,7 @@ def sparse_attention(
     is_causal: bool = False,
     return_residual: bool = False,
     logits_soft_cap: float | None = None,
-) -> Any:
+) -> jax.Array | WithLse:
     """`attention` in which each query sees only the keys that it lists.
 
     It gathers those keys, so its time follows the size of `indices`. A NaN in a key reaches only

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npujax._ascend.common.padding import Flat, Layout, Padding, Varying
+from npujax._core.alignment import next_power_of_two
 from npujax.torch._bridge.call import Call
 
 # An axis's first sizes get programs of their own, so that a run at a fixed length pads nothing.
@@ -83,25 +84,40 @@ def _parts_or_whole(shape: Sequence[int], layout: Layout) -> Iterator[tuple[int,
     yield rest
 
 
+class _Sides(NamedTuple):
+    """Those of a call's tensors, and by index those of its results."""
+
+    inputs: list[Side]
+    results: dict[int, Side]
+
+
+def _forward_sides(call: Call, padding: Padding) -> _Sides:
+    named = zip(call.tensor_names, input_layouts(call, padding), strict=True)
+    inputs = [Side(layout, padding.fills.get(name, 0)) for name, layout in named]
+    results = {index: Side(layout) for index, layout in enumerate(call.result_layouts(padding))}
+    return _Sides(inputs, results)
+
+
+def _pullback_sides(of: _Sides, used: Sequence[int], saved_fills: dict[int, float]) -> _Sides:
+    """A pullback takes the inputs, the saved results and the gradients of the `used` results."""
+    saved = [of.results.get(i, Side())._replace(fill=fill) for i, fill in saved_fills.items()]
+    grads = [of.results.get(index, Side()) for index in used]
+    # A gradient has its tensor's layout, but the gradient of that is padded with zeros.
+    gradients = {index: Side(side.layout) for index, side in enumerate(of.inputs)}
+    return _Sides([*of.inputs, *saved, *grads], gradients)
+
+
 class Buckets:
     """The padded lengths of one call, and the `Side` of each of its tensors and results."""
 
     def __init__(self, call: Call, padding: Padding, lengths: dict[Varying, int]) -> None:
-        self.lengths, self.changes = lengths, padding.changes
-        fills = [padding.fills.get(name, 0) for name in call.tensor_names]
-        self.inputs = list(map(Side, input_layouts(call, padding), fills))
-        self.results = dict(enumerate(map(Side, call.result_layouts(padding))))
+        saved = call.saved_results if call.uses_saved else {}
+        saved_fills = {index: padding.fills.get(name, 0) for index, name in saved.items()}
+        sides = _forward_sides(call, padding)
         for used, _ in call.pullbacks:
-            added = [self.results.get(index, Side()) for index in used]
-            if call.uses_saved:
-                saved = [
-                    self.results.get(index, Side())._replace(fill=padding.fills.get(name, 0))
-                    for index, name in call.saved_results.items()
-                ]
-                added = saved + added
-            # A gradient has its tensor's layout, but the gradient of that is padded with zeros.
-            self.results = {index: Side(side.layout) for index, side in enumerate(self.inputs)}
-            self.inputs = self.inputs + added
+            sides = _pullback_sides(sides, used, saved_fills)
+        self.lengths = lengths
+        self.inputs, self.results = sides
 
     def pad(self, tensor: Tensor, side: Side) -> Tensor:
         parts = parts_of(tensor.shape, side.layout)
@@ -163,5 +179,6 @@ def choose(call: Call, padding: Padding, tensors: Sequence[Tensor]) -> Buckets |
             exact.append(sizes)
         lengths[axis] = math.prod(sizes)
         if sizes not in exact:
-            lengths[axis], is_padded = max(axis.least, 1 << (lengths[axis] - 1).bit_length()), True
+            lengths[axis] = max(axis.least, next_power_of_two(lengths[axis]))
+            is_padded = True
     return Buckets(call, padding, lengths) if is_padded else None

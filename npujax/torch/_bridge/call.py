@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npujax._ascend import stand_in_operators
-from npujax._ascend.common import card
+from npujax._ascend.common.description import Operator, ask
 from npujax._ascend.common.padding import Layout, Padding
 
 OPERATORS = stand_in_operators()
@@ -23,7 +23,7 @@ class Call(NamedTuple):
         pullbacks: With one, the call gives the gradients of the operator's tensors, with two those
             of that call's tensors, and so on. Each holds the indices of the results that have a
             gradient and those of the tensors that want one. The gradients follow the tensors.
-        uses_saved: Whether `operator.gradients` gives them. The `saved_results` then come between.
+        uses_saved: Whether `Autograd.gradients` gives them. The `saved_results` then come between.
         is_inner: Whether it is part of another operator, which the report counts in its place.
     """
 
@@ -35,19 +35,23 @@ class Call(NamedTuple):
     is_inner: bool = False
 
     @property
-    def operator(self) -> card.Operator:
+    def operator(self) -> Operator:
         return OPERATORS[self.name]
 
     @property
     def saved_results(self) -> dict[int, str]:
-        """The indices and names of the results that `operator.gradients` takes."""
-        operator = self.operator
-        return {operator.result_names.index(name): name for name in operator.saved_results}
+        """The indices and names of the results that `Autograd.gradients` takes."""
+        results, saved = self.operator.schema.results, self.operator.autograd.saved_results
+        return {results.index(name): name for name in saved}
+
+    def padding(self, tensors: Iterable[Any]) -> Padding | None:
+        rule = self.operator.execution.padding
+        return ask(rule, self.arguments(tensors)) if rule else None
 
     def result_layouts(self, padding: Padding) -> list[Layout]:
         """One for each of the operator's results, in order."""
         layouts = []
-        for name in self.operator.result_names:
+        for name in self.operator.schema.results:
             layout = padding.results.get(name, ())
             layouts += layout if isinstance(layout, list) else [layout]
         return layouts

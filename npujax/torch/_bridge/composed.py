@@ -16,7 +16,7 @@ from npujax.torch._bridge import dispatch
 from npujax.torch._device import devices
 from npujax.torch._report import events
 
-_LIBRARY = _private.Library("npujax", "FRAGMENT")
+_LIBRARY = _private.dynamo.Library("npujax", "FRAGMENT")
 
 
 class Composed(NamedTuple):
@@ -60,7 +60,7 @@ def register() -> None:
 
 
 def run(operator: Composed, schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = _private.arguments_by_name(schema, args, kwargs)
+    arguments = _private.operators.arguments_by_name(schema, args, kwargs)
     tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
     devices.require_one_npu(operator.name, tensors)
     is_in_place = schema.arguments[0].alias_info is not None
@@ -70,7 +70,7 @@ def run(operator: Composed, schema: torch.FunctionSchema, /, *args: Any, **kwarg
     with events.errors_of(operator.name):
         formula = _bound(operator, schema, arguments)
         records = operator.has_backward and torch.is_grad_enabled()
-        with torch.set_grad_enabled(records), _private.without_npu_autocast():
+        with torch.set_grad_enabled(records), _private.operators.without_npu_autocast():
             result = formula()
     results = list(result) if isinstance(result, tuple) else [result]
     if operator.has_backward:  # The gradient goes through the formula alone.
@@ -122,11 +122,11 @@ def _finish_with_autograd(
     name: str, has_backward: bool, values: list[Tensor], inputs: list[Tensor]
 ) -> list[Tensor]:
     options = name, has_backward, len(values), torch.is_grad_enabled()
-    with _private.allowing_single_level_functions():
+    with _private.autograd.allowing_single_level_functions():
         return list(_Finish.apply(options, *values, *inputs))
 
 
-class _Finish(_private.SingleLevelFunction):
+class _Finish(_private.autograd.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, options: tuple[str, bool, int, bool], *tensors: Tensor) -> Any:
         ctx.operator, ctx.has_backward, count, needs_graph = options
@@ -134,7 +134,7 @@ class _Finish(_private.SingleLevelFunction):
         ctx.dtypes = [tensor.dtype for tensor in inputs]
         ctx.set_materialize_grads(False)
         # An outer level of `torch.func.grad` must still record the call.
-        with torch.set_grad_enabled(needs_graph), _private.below_autograd():
+        with torch.set_grad_enabled(needs_graph), _private.autograd.below_autograd():
             return tuple(torch.ops.npujax.finish(ctx.operator, ctx.has_backward, values, inputs))
 
     @staticmethod

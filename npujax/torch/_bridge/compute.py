@@ -3,7 +3,7 @@
 A result that is no tensor travels as a CPU tensor: a number has no axes, and None is empty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,16 @@ from torch import Tensor
 
 from npujax import compat
 from npujax._ascend.common import card
+from npujax._ascend.common.description import Messages, ask
 from npujax.torch import _settings, _warnings
 from npujax.torch._bridge import buckets, in_jax, programs, shapes
 from npujax.torch._bridge.call import Call, parse
 from npujax.torch._device import memory, usage
 from npujax.torch._report import events
+
+
+class _PaddedCallError(Exception):
+    pass
 
 
 def unpacked(result: Tensor) -> Any:
@@ -37,11 +42,7 @@ def compute(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Ten
             call = call._replace(constants={**call.constants, **drawn})
         _count(call, hosts)
         _check(call, hosts)
-        results = _in_buckets(call, hosts, index)
-        if results is None:
-            if usage.is_limited():
-                usage.require(index, shapes.result_bytes(call, hosts))
-            results = _run(call, hosts)
+        results = _padded_or_not(call, hosts, index)
         if call.pullbacks:
             pairs = zip(results, hosts, strict=False)
             results = [None if grad is None else grad.to(host.dtype) for grad, host in pairs]
@@ -55,9 +56,8 @@ def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
         hosts = list(map(memory.on_host, [*written, *tensors]))
         _count(call, hosts)
         _check(call, hosts)
-        operator = call.operator
-        takes_formats = operator.computes and not operator.results
-        function: Any = operator.computes if takes_formats else getattr(compat, call.name)
+        computes, has_results = call.operator.execution.computes, call.operator.schema.results
+        function = computes if computes and not has_results else getattr(compat, call.name)
         function(**call.arguments(map(in_jax.array_of, hosts)))
 
 
@@ -68,18 +68,24 @@ def _count(call: Call, hosts: Sequence[Tensor]) -> None:
 
 
 def _check(call: Call, hosts: Sequence[Tensor]) -> None:
-    operator, arguments = call.operator, call.arguments(hosts)
-    if operator.limits and not call.pullbacks:
-        operator.limits(**arguments)
-    find_warnings = operator.backward_warnings if call.pullbacks else operator.warnings
-    for message in find_warnings(**arguments) if find_warnings else ():
+    rules, arguments = call.operator.card, call.arguments(hosts)
+
+    def messages(rule: Messages | None) -> Iterable[str]:
+        return ask(rule, arguments) if rule else ()
+
+    if call.pullbacks:
+        for message in messages(rules.backward_warnings):
+            _warnings.fails(message)
+        return
+    if rules.limits:
+        ask(rules.limits, arguments)
+    for message in messages(rules.warnings):
         _warnings.fails(message)
-    if operator.needs_950 and not call.pullbacks and _settings.current.chip != "950":
-        for feature in operator.needs_950(**arguments):
+    if _settings.current.chip != "950":
+        for feature in messages(rules.needs_950):
             _warnings.fails(f"{call.name} with {feature} needs an Ascend 950")
-    if operator.differences and not call.pullbacks:
-        for message in operator.differences(**arguments):
-            _warnings.differs(message)
+    for message in messages(rules.differences):
+        _warnings.differs(message)
 
 
 def _run(call: Call, hosts: Sequence[Tensor]) -> list[Any]:
@@ -88,13 +94,29 @@ def _run(call: Call, hosts: Sequence[Tensor]) -> list[Any]:
     return [torch.from_dlpack(r) if isinstance(r, jax.Array) else r for r in results]
 
 
+def _padded_or_not(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any]:
+    try:
+        results = _in_buckets(call, hosts, index)
+    except _PaddedCallError as error:
+        _unpadded(call, hosts, index)  # If the call is wrong, this says so with the user's shapes.
+        fault = f"{call.name} failed only when it was padded, which is a fault in npujax"
+        raise AssertionError(fault) from error.__cause__
+    return _unpadded(call, hosts, index) if results is None else results
+
+
+def _unpadded(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any]:
+    if usage.is_limited():
+        usage.require(index, shapes.result_bytes(call, hosts))
+    return _run(call, hosts)
+
+
 def _in_buckets(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any] | None:
     """None if the call is to run unpadded."""
-    padding = call.operator.padding and call.operator.padding(**call.arguments(hosts))
+    padding = call.padding(hosts)
     if padding is None:
         return None
-    if call.operator.check and not call.pullbacks:
-        call.operator.check(**call.arguments(map(in_jax.array_of, hosts)))
+    if call.operator.execution.check and not call.pullbacks:
+        ask(call.operator.execution.check, call.arguments(map(in_jax.array_of, hosts)))
     hosts, constants = list(hosts), dict(call.constants)
     for name, value in padding.changes.items():
         if isinstance(value, np.ndarray):
@@ -111,8 +133,8 @@ def _in_buckets(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any] | 
             return None
     try:
         results = _run(call, list(map(chosen.pad, hosts, chosen.inputs)))
-    except (TypeError, ValueError):  # The unpadded call will say so, with the user's own shapes.
-        return None
+    except (TypeError, ValueError) as error:
+        raise _PaddedCallError from error
     return [chosen.cut(i, r) if isinstance(r, Tensor) else r for i, r in enumerate(results)]
 
 

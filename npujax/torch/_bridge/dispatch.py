@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npujax._ascend.common.description import ask
 from npujax.torch import _private
 from npujax.torch._bridge import compute, shapes
 from npujax.torch._bridge.call import OPERATORS, Call, parse, split
 from npujax.torch._device import generators
 from npujax.torch._report import events
 
-_LIBRARY = _private.Library("npujax", "DEF")
+_LIBRARY = _private.dynamo.Library("npujax", "DEF")
 
 
 def register() -> None:
@@ -67,7 +68,7 @@ def _update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
 
 def _with_autograd(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
     function = _function_for(parse(text).name)
-    with _private.allowing_single_level_functions():
+    with _private.autograd.allowing_single_level_functions():
         return list(function.apply(text, torch.is_grad_enabled(), stream, *tensors))
 
 
@@ -77,26 +78,26 @@ def _function_for(name: str) -> Any:
     return type(name.title().replace("_", ""), (_Differentiable,), {})
 
 
-class _Differentiable(_private.SingleLevelFunction):
+class _Differentiable(_private.autograd.SingleLevelFunction):
     @staticmethod
     def forward(
         ctx: Any, text: str, needs_graph: bool, stream: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         # An outer level of `torch.func.grad` must still record the call.
-        with torch.set_grad_enabled(needs_graph), _private.below_autograd():
+        with torch.set_grad_enabled(needs_graph), _private.autograd.below_autograd():
             results = torch.ops.npujax.call(text, tensors, stream)
         call = ctx.call = parse(text)
         ctx.set_materialize_grads(False)
         if call.pullbacks:
             ctx.save_for_backward(stream, *tensors)
             return tuple(results)
-        operator = call.operator
-        if operator.differentiable == 0:
+        autograd = call.operator.autograd
+        if autograd.differentiable == 0:
             return tuple(results)
-        if operator.differentiable is not None:
-            ctx.mark_non_differentiable(*results[operator.differentiable :])
-        if operator.unsaved:
-            unsaved = operator.unsaved(**call.arguments(tensors))
+        if autograd.differentiable is not None:
+            ctx.mark_non_differentiable(*results[autograd.differentiable :])
+        if autograd.unsaved:
+            unsaved = ask(autograd.unsaved, call.arguments(tensors))
             named = zip(call.tensor_names, tensors, strict=True)
             tensors = tuple(t.new_zeros(()).expand_as(t) if n in unsaved else t for n, t in named)
         ctx.save_for_backward(stream, *tensors, *(results[i] for i in call.saved_results))
@@ -105,7 +106,7 @@ class _Differentiable(_private.SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         call, needs_grad = ctx.call, ctx.needs_input_grad[3:]
-        if call.operator.differentiable == 0:
+        if call.operator.autograd.differentiable == 0:
             raise no_derivative(call.name)
         used = {i: grad for i, grad in enumerate(grads) if grad is not None}
         if not used:

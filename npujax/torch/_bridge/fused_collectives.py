@@ -25,7 +25,7 @@ def _mm_reduce_scatter(
     rule = f"the {world_size} ranks must divide the rows of self"
     card.require(len(x) % world_size == 0, rule, len(x))
     _warn_of_tensor_parallel_limits(x, bias, world_size)
-    return _private.reduce_scatter(_product(x, x2, bias), group)
+    return _private.collectives.reduce_scatter(_product(x, x2, bias), group)
 
 
 def _all_gather_mm(
@@ -41,7 +41,7 @@ def _all_gather_mm(
     group = _group(hcom, world_size)
     _check_product(x, x2, bias, ranks=(2,))
     _warn_of_tensor_parallel_limits(x, bias, world_size)
-    gathered = _private.all_gather(x.contiguous(), group)
+    gathered = _private.collectives.all_gather(x.contiguous(), group)
     return _product(gathered, x2, bias), gathered if gather_output else x.new_empty(0)
 
 
@@ -54,7 +54,7 @@ def _mm_all_reduce(
     card.shape("x3", x3, *shape)
     card.dtypes(card.dtype_name(x), x3=x3)
     own = _product(x.flatten(0, -2), x2, bias).view(shape)
-    return _private.all_reduce(own if x3 is None else own + x3, group)
+    return _private.collectives.all_reduce(own if x3 is None else own + x3, group)
 
 
 def _alltoallv_gmm(
@@ -74,7 +74,9 @@ def _alltoallv_gmm(
     weight = _experts_weight(gmm_x, gmm_weight, trans_gmm_weight, ep_world_size)
     sent, received = _counts(send_counts, recv_counts, ep_world_size, len(weight), len(gmm_x))
     shared = _shared_product(**shared_expert)
-    by_rank = _private.all_to_all(gmm_x.contiguous(), _sums(received), _sums(sent), group)
+    by_rank = _private.collectives.all_to_all(
+        gmm_x.contiguous(), _sums(received), _sums(sent), group
+    )
     by_expert = _reordered(by_rank, received)
     y = _grouped_product(by_expert, weight, _sums(_transposed(received)))
     return y, shared, by_expert if permute_out_flag else None
@@ -98,7 +100,7 @@ def _gmm_alltoallv(
     shared = _shared_product(**shared_expert)
     by_expert = _grouped_product(gmm_x, weight, _sums(_transposed(sent)))
     by_rank = _reordered(by_expert, _transposed(sent))
-    return _private.all_to_all(by_rank, _sums(received), _sums(sent), group), shared
+    return _private.collectives.all_to_all(by_rank, _sums(received), _sums(sent), group), shared
 
 
 # Rows of counts: one for each rank with an entry for each expert, or the other way round.
@@ -188,7 +190,7 @@ def _warn_of_tensor_parallel_limits(x: Tensor, bias: Tensor | None, ranks: int) 
         _warnings.fails(f"{limit} 2, 4, 8, 16 or 32 ranks, but got {ranks}")
     if not 256 <= x.shape[1] < 65535:
         _warnings.fails(f"{limit} 256 <= k < 65535, but got a k of {x.shape[1]}")
-    if bias is not None and _private.has_values(bias) and bias.any():
+    if bias is not None and _private.collectives.has_values(bias) and bias.any():
         _warnings.differs("Ascend's manual supports only a bias of zeros in this fused collective")
 
 
@@ -210,7 +212,7 @@ def _experts_weight(x: Tensor, weight: Tensor, is_transposed: bool, ranks: int) 
 
 
 def _operator(schema: str, formula: Callable[..., Any]) -> Composed:
-    names = [argument.name for argument in _private.parse_schema(schema).arguments]
+    names = [argument.name for argument in _private.operators.parse_schema(schema).arguments]
     return Composed(schema, formula, out_of_scope=tuple(filter(_OUT_OF_SCOPE.search, names)))
 
 

@@ -1,7 +1,7 @@
 """`torch.ops.npu.*`, and the operators of PyTorch's own that npujax computes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npujax._ascend.common import card
+from npujax._ascend.common.description import Operator, ask
 from npujax._ascend.common.out import written_names
 from npujax.torch import _private, _warnings
 from npujax.torch._bridge import composed, compute, dispatch, fused_collectives, missing, one_liners
@@ -16,11 +17,13 @@ from npujax.torch._bridge.call import OPERATORS, Call, split
 from npujax.torch._bridge.schemas import out_overload, schemas
 from npujax.torch._device import devices
 
-_LIBRARIES = {namespace: _private.Library(namespace, "DEF") for namespace in ("npu", "atb")}
-_ATEN = _private.Library("aten", "IMPL")
+_LIBRARIES = {namespace: _private.dynamo.Library(namespace, "DEF") for namespace in ("npu", "atb")}
+_ATEN = _private.dynamo.Library("aten", "IMPL")
 _COMPOSED = [*one_liners.OPERATORS, *fused_collectives.OPERATORS]
 # The operators of `torch_npu`, each with the namespace of `torch.ops` that has it too.
-NAMESPACES = {name: op.namespace for name, op in OPERATORS.items() if not op.is_pytorchs}
+NAMESPACES = {
+    name: op.schema.namespace for name, op in OPERATORS.items() if not op.schema.is_pytorchs
+}
 NAMESPACES |= {operator.name: "npu" for operator in _COMPOSED}
 NAMES = sorted(NAMESPACES)
 
@@ -28,28 +31,28 @@ NAMES = sorted(NAMESPACES)
 def register() -> None:
     dispatch.register()
     for operator in OPERATORS.values():
-        if operator.is_pytorchs:
+        if operator.schema.is_pytorchs:
             _implement_for_pytorch(operator)
             continue
         for text in schemas(operator):
             _define(text, _update if written_names(operator.function) else _compute)
-        if operator.has_out_overload:
+        if operator.schema.has_out_overload:
             _define(out_overload(operator), _compute_into)
     composed.register()
     for formula in _COMPOSED:
         for text in formula.schemas():
             _define(text, partial(composed.run, formula))
-    _private.explain_missing_operators(torch.ops.npu, partial(missing.no_operator, NAMES))
+    _private.operators.explain_missing_operators(torch.ops.npu, partial(missing.no_operator, NAMES))
 
 
-def _implement_for_pytorch(operator: card.Operator) -> None:
+def _implement_for_pytorch(operator: Operator) -> None:
     names = list(inspect.signature(operator.function).parameters)
     kernel = partial(_update_for_pytorch, operator.name, names, written_names(operator.function))
     _ATEN.impl(operator.name, kernel, "PrivateUse1")
 
 
 def _define(text: str, kernel: Callable[..., Any]) -> None:
-    name, schema = text.partition("(")[0], _private.parse_schema(text)
+    name, schema = text.partition("(")[0], _private.operators.parse_schema(text)
     library = _LIBRARIES[NAMESPACES[schema.name]]
     library.define(text)
     library.impl(name, partial(kernel, schema), "CompositeImplicitAutograd")
@@ -67,10 +70,10 @@ def _split(name: str, arguments: dict[str, Any]) -> tuple[Call, list[Tensor]]:
 
 
 def _compute(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = _private.arguments_by_name(schema, args, kwargs)
+    arguments = _private.operators.arguments_by_name(schema, args, kwargs)
     call, tensors = _split(schema.name, arguments)
     operator, stream = call.operator, None
-    if operator.draws and operator.draws(**arguments):
+    if operator.execution.draws and ask(operator.execution.draws, arguments):
         stream = dispatch.draw_stream(tensors[0].device)
     results = dispatch.results_of(call, tensors, stream)
     if len(schema.returns) > 1:
@@ -80,7 +83,7 @@ def _compute(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
 
 def _compute_into(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
     """A result that was not asked for is empty, and leaves its tensor of `out` as it is."""
-    arguments = _private.arguments_by_name(schema, args, kwargs)
+    arguments = _private.operators.arguments_by_name(schema, args, kwargs)
     out, _ = arguments.pop("out"), arguments.pop("workspace")
     count = len(schema.returns)
     card.require(len(out) == count, f"out must hold {count} tensors", len(out))
@@ -98,25 +101,25 @@ def _compute_into(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) ->
 
 
 def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = _private.arguments_by_name(schema, args, kwargs)
+    arguments = _private.operators.arguments_by_name(schema, args, kwargs)
     operator = OPERATORS[schema.name]
-    if operator.out_names:
-        _gather_out(schema.name, operator.out_names, arguments)
-    for name in operator.on_cpu:
+    if operator.schema.out_names:
+        _gather_out(schema.name, operator.schema.out_names, arguments)
+    for name in operator.card.on_cpu:
         arguments[name] = _from_the_cpu(schema.name, name, arguments[name], args[0].device)
-    if operator.from_formats:
-        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        arguments |= operator.from_formats(**{n: _format_of(t) for n, t in tensors.items()})
+    if operator.execution.from_formats:
+        formats = {name: _format_of(a) for name, a in arguments.items() if isinstance(a, Tensor)}
+        arguments |= ask(operator.execution.from_formats, formats)
     marked = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     call, written, others = _split_written(schema.name, arguments, marked)
-    if operator.differentiable == 0:
+    if operator.autograd.differentiable == 0:
         dispatch.stop_gradients(schema.name, written, others)
     with torch.no_grad():
         torch.ops.npujax.update(call.text(), written, others)
     results = list(written)
-    if operator.results:
+    if operator.schema.results:
         results += dispatch.results_of(call._replace(is_inner=True), [*written, *others], None)
-    if operator.returns_none:
+    if operator.schema.returns_none:
         return None
     return tuple(results) if len(results) > 1 else results[0]
 
@@ -150,7 +153,7 @@ def _split_written(
     return call, tensors[:count], tensors[count:]
 
 
-def _gather_out(name: str, out_names: tuple[str, ...], arguments: dict[str, Any]) -> None:
+def _gather_out(name: str, out_names: Sequence[str], arguments: dict[str, Any]) -> None:
     """Moves to `out` the tensors that were given by a keyword each."""
     out = arguments.get("out")
     keywords = [arguments.pop(key, None) for key in out_names]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from npujax import compat
+from npujax._ascend.common.description import ask
 from npujax._core.checks import Number
 from npujax.torch._bridge.call import Call
 
@@ -41,16 +42,16 @@ def _number_names(f: Callable[..., Any]) -> set[str]:
 
 
 def _results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    function = call.operator.computes or getattr(compat, call.name)
+    function = call.operator.execution.computes or getattr(compat, call.name)
     result = function(**call.arguments(arrays))
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def _from_saved_results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    assert call.operator.gradients
+    assert call.operator.autograd.gradients
     *saved, grad = arrays[len(call.tensor_names) :]
     named = call.arguments(arrays) | dict(zip(call.saved_results.values(), saved, strict=True))
-    by_name = call.operator.gradients(grad=grad, **named)
+    by_name = ask(call.operator.autograd.gradients, named | {"grad": grad})
     ((_, wanted),) = call.pullbacks
     return tuple(by_name[n] if i in wanted else None for i, n in enumerate(call.tensor_names))
 

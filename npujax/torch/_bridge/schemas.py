@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npujax._ascend.common import card
+from npujax._ascend.common.description import Operator
 from npujax._ascend.common.out import Tensor, Written, written_names
 from npujax._core.checks import Number
 
@@ -30,43 +30,43 @@ _TYPES = {
 _SYMBOLIC_LISTS = re.compile(r"actual_\w+|prefix|\w+_start_idx|\w*shape|size")
 
 
-def schemas(operator: card.Operator) -> list[str]:
+def schemas(operator: Operator) -> list[str]:
     """One for each overload."""
-    if operator.out_names:
+    if operator.schema.out_names:
         return _with_and_without_out(operator)
     # The results' names are for our own use. Ascend's schemas have none.
-    results = [result.split()[0] for result in operator.results.split(",") if result]
+    results = [operator.schema.result_types.get(name, "Tensor") for name in operator.schema.results]
     written = {
         name: f"Tensor({letter}!)"
         for letter, name in zip("abc", written_names(operator.function), strict=False)
     }
-    returned = "" if operator.returns_none else ", ".join([*written.values(), *results])
+    returned = "" if operator.schema.returns_none else ", ".join([*written.values(), *results])
     overloads: dict[str, Mapping[str, str]] = {"": {}}
-    overloads |= {f".{name}": types for name, types in operator.overloads.items()}
+    overloads |= {f".{name}": types for name, types in operator.schema.overloads.items()}
     texts = []
     for overload, types in overloads.items():
-        arguments = ", ".join(_arguments(operator, {**written, **operator.types, **types}))
+        arguments = ", ".join(_arguments(operator, {**written, **operator.schema.types, **types}))
         texts.append(f"{operator.name}{overload}({arguments}) -> ({returned})")
     return texts
 
 
-def out_overload(operator: card.Operator) -> str:
+def out_overload(operator: Operator) -> str:
     """For an operator that `has_out_overload`, and whose last arguments are keyword-only."""
     arguments = [
-        *_arguments(operator, operator.types),
+        *_arguments(operator, operator.schema.types),
         "Tensor? workspace=None",
         "Tensor(a!)[] out",
     ]
-    returned = ["Tensor(a!)"] * len(operator.result_names)
+    returned = ["Tensor(a!)"] * len(operator.schema.results)
     return f"{operator.name}.out({', '.join(arguments)}) -> ({', '.join(returned)})"
 
 
-def _with_and_without_out(operator: card.Operator) -> list[str]:
+def _with_and_without_out(operator: Operator) -> list[str]:
     """Three overloads: without `out`, with it, and with it or a keyword for each of its tensors."""
-    *inputs, star, out = _arguments(operator, operator.types)
+    *inputs, star, out = _arguments(operator, operator.schema.types)
     assert (star, out) == ("*", "Tensor(a!)[] out"), f"{operator.name} must end in `*, out`"
-    keywords = [f"Tensor(a!)? {name}=None" for name in operator.out_names]
-    count = len(operator.out_names)
+    keywords = [f"Tensor(a!)? {name}=None" for name in operator.schema.out_names]
+    count = len(operator.schema.out_names)
     overloads = [
         ("", inputs, ["Tensor"] * count),
         (".out_list", [*inputs, "*", out], ["Tensor(a!)"] * count),
@@ -78,7 +78,7 @@ def _with_and_without_out(operator: card.Operator) -> list[str]:
     ]
 
 
-def _arguments(operator: card.Operator, types: Mapping[str, str]) -> list[str]:
+def _arguments(operator: Operator, types: Mapping[str, str]) -> list[str]:
     """Each as a schema spells it, with a "*" before the first that is keyword-only."""
     arguments = []
     for name, parameter in inspect.signature(operator.function, eval_str=True).parameters.items():

@@ -28,7 +28,7 @@ def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> lis
         call = call._replace(constants={**call.constants, "seed": card.DrawnSeed(0)})
     layouts = dict(enumerate(call.result_layouts(_varying_axes(call, tensors))))
     examples = [
-        jax.ShapeDtypeStruct(tuple(map(_private.example_size, t.shape)), card.dtype_name(t))
+        jax.ShapeDtypeStruct(tuple(map(_private.dynamo.example_size, t.shape)), card.dtype_name(t))
         for t in tensors
     ]
     with in_jax.card_errors(), jax.enable_x64():
@@ -64,7 +64,7 @@ def _result_bytes(static: programs.Static, examples: tuple[Any, ...]) -> int:
 
 def _varying_axes(call: Call, tensors: list[Tensor]) -> Padding:
     """The axes that may be padded stay symbolic. This ties the graph to the size of each other."""
-    padding = call.operator.padding and call.operator.padding(**call.arguments(tensors))
+    padding = call.padding(tensors)
     layouts = buckets.input_layouts(call, padding or Padding({}, {}))
     all_parts = [
         buckets.parts_of(t.shape, layout) for t, layout in zip(tensors, layouts, strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from npujax.torch import _callers, _private, _warnings
 from npujax.torch._device import devices, memory
 from npujax.torch._device.host import run_on_host
-from npujax.torch._private import OpOverload
+from npujax.torch._private.operators import OpOverload
 
 _aten = torch.ops.aten
 
@@ -31,15 +31,15 @@ def register(aten: torch.library.Library, anything: torch.library.Library) -> No
     # Composite kernels are replaced too. Left alone they would take several trips through Python,
     # or ask for a kernel that only a real device has.
     composite = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-    has_cpu_kernel = set(_private.operators_with("CPU"))
-    for op in set(_private.operators_with("CPU", *composite)) - own:
+    has_cpu_kernel = set(_private.operators.operators_with("CPU"))
+    for op in set(_private.operators.operators_with("CPU", *composite)) - own:
         only_metadata = op.is_view or torch.Tag.inplace_view in op.tags
         if _draws_without_a_generator(op) and op not in has_cpu_kernel:
             continue  # Its composite kernel ends in an operator that can be given the device's.
         if not only_metadata or op is _aten.resize_.default:
             aten.impl(op, partial(run_on_host, op), "PrivateUse1")
         elif op in has_cpu_kernel:
-            aten.impl(op, partial(_private.call_cpu_kernel, op), "PrivateUse1")
+            aten.impl(op, partial(_private.operators.call_cpu_kernel, op), "PrivateUse1")
     for op, kernel in special.items():
         aten.impl(op, kernel, "PrivateUse1")
     anything.fallback(run_on_host, "PrivateUse1")
@@ -48,7 +48,7 @@ def register(aten: torch.library.Library, anything: torch.library.Library) -> No
 
 
 def _draws_without_a_generator(op: OpOverload) -> bool:
-    names = [argument.name for argument in _private.schema_of(op).arguments]
+    names = [argument.name for argument in _private.operators.schema_of(op).arguments]
     return torch.Tag.nondeterministic_seeded in op.tags and "generator" not in names
 
 
@@ -72,13 +72,13 @@ def _to_copy(self: Tensor, **options: Any) -> Tensor:
 
 def _convolution(*args: Any) -> Tensor:
     # `torch.jit.trace` does not record this operator, but the one that its composite kernel calls.
-    run = _private.call_cpu_kernel if torch.jit.is_tracing() else run_on_host
+    run = _private.operators.call_cpu_kernel if torch.jit.is_tracing() else run_on_host
     return run(_aten.convolution.default, *args)
 
 
 def _histc(self: Tensor, *bins_and_range: Any) -> Tensor:
     """Unlike the CPU, a card counts integers too. Frameworks count each expert's tokens so."""
-    with _private.inside_a_kernel():
+    with _private.operators.inside_a_kernel():
         host = memory.on_host(self)
         values = host if host.is_floating_point() else host.double()
         counts = values.histc(*bins_and_range).to(self.dtype)
@@ -93,7 +93,7 @@ def _set_storage(
     self: Tensor, source: torch.UntypedStorage, offset: int, size: Any, stride: Any = ()
 ) -> Tensor:
     devices.common([self.device, source.device])
-    with _private.inside_a_kernel():
+    with _private.operators.inside_a_kernel():
         host = memory.on_host(self).set_(memory.host_storage(source), offset, size, stride)
         memory.follow(source, host.untyped_storage())
         return memory.lay_out(self, source, host)

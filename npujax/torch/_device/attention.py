@@ -24,10 +24,12 @@ def register(aten: torch.library.Library) -> None:
 
 
 def _attention(*args: Any, **kwargs: Any) -> Tensor:
-    is_measured = (usage.is_limited() or tally.is_kept()) and _private.has_values(args[0])
+    is_measured = (usage.is_limited() or tally.is_kept()) and _private.collectives.has_values(
+        args[0]
+    )
     if (
         is_measured
-        and _private.choose_attention(*args, **kwargs) == SDPBackend.FLASH_ATTENTION.value
+        and _private.operators.choose_attention(*args, **kwargs) == SDPBackend.FLASH_ATTENTION.value
     ):
         return _fused(*args, scale=kwargs.get("scale"))
     return _aten.scaled_dot_product_attention.default.decompose(*args, **kwargs)
@@ -46,4 +48,4 @@ def _fused(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.full_like(mask, -torch.inf, dtype=query.dtype).masked_fill_(mask, 0)
     options = {"attn_mask": mask, "scale": scale}
-    return _private.fused_attention(query, key, value, dropout_p, is_causal, **options)[0]
+    return _private.operators.fused_attention(query, key, value, dropout_p, is_causal, **options)[0]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from npujax.torch import _private, _warnings
-from npujax.torch._private import OpOverload, tree_leaves, tree_map_only
+from npujax.torch._private.operators import OpOverload, tree_leaves, tree_map_only
 
 # PyTorch lists the operators that it casts, but not how. Those named in neither set go to float32.
 _NARROW = {
@@ -25,8 +25,8 @@ _WIDEST = {
 
 def register(aten: torch.library.Library, anything: torch.library.Library) -> None:
     anything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for op in _private.operators_with("AutocastCUDA"):
-        name = _private.name_of(op)
+    for op in _private.operators.operators_with("AutocastCUDA"):
+        name = _private.operators.name_of(op)
         if name != "rms_norm" and "upsample" not in name:
             aten.impl(op, partial(_cast_and_call, op), "AutocastPrivateUse1")
 
@@ -37,7 +37,7 @@ def _eligible(value: Any) -> bool:
 
 
 def _cast_and_call(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    name = _private.name_of(op)
+    name = _private.operators.name_of(op)
     if name == "binary_cross_entropy":
         _warnings.fails(
             "a card refuses binary_cross_entropy and BCELoss under autocast; use"
@@ -47,7 +47,7 @@ def _cast_and_call(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if name in _WIDEST:
         dtypes = (t.dtype for t in tree_leaves((args, kwargs)) if _eligible(t))
         dtype = reduce(torch.promote_types, dtypes, dtype)
-    with _private.without_npu_autocast():
+    with _private.operators.without_npu_autocast():
         if kwargs.get("dtype") is None:
             args, kwargs = tree_map_only(_eligible, lambda t: t.to(dtype), (args, kwargs))
         return op(*args, **kwargs)

@@ -23,7 +23,7 @@ from npujax.torch._device import (
 )
 
 # A library's kernels last as long as it does.
-_ATEN, _ANYTHING = _private.Library("aten", "IMPL"), _private.Library("_", "IMPL")
+_ATEN, _ANYTHING = _private.dynamo.Library("aten", "IMPL"), _private.dynamo.Library("_", "IMPL")
 _IN_ACCELERATOR = (
     *("device_count", "empty_cache", "synchronize", "current_stream", "set_stream"),
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
@@ -33,7 +33,7 @@ _IN_ACCELERATOR = (
 
 def register(npu: ModuleType) -> None:
     """`npu` becomes `torch.npu`."""
-    _private.register_device(npu, guard.DeviceGuard())
+    _private.device.register_device(npu, guard.DeviceGuard())
     _signals.defer()
     aten.register(_ATEN, _ANYTHING)
     attention.register(_ATEN)
@@ -45,8 +45,8 @@ def register(npu: ModuleType) -> None:
     storages.patch()
     tensors.patch()
     torch.Generator = generators.Generator  # type: ignore[misc]
-    _private.wrap_engine(backward.Engine)
-    _private.bypass_inductor(_uses_npu)
+    _private.autograd.wrap_engine(backward.Engine)
+    _private.dynamo.bypass_inductor(_uses_npu)
     _patch_accelerator(npu)
     _patch_event(npu)
     # The transformer layers' inference shortcut uses nested tensors.
@@ -54,7 +54,9 @@ def register(npu: ModuleType) -> None:
 
 
 def _uses_npu(graph: torch.fx.GraphModule) -> bool:
-    values = _private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    values = _private.operators.tree_leaves(
+        [node.meta.get("example_value") for node in graph.graph.nodes]
+    )
     return any(isinstance(value, torch.Tensor) and devices.is_npu(value.device) for value in values)
 
 

@@ -96,7 +96,7 @@ def set_current(index: int) -> None:
     if index != current():
         _thread.index = index
         # The mode costs time in every call, so it is on only while it is needed.
-        _private.put_mode_at_the_bottom(_SpellOutIndex, is_on=index != 0)
+        _private.device.put_mode_at_the_bottom(_SpellOutIndex, is_on=index != 0)
 
 
 class _SpellOutIndex(TorchFunctionMode):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npujax.torch import _private
-from npujax.torch._private import OpOverload
+from npujax.torch._private.operators import OpOverload
 
 _aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ def new_bytes(op: OpOverload, arguments: dict[str, Any], resized: set[str]) -> i
 
 @cache
 def _has_a_new_result(op: OpOverload) -> bool:
-    results = _private.schema_of(op).returns
+    results = _private.operators.schema_of(op).returns
     return any(not result.alias_info and "Tensor" in str(result.type) for result in results)
 
 
@@ -55,7 +55,7 @@ def _without_memory(described: Any, held: dict[int, int]) -> Any:
         shape, stride, dtype, held_bytes = described
         tensor = _aten.empty_strided(shape, stride, dtype=dtype, device="meta")
         storage = tensor.untyped_storage()
-        held[_private.identity_of(storage)] = max(held_bytes, storage.nbytes())
+        held[_private.memory.identity_of(storage)] = max(held_bytes, storage.nbytes())
         return tensor
     kind, value = described
     return [_without_memory(item, held) for item in value] if kind is list else value
@@ -65,13 +65,13 @@ def _without_memory(described: Any, held: dict[int, int]) -> Any:
 def _new_bytes(op: OpOverload, described: tuple, default_dtype: torch.dtype) -> int:
     held: dict[int, int] = {}
     arguments = {name: _without_memory(value, held) for name, value in described}
-    if any(argument.name == "device" for argument in _private.schema_of(op).arguments):
+    if any(argument.name == "device" for argument in _private.operators.schema_of(op).arguments):
         arguments["device"] = torch.device("meta")
     try:
         results = op(**arguments)
     except Exception:  # It has no such kernel, or the real call is about to say what is wrong.
         return 0
-    tensors = [leaf for leaf in _private.tree_leaves(results) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in _private.operators.tree_leaves(results) if isinstance(leaf, Tensor)]
     storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
-    sizes = {_private.identity_of(storage): storage.nbytes() for storage in storages}
+    sizes = {_private.memory.identity_of(storage): storage.nbytes() for storage in storages}
     return sum(max(size - held.get(key, 0), 0) for key, size in sizes.items())

@@ -26,13 +26,13 @@ def _look_up(guard: Any) -> Callable[[], Any]:
 
 def _device_type() -> Any:
     _signals.state.is_in_guard = False
-    return _private.DEVICE_TYPE
+    return _private.device.DEVICE_TYPE
 
 
 _signals.GUARDS_CODE |= {_look_up.__code__, _device_type.__code__}
 
 
-class DeviceGuard(_private.DeviceGuard):
+class DeviceGuard(_private.device.DeviceGuard):
     type_ = property(_look_up)
 
 

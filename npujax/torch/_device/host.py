@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npujax.torch import _callers, _private, _warnings
 from npujax.torch._device import devices, forecast, generators, memory, usage
-from npujax.torch._private import OpOverload
+from npujax.torch._private.operators import OpOverload
 
 # Operators, and arguments of others, that may be on another device than the rest.
 _CROSSING = {"copy_", "copy", "_foreach_copy_", "_to_copy", "is_same_size"}
@@ -32,7 +32,7 @@ class _Roles(NamedTuple):
 
 @cache
 def _roles(op: OpOverload) -> _Roles:
-    name, arguments = _private.name_of(op), _private.schema_of(op).arguments
+    name, arguments = _private.operators.name_of(op), _private.operators.schema_of(op).arguments
     written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
     lists = {a.name for a in arguments if isinstance(a.type, torch.ListType)}
     resized = written if name == "resize_" else {a.name for a in arguments if a.is_out}
@@ -46,7 +46,7 @@ def run_on_host(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         _warnings.fails(devices.BAD_FORK)
     if kwargs.get("memory_format") in _CHANNELS_LAST and _callers.is_asked_by_the_program():
         _warnings.fails("a card has no channels_last: use contiguous_format or preserve_format")
-    with _private.inside_a_kernel():
+    with _private.operators.inside_a_kernel():
         return _Call(op).run(list(args), kwargs)
 
 
@@ -87,7 +87,7 @@ class _Call:
         try:
             return self.op(*args, **kwargs)
         except RuntimeError as error:
-            leaves = _private.tree_leaves((args, kwargs))
+            leaves = _private.operators.tree_leaves((args, kwargs))
             narrow = [t for t in leaves if isinstance(t, Tensor) and t.dtype in _NARROW]
             if not (narrow and _NO_NARROW_KERNEL.search(str(error))):
                 raise
@@ -96,7 +96,9 @@ class _Call:
     def compute_widened(self, args: list[Any], kwargs: dict[str, Any], narrow: list[Tensor]) -> Any:
         """A card has 16-bit kernels that the CPU lacks. This rounds a float32 result once."""
         wide = {id(tensor): tensor.float() for tensor in narrow}
-        args, kwargs = _private.tree_map_only(Tensor, lambda t: wide.get(id(t), t), (args, kwargs))
+        args, kwargs = _private.operators.tree_map_only(
+            Tensor, lambda t: wide.get(id(t), t), (args, kwargs)
+        )
         result = self.op(*args, **kwargs)
         written = {}
         for tensor in narrow:
@@ -110,7 +112,7 @@ class _Call:
             is_new_float = value.dtype == torch.float32 and id(value) not in self.targets
             return value.to(narrow[0].dtype) if is_new_float else value
 
-        return _private.tree_map_only(Tensor, rounded, result)
+        return _private.operators.tree_map_only(Tensor, rounded, result)
 
     def update_targets(self) -> None:
         for host, tensor in self.targets.values():
@@ -137,7 +139,7 @@ class _Call:
             if name in self.roles.resized:
                 memory.make_resizable(storage)
             host = memory.on_host(value)
-            self.storages[_private.identity_of(memory.host_storage(storage))] = storage
+            self.storages[_private.memory.identity_of(memory.host_storage(storage))] = storage
         if name in self.roles.written:
             self.targets[id(host)] = host, value
         # As on any accelerator, a CPU tensor with no axes counts as a number.
@@ -155,7 +157,11 @@ class _Call:
         if id(result) in self.targets:
             return self.targets[id(result)][1]
         # Some operators return views that their schemas do not declare.
-        key = _private.identity_of(result.untyped_storage()) if _private.has_storage(result) else 0
+        key = (
+            _private.memory.identity_of(result.untyped_storage())
+            if _private.memory.has_storage(result)
+            else 0
+        )
         tensor = memory.on_device(result, index, self.storages.get(key))
         self.storages[key] = tensor.untyped_storage()
         return tensor

@@ -32,14 +32,14 @@ def _hold(storage: Any, host: UntypedStorage) -> None:
 
 def storage_over(host: UntypedStorage, index: int) -> UntypedStorage:
     usage.require(index, host.nbytes())
-    storage = _private.storage_at(host.data_ptr(), torch.device("npu", index), host.nbytes())
+    storage = _private.memory.storage_at(host.data_ptr(), torch.device("npu", index), host.nbytes())
     _hold(storage, host)
     return storage
 
 
 def host_storage(storage: Any) -> UntypedStorage:
     if not hasattr(storage, "memory"):  # C++ made it over another's bytes, as `pickle` does.
-        host = _private.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+        host = _private.memory.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
         storage.memory = _Memory(host)  # The other storage has counted them.
     held = storage.memory
     if wait := held.wait:
@@ -62,7 +62,7 @@ def follow(storage: Any, host: UntypedStorage) -> None:
     try:
         usage.require(storage.device.index, host.nbytes() - storage.nbytes())
     finally:  # The bytes have moved whether or not they fit.
-        _private.point_at(storage, host)
+        _private.memory.point_at(storage, host)
         _hold(storage, host)
 
 
@@ -78,8 +78,8 @@ def lay_out(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
     if tensor.is_cpu:
         tensor.set_(*layout)
     else:  # The CPU's kernel only writes metadata, so it serves `npu` too.
-        _private.call_cpu_kernel(_set, tensor, *layout)
-    _private.copy_lazy_flags(tensor, like)
+        _private.operators.call_cpu_kernel(_set, tensor, *layout)
+    _private.memory.copy_lazy_flags(tensor, like)
     return tensor
 
 
@@ -104,11 +104,11 @@ def on_device(host: Tensor, index: int, storage: UntypedStorage | None = None) -
     """An `npu` tensor over the memory of a CPU one. `storage` is that memory's, if it has one."""
     if host.layout != torch.strided or host.is_quantized or host.is_nested:
         refuse_layout()
-    if _private.is_lazy_zero(host):
+    if _private.memory.is_lazy_zero(host):
         host = host.clone()
     if storage is None:
         storage = storage_over(host.untyped_storage(), index)
-    return lay_out(_private.relabel(_blank(host.dtype), index), storage, host)
+    return lay_out(_private.memory.relabel(_blank(host.dtype), index), storage, host)
 
 
 def refuse_layout(*args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ from npujax.torch import _private
 
 
 def register() -> None:
-    _private.supply_copies_between_devices(
+    _private.device.supply_copies_between_devices(
         broadcast=_broadcast,
         broadcast_coalesced=_broadcast_coalesced,
         scatter=_scatter,

@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import reduce_storage
 
 from npujax.torch._device import devices, memory, usage
 from npujax.torch._device.tensors import KINDS
-from npujax.torch._private import StorageBase, legacy_storage_type
+from npujax.torch._private.memory import StorageBase, legacy_storage_type
 
 LEGACY_TYPES = {f"{kind}Storage": legacy_storage_type(f"{kind}Storage") for kind in KINDS}
 

@@ -47,9 +47,9 @@ def replace_method(name: str, replacement: Callable[..., Any]) -> None:
         return replacement(self, *args, **kwargs)
 
     setattr(Tensor, name, method)
-    _private.show_tensor_methods_to_dynamo()
-    if original in _private.LAZY_PARAMETERS_METHODS:
-        _private.LAZY_PARAMETERS_METHODS.append(method)
+    _private.transfer.show_tensor_methods_to_dynamo()
+    if original in _private.device.LAZY_PARAMETERS_METHODS:
+        _private.device.LAZY_PARAMETERS_METHODS.append(method)
 
 
 def patch() -> None:

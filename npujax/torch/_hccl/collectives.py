@@ -22,7 +22,7 @@ from npujax.torch._hccl import groups, jobs, limits, messages
 from npujax.torch._hccl.transport import DisagreementError, Reduction, exchange, reduced, to_all
 from npujax.torch._report import events
 
-_LIBRARY = _private.Library("c10d", "IMPL")
+_LIBRARY = _private.dynamo.Library("c10d", "IMPL")
 _thread = threading.local()
 # Each back end's newest collective in the background. They must run in the order of their calls.
 _newest: weakref.WeakKeyDictionary[Any, jobs.Job] = weakref.WeakKeyDictionary()
@@ -32,25 +32,25 @@ def register() -> None:
     groups.register()
     jobs.register()
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns of kernels that are replaced.
-        for op in _private.operators_with("PrivateUse1", namespace="c10d"):
+        for op in _private.operators.operators_with("PrivateUse1", namespace="c10d"):
             _LIBRARY.impl(op, partial(_run, op), "PrivateUse1")
-    _private.watch_premul_factors(lambda factor: setattr(_thread, "factor", factor))
+    _private.collectives.watch_premul_factors(lambda factor: setattr(_thread, "factor", factor))
 
 
-def _run(op: _private.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    collective, schema = _private.name_of(op), _private.schema_of(op)
-    arguments = _private.arguments_by_name(schema, args, kwargs)
-    backend = _private.backend_of(arguments.pop("process_group"), torch.device("npu"))
+def _run(op: _private.operators.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    collective, schema = _private.operators.name_of(op), _private.operators.schema_of(op)
+    arguments = _private.operators.arguments_by_name(schema, args, kwargs)
+    backend = _private.collectives.backend_of(arguments.pop("process_group"), torch.device("npu"))
     if "reduce_op" in arguments:
         arguments["reduce_op"] = _reduction(arguments["reduce_op"])
-    with _private.inside_a_kernel(), torch.no_grad():
+    with _private.operators.inside_a_kernel(), torch.no_grad():
         with events.errors_of("hccl"):
             limits.check(collective, arguments)
         if isinstance(backend, groups.ProcessGroupHCCL):
             backend.has_communicated = True
-        on_host = _private.tree_map_only(Tensor, memory.on_host, arguments)
+        on_host = _private.operators.tree_map_only(Tensor, memory.on_host, arguments)
         written = args[0]
-        results = _private.tree_leaves(written)
+        results = _private.operators.tree_leaves(written)
         if collective in _POINT_TO_POINT:
             finish = _POINT_TO_POINT[collective](backend, **on_host)
             return jobs.Job().start(finish, results, is_awaited_at_exit=False).boxed()
@@ -74,7 +74,7 @@ def _at_once(task: Callable[[], None], results: list[Any]) -> Any:
         task()
     done: Any = torch.futures.Future()
     done.set_result(results)
-    return _private.work_from(done)
+    return _private.collectives.work_from(done)
 
 
 def _in_the_background(
@@ -82,7 +82,7 @@ def _in_the_background(
 ) -> Any:
     """Any use of its tensors waits for it, so a program cannot see that it is unfinished."""
     job = _newest[backend] = jobs.Job()
-    for value in _private.tree_leaves(arguments):
+    for value in _private.operators.tree_leaves(arguments):
         if isinstance(value, Tensor):
             memory.reserve(value, job.wait_before_use)
     return job.start(task, results, is_awaited_at_exit=True)

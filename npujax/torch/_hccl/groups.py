@@ -40,7 +40,7 @@ _backends: weakref.WeakKeyDictionary[Any, ProcessGroupHCCL] = weakref.WeakKeyDic
 def register() -> None:
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
     dist.is_hccl_available = dist.is_gloo_available  # type: ignore[attr-defined]
-    _private.watch_backends(_keep)
+    _private.collectives.watch_backends(_keep)
 
 
 def _create(place: Any, options: Any) -> ProcessGroupHCCL:

@@ -33,7 +33,9 @@ class Job:
         """Returns a `Work`, whose future gives `results`. A `task` may return a source."""
         ended: Any = torch.futures.Future()
         # Only an error in a callback makes a future fail in the eyes of C++.
-        work = _newest.work = _private.work_from(ended.then(lambda ended: ended.value()))
+        work = _newest.work = _private.collectives.work_from(
+            ended.then(lambda ended: ended.value())
+        )
         _of_works[work] = self
         arguments = task, ended, results, torch.is_inference_mode_enabled()
         self.thread = threading.Thread(target=self._run, args=arguments)
@@ -70,7 +72,7 @@ class Job:
 
 
 def register() -> None:
-    _private.let_python_finish_works(_of_works.get)
+    _private.collectives.let_python_finish_works(_of_works.get)
     atexit.register(_join_finished)
 
 

@@ -33,7 +33,7 @@ def check(collective: str, arguments: dict[str, Any]) -> None:
     """`collective` is the name of an operator of `torch.ops.c10d`."""
     dtypes = []
     for name, value in arguments.items():
-        for tensor in _private.tree_leaves(value):
+        for tensor in _private.operators.tree_leaves(value):
             if isinstance(tensor, Tensor):
                 _check_layout(tensor, (collective, name) in _MAY_BE_TRANSPOSED)
                 dtypes.append(tensor.dtype)

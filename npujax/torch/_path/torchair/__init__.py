@@ -5,7 +5,7 @@ from typing import Any
 
 from npujax.torch import _missing
 
-from . import ge as ge
+from . import ge
 
 
 def register_fx_node_ge_converter(aten_op: Any) -> Callable[[Any], Any]:

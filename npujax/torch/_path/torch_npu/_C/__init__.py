@@ -4,6 +4,6 @@ from npujax.torch import _missing, _private
 
 from . import _distributed_c10d
 
-_storage_Use_Count = _private.storage_use_count
+_storage_Use_Count = _private.memory.storage_use_count
 
 __getattr__ = _missing.module_getattr(__name__)

@@ -63,7 +63,7 @@ def _translating(
             kwargs[name] = translate(kwargs[name])
         return f(*arguments, **kwargs)
 
-    _private.script_as(translating, f)
+    _private.transfer.script_as(translating, f)
     return translating
 
 
@@ -75,11 +75,11 @@ def _patch(owner: Any, names: str, positions: slice = _NONE, translate: Any = _t
 
 def _patch_factories_and_moves() -> None:
     devices.TYPE_NAMES.append("cuda")
-    factories = " ".join(_private.factory_names())
+    factories = " ".join(_private.transfer.factory_names())
     _patch(torch, f"{factories} {_MORE_FACTORIES}", translate=_with_index)
     _patch(torch.fft, "fftfreq rfftfreq", translate=_with_index)
     _patch(torch, _TAKING_A_DEVICE, _FIRST)
-    _patch(_private.DeviceContext, "__init__", _SECOND)
+    _patch(_private.transfer.DeviceContext, "__init__", _SECOND)
     _patch(type(generators.Generator), "__call__", _SECOND)
     _patch(type(torch.Event), "__call__", _SECOND)
     for name in _TENSOR_METHODS.split():
@@ -139,7 +139,7 @@ def _patch_torch_cuda() -> None:
     for name in _LACKING_IN_CUDA.split():
         setattr(torch.cuda, name, _missing.function(f"torch.npu.{name}"))
     torch.cuda.CUDAGraph.__new__ = _missing.function("torch.npu.NPUGraph")  # type: ignore[method-assign]
-    _private.replace_available_device_type(lambda: "npu" if npu.is_available() else None)
+    _private.transfer.replace_available_device_type(lambda: "npu" if npu.is_available() else None)
     _patch(npu.device, "__init__", _SECOND)
     _patch(npu.Stream, "__new__", _SECOND)
     torch.cuda.default_generators = npu.default_generators

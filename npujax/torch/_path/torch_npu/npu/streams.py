@@ -50,7 +50,7 @@ class Stream(torch.Stream):
             cls,
             stream_id=next(_ids) if stream_id is None else stream_id,
             device_index=devices.index_of(device),
-            device_type=int(_private.DEVICE_TYPE.value),
+            device_type=int(_private.device.DEVICE_TYPE.value),
         )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

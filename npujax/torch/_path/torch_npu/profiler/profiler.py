@@ -14,7 +14,7 @@ class profile(torch.profiler.profile):
         self, *, activities: Any = None, experimental_config: Any = None, **options: Any
     ) -> None:
         if options.get("with_stack"):  # Without this, PyTorch's `export_stacks` writes nothing.
-            options["experimental_config"] = _private.ProfilerConfig(verbose=True)
+            options["experimental_config"] = _private.device.ProfilerConfig(verbose=True)
         super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **options)
 
     def export_stacks(self, output_path: str, metric: str = "self_cpu_time_total") -> Any:

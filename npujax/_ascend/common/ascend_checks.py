@@ -1,0 +1,59 @@
+"""Checks of arguments that only Ascend's names have. `_core/checks.py` has the others."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from npujax._core.checks import Array, flag, is_traced, require_array, whole
+
+_ZERO = np.float32(0)
+
+
+def is_staging() -> bool:
+    """Whether JAX is recording a program to run later, as `jit` does and `grad` does not."""
+    # This operation compiles nothing. Its result is traced only if that of every operation is.
+    return is_traced(checkpoint_name(_ZERO, "probe"))
+
+
+def require_dtype(name: str, value: Any, *dtypes: str) -> None:
+    require_array(name, value)
+    if value.dtype.name not in dtypes or not value.dtype.isnative:
+        raise TypeError(f"{name} must have dtype {' or '.join(dtypes)}, got {value.dtype}")
+
+
+def require_mode(name: str, value: Any, *implemented: int) -> int:
+    """One of Ascend's modes, of which npujax has only some."""
+    mode = whole(name, value)
+    if mode not in implemented:
+        modes = " and ".join(map(str, implemented))
+        raise NotImplementedError(f"{name}={mode} is not implemented, only {modes}")
+    return mode
+
+
+def none_if_empty(value: Any) -> Any:
+    """Ascend's operators take an empty list for an absent one."""
+    return None if isinstance(value, list | tuple) and not value else value
+
+
+def out_of_scope(**arguments: Any) -> None:
+    """Arguments of Ascend's that must be left as None."""
+    for name, value in arguments.items():
+        if none_if_empty(value) is not None:
+            raise NotImplementedError(f"{name} is not implemented in npujax, and must be None")
+
+
+def optional_flag(name: str, value: Any) -> bool:
+    """Upstream's flags may be None, which is false."""
+    return value is not None and flag(name, value)
+
+
+def between_ends(name: str, ends: Array) -> Array:
+    """The lengths of consecutive runs, from their cumulative ends. Concrete ends must not fall."""
+    if is_traced(ends):
+        return jnp.diff(ends, prepend=np.int32(0))
+    lengths = np.diff(ends, prepend=np.int32(0))
+    if (lengths < 0).any():
+        raise ValueError(f"{name} holds cumulative ends, which must not fall, got {ends}")
+    return lengths

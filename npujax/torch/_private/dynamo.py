@@ -1,0 +1,57 @@
+"""`torch.compile`. Its default back end has no hook for a device without a code generator."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from npujax.torch import _signals
+
+_C: Any = torch._C
+
+
+def bypass_inductor(is_bypassed: Callable[[Any], bool]) -> None:
+    """A graph for which that holds is traced, with its backward pass, and runs eagerly."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    with_inductor = wrapper.__call__
+
+    def compile_graph(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        if is_bypassed(graph):
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return with_inductor(self, graph, inputs, **options)
+
+    wrapper.__call__ = compile_graph
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """At a graph break Dynamo would compile a Python kernel, and JAX beneath it, as user code.
+
+    `torch.compiler.disable` would do, but takes seconds to import and time at every call.
+    """
+    frames = _C._dynamo.eval_frame
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, with_callees)
+
+
+hide_from_dynamo(_signals.uninterrupted)
+
+
+class Library(torch.library.Library):
+    """One whose kernels are hidden from Dynamo, and from signals."""
+
+    def impl(self, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
+        super().impl(op_name, _shielded(fn), *args, **kwargs)
+
+    def fallback(self, fn: Any, *args: Any, **kwargs: Any) -> None:
+        super().fallback(_shielded(fn), *args, **kwargs)
+
+
+def _shielded(kernel: Any) -> Any:
+    is_a_marker = kernel is torch.library.fallthrough_kernel
+    return kernel if is_a_marker else partial(_signals.uninterrupted, kernel)
+
+
+def example_size(size: Any) -> int:
+    """What a symbolic size is in the call being traced. `int(size)` would tie the graph to it."""
+    return size if isinstance(size, int) else size.node.hint
