@@ -9,9 +9,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 # Most tests run tiny programs once. These flags compile those several times as fast, to slower code.
 UNOPTIMIZED := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
 ON_FOUR_DEVICES := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4
-STAND_IN_TESTS := -p npujax.torch $(wildcard tests/stand_in/test_*.py)
-# The kernels' tests of boundary sizes, random shapes, bad indices and memory that XLA does not own.
-AT_THE_EDGES := around or test_any_ or odd_count or one_column or long_ or large_ or traced or narrow_indices or addresses or on_the_host
+STAND_IN_TESTS := -p npujax.torch $(wildcard tests/stand_in/test_*.py) npujax/torch/__init__.py
 SANITIZED := .venv/build-sanitized
 SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
@@ -56,7 +54,7 @@ build-sanitized: .venv/dev.installed
 test-sanitized: build-sanitized
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(UNOPTIMIZED) ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
-		$(BIN)/python $(PYTEST) --capture=sys -m kernel -k '$(AT_THE_EDGES)' $(ARGS)
+		$(BIN)/python $(PYTEST) --capture=sys -m 'kernel and edges' $(ARGS)
 
 test-all: test test-slow test-optimized test-devices test-stand-in test-sanitized test-frameworks
 
@@ -64,6 +62,7 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	printf '%s\n' $(TIDIED_AS_BUILT) | xargs -P 4 -n 1 $(BIN)/clang-tidy --quiet -p .venv/build
 	printf '%s\n' $(filter-out $(TIDIED_AS_BUILT),$(filter %.cc,$(CXX_SOURCES))) | \
@@ -88,7 +87,6 @@ test-newest: .venv-newest/bin/pip
 
 # It needs no card, and none of the CPU's kernels, so npujax is not built but run from the clone.
 gpu-check: .venv-gpu/installed
-	JAX_PLATFORMS=cpu .venv-gpu/bin/python -m benchmarks.gpu_check
 	JAX_PLATFORMS=cpu NPUJAX_REQUIRE_KERNELS=0 .venv-gpu/bin/python $(PYTEST) tests/gpu $(ARGS)
 
 .venv-gpu/installed: requirements-gpu-check.txt | .venv-gpu/bin/pip

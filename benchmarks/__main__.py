@@ -12,7 +12,7 @@ from tqdm import tqdm
 from benchmarks import report
 from benchmarks.cases import CASES
 from benchmarks.measure import ALLOCATOR, apart, describe_machine, measure, measure_alone
-from benchmarks.studies import STUDIES
+from benchmarks.studies import STUDIES, run_study
 
 FORMAT = 1
 # A growth run makes no larger inputs. It needs about four times as much memory.
@@ -59,7 +59,7 @@ def main() -> None:
     for name in (bar := tqdm(args.cases, unit="case", leave=False)):
         bar.set_description(name)
         if name in STUDIES:
-            for row in apart(STUDIES[name], args.scale, args.rounds):
+            for row in apart(run_study, name, args.scale, args.rounds):
                 record("studies", report.study_line, row)
         elif args.growth:
             for factor in (0.1, 1, 10):

@@ -27,6 +27,8 @@ ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
 }
 
+Rows = list[dict[str, Any]]  # What a study gives.
+
 
 def apart(f: Callable[..., Any], *arguments: Any) -> Any:
     """`f(*arguments)` in a new process."""

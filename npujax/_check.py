@@ -2,31 +2,35 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npujax._core.samples import Sample, Size
+from npujax._core.calls import Call, Size
 from npujax._cpu import native
 from npujax._dispatch import switch
 from npujax._dispatch.decisions import lower_and_record
 from npujax._dispatch.switch import Choice
-from npujax._ops import in_each_family
+from npujax._ops import example_calls
 
-_ON_A_CPU = Size("ordinary", 512, 512, jnp.bfloat16), Size("awkward", 251, 77, np.float32)
-# The awkward width is one that the GPU's kernels take, in a number of tokens that fills no tile.
+_ON_A_CPU = (
+    Size("ordinary", jnp.bfloat16, tokens=512, width=512, outputs=256),
+    Size("awkward", np.float32, tokens=251, width=77, outputs=38),
+)
+# The awkward widths are ones that the GPU's kernels take, in a number of tokens that fills no tile.
 _ON_AN_ACCELERATOR = (
-    Size("ordinary", 4096, 2048, jnp.bfloat16),
-    Size("awkward", 1021, 384, np.float16),
+    Size("ordinary", jnp.bfloat16, tokens=4096, width=2048, outputs=1024),
+    Size("awkward", np.float16, tokens=1021, width=384, outputs=192),
 )
 _FORMULA = Choice(is_on=False, as_platform="cpu")
-_COLUMNS = "{:20}{:10}{:10}{:>9}{:>9}{:>10}  {:10}{}"
+_COLUMNS = "{:27}{:10}{:10}{:>9}{:>9}{:>10}  {:10}{}"
 
 
 class Row(NamedTuple):
-    sample: str
+    call: str
     size: Size
     forms: str
     error: float  # The largest in any result, as a share of that result's largest value.
@@ -42,7 +46,7 @@ class Row(NamedTuple):
         return self.error <= self.allowed
 
     def __str__(self) -> str:
-        case = self.sample, self.size.name, np.dtype(self.size.dtype).name
+        case = self.call, self.size.name, np.dtype(self.size.dtype).name
         figures = f"{self.error:.1e}", f"{self.allowed:.1e}", f"{self.speedup:.2f}"
         return _COLUMNS.format(*case, *figures, "ok" if self.agrees else "MISMATCH", self.forms)
 
@@ -53,11 +57,10 @@ def check() -> bool:
     print(_COLUMNS.format(*header), flush=True)
     rows = []
     for size in _ON_A_CPU if jax.default_backend() == "cpu" else _ON_AN_ACCELERATOR:
-        for family in in_each_family("samples"):
-            for sample in family.samples(size):
-                for row in _rows(sample, size):
-                    rows.append(row)
-                    print(row, flush=True)
+        for call in example_calls(size).values():
+            for row in _rows(call, size):
+                rows.append(row)
+                print(row, flush=True)
     agreeing = sum(row.agrees for row in rows)
     print(
         f"{agreeing} of {len(rows)} agree with the formula." if rows else "Only formulas run here."
@@ -74,37 +77,49 @@ def _choices() -> list[Choice]:
         return []
 
 
-def _rows(sample: Sample, size: Size) -> Iterator[Row]:
-    f = _both_passes(sample.f) if sample.has_gradients else sample.f
-    with switch.choosing(_FORMULA):
-        expected, formulas_seconds = _run(jax.jit(f).lower(*sample.arrays), sample)
-    already_run = {"formula"}
+def _rows(call: Call, size: Size) -> Iterator[Row]:
+    f, arrays = with_gradients(call), call.arrays(size)
+
+    @cache  # Only a call that has another form needs it.
+    def run_formula() -> tuple[Any, float]:
+        with switch.choosing(_FORMULA):
+            return _run(jax.jit(f).lower(*arrays), arrays)
+
+    already_run = {"formula", ""}  # An operator in plain JAX has no pass.
     for choice in _choices():
         try:
             with switch.choosing(choice):
-                lowered, decisions = lower_and_record(f, *sample.arrays)
+                lowered, decisions = lower_and_record(f, *arrays)
             forms = ", ".join(dict.fromkeys(decision.form for decision in decisions))
-            if choice.instruction_set and forms != "formula":
+            if choice.instruction_set and forms not in ("formula", ""):
                 forms += f", {choice.instruction_set}"
             if forms in already_run:
                 continue
             already_run.add(forms)
-            results, seconds = _run(lowered, sample)
+            results, seconds = _run(lowered, arrays)
         except Exception as error:  # The table goes on, since it is for a bug report.
             first_line = str(error).partition("\n")[0]
-            yield Row(sample.name, size, f"{type(error).__name__}: {first_line}", np.nan, np.nan)
+            yield Row(call.name, size, f"{type(error).__name__}: {first_line}", np.nan, np.nan)
         else:
+            expected, formulas_seconds = run_formula()
             errors = jax.tree.leaves(jax.tree.map(_error, results, expected))
-            yield Row(sample.name, size, forms, float(np.max(errors)), formulas_seconds / seconds)
+            yield Row(call.name, size, forms, float(np.max(errors)), formulas_seconds / seconds)
 
 
-def _both_passes(f: Callable[..., Any]) -> Callable[..., Any]:
+def with_gradients(call: Call) -> Callable[..., Any]:
+    """Its results and, unless it is an update, the gradients of its floats."""
+    count = len(call.shapes)
+
     def results_and_gradients(*arrays: jax.Array) -> Any:
-        results, pull = jax.vjp(f, *arrays)
-        # These gradients do not depend on the results, so that one error does not feed another.
-        return results, pull(jax.tree.map(_varied_like, results))
+        def float_results(*floats: jax.Array) -> tuple[list[jax.Array], Any]:
+            results = jax.tree.leaves(call(*floats, *arrays[count:]))
+            return [a for a in results if jnp.issubdtype(a.dtype, jnp.floating)], results
 
-    return results_and_gradients
+        floats, pull, results = jax.vjp(float_results, *arrays[:count], has_aux=True)
+        # These gradients do not depend on the results, so that one error does not feed another.
+        return results, pull([_varied_like(result) for result in floats])
+
+    return call.__call__ if call.updates else results_and_gradients
 
 
 def _varied_like(array: jax.Array) -> jax.Array:
@@ -113,17 +128,19 @@ def _varied_like(array: jax.Array) -> jax.Array:
     return ((places % 17 - 8) / 8).astype(array.dtype)
 
 
-def _run(lowered: Any, sample: Sample) -> tuple[Any, float]:
+def _run(lowered: Any, arrays: list[jax.Array]) -> tuple[Any, float]:
     """The results, and the seconds of the fastest of three more calls."""
     compiled = lowered.compile()
-    results, times = jax.block_until_ready(compiled(*sample.arrays)), []
+    results, times = jax.block_until_ready(compiled(*arrays)), []
     for _ in range(3):
         start = time.perf_counter()
-        jax.block_until_ready(compiled(*sample.arrays))
+        jax.block_until_ready(compiled(*arrays))
         times.append(time.perf_counter() - start)
     return results, min(times)
 
 
 def _error(result: jax.Array, expected: jax.Array) -> float:
     got, exact = np.asarray(result, np.float32), np.asarray(expected, np.float32)
-    return float(np.abs(got - exact).max() / (np.abs(exact).max() or 1))
+    is_infinite_in_both = np.isinf(exact) & (got == exact)  # As `lse` is where no key is seen.
+    got, exact = got[~is_infinite_in_both], exact[~is_infinite_in_both]
+    return float(np.abs(got - exact).max(initial=0) / (np.abs(exact).max(initial=0) or 1))

@@ -1,26 +1,19 @@
-"""A row of a family's `cases.py`, which feeds the tests that hold for every operator."""
+"""A call and what is expected of it, which feeds the tests that hold for every operator."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npujax import reference
 from npujax._ascend.common.out import written_names
-from tests.helpers import normal
+from npujax._core.calls import TINY
+from npujax._ops import example_calls
+from tests.helpers import floats_of, normal
 
-
-def split_unevenly(tokens):
-    """Three lengths: two tokens, none, and the rest."""
-    first, rest = ((part >= 0).sum(dtype=np.int32) for part in (tokens[:2], tokens[2:]))
-    return first * np.array([1, 0, 0], np.int32) + rest * np.array([0, 0, 1], np.int32)
-
-
-def floats_of(results):
-    arrays = [leaf for leaf in jax.tree.leaves(results) if hasattr(leaf, "dtype")]
-    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+CALLS = example_calls(TINY)
 
 
 @dataclass(eq=False)
@@ -75,3 +68,16 @@ class Case:
             values = normal([seed, i], shape, dtype, self.scales.get(name, 1))
             arrays.append(jnp.array(np.abs(values) if name in self.positive else values))
         return arrays
+
+
+def of_call(name, ignoring=(), **expectations):
+    """The operator's row of the table of calls. Its reference lacks the arguments in `ignoring`."""
+    call = CALLS[name]
+
+    def exact(**arguments):
+        return getattr(reference, name)(**{k: a for k, a in arguments.items() if k not in ignoring})
+
+    shared = "f", "numbers", "options", "scales", "per_token", "positive", "updates"
+    fields = {key: getattr(call, key) for key in shared}
+    shapes = {key: ",".join(map(str, axes)) for key, axes in call.shapes.items()}
+    return Case(**fields | {"shapes": shapes, "exact": exact} | expectations)

@@ -45,7 +45,8 @@ except native.KernelsMissingError:
 SLOW, KERNEL = pytest.mark.slow, pytest.mark.kernel
 WIDEST = INSTRUCTION_SETS[-1:]
 KERNELS = [
-    pytest.param(n, marks=[KERNEL] if n in WIDEST else [KERNEL, SLOW]) for n in INSTRUCTION_SETS
+    pytest.param(n, marks=[KERNEL, pytest.mark.widest if n in WIDEST else SLOW])
+    for n in INSTRUCTION_SETS
 ]
 ACCELERATOR = pytest.param("accelerator", marks=SLOW)
 FORMULA_IF_NO_KERNEL = pytest.param("formula", marks=[SLOW] if WIDEST else [])
@@ -104,7 +105,7 @@ def _names(item):
 def pytest_collection_modifyitems(items):
     def adds_nothing(item):
         params, names = _params(item), _names(item)
-        if "widths_around_each_vector" in item.name:  # Only a kernel has vectors.
+        if item.get_closest_marker("kernels_only"):
             return "formula" in names or "accelerator" in names
         # In float64 a kernel's test would run the formula again.
         return params.get("dtype") == "float64" and any(n in INSTRUCTION_SETS for n in names)

@@ -1,5 +1,6 @@
 """Inputs, and the one place where tolerances come from."""
 
+import importlib
 import inspect
 import os
 import re
@@ -93,15 +94,28 @@ def differences(f, x, grad, token_axes):
     return gradient, 1e-9 * np.abs(gradient).max(initial=1)
 
 
+def both_ways(f, count=None):
+    """A function that gives `(f(*arrays), *gradients)`, for the first `count` arrays or all floats.
+
+    Its keyword `grad` is the gradient of the float results. By default it is those results.
+    """
+
+    def results_and_gradients(*arrays, grad=None):
+        moving = arrays[: sum(bool(floats_of(a)) for a in arrays) if count is None else count]
+
+        def floats_and_all(*moving):
+            results = f(*moving, *arrays[len(moving) :])
+            return floats_of(results), results
+
+        floats, pull, results = jax.vjp(floats_and_all, *moving, has_aux=True)
+        return results, *pull(floats if grad is None else floats_of(grad))
+
+    return results_and_gradients
+
+
 def with_gradients(f, grad, *arrays):
-    """`(f(*arrays), *gradients)`, in one program."""
-
-    @jax.jit
-    def both_ways(grad, *arrays):
-        y, pull = jax.vjp(f, *arrays)
-        return y, *pull(grad)
-
-    return both_ways(grad, *arrays)
+    """`both_ways`, in one program."""
+    return jax.jit(both_ways(f, len(arrays)))(*arrays, grad=grad)
 
 
 def in_pytorch(f, grad, *arrays):
@@ -189,3 +203,14 @@ def around(*boundaries):
 # Around one, two and four vectors of each instruction set.
 VECTOR_SIZES = [1, *around(4, 8, 16, 32, 64)]
 NATIVE_DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
+
+
+def floats_of(results):
+    arrays = [leaf for leaf in jax.tree.leaves(results) if hasattr(leaf, "dtype")]
+    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+
+
+def in_each_family(folder, name):
+    """The module with this name, from each family in that folder of the tests that has one."""
+    paths = sorted((ROOT / "tests" / folder).glob(f"*/{name}.py"))
+    return [importlib.import_module(f"tests.{folder}.{path.parent.name}.{name}") for path in paths]

@@ -11,7 +11,7 @@ import torch
 from benchmarks.cases import CASES
 from benchmarks.measure import check_agreement
 from benchmarks.report import study_line
-from benchmarks.studies import STUDIES
+from benchmarks.studies import run_study
 from npujax._cpu.native import instruction_sets
 from tests.helpers import run_python
 
@@ -74,18 +74,18 @@ def test_growth(tmp_path):
     ],
 )
 def test_a_study_compares_two_times(name, standard_promotion):
-    rows = STUDIES[name](0.005, 1)
+    rows = run_study(name, 0.005, 1)
     assert rows and all(len(row["seconds"]) == 2 and row["name"] in study_line(row) for row in rows)
 
 
 @pytest.mark.usefixtures("default_choice")
 def test_each_instruction_set_is_timed_beside_the_formula(standard_promotion):
-    rows = STUDIES["instruction_sets"](0.005, 1)
+    rows = run_study("instruction_sets", 0.005, 1)
     assert rows and all([*row["seconds"]] == ["formula", *instruction_sets()] for row in rows)
 
 
 def test_the_language_models_take_the_same_steps(standard_promotion):
-    from benchmarks import language_model
+    from benchmarks.studies import language_model
 
     contenders = "npujax", "jax", "pytorch"
     runs = {name: language_model.build(name, "float32", 0.01) for name in contenders}
@@ -95,7 +95,7 @@ def test_the_language_models_take_the_same_steps(standard_promotion):
 
 @pytest.mark.parametrize("trains", ["whole", "lora"])
 def test_instruction_tuning_takes_the_same_steps(trains, standard_promotion):
-    from benchmarks.instruction_tuning import CONTENDERS, build
+    from benchmarks.studies.instruction_tuning import CONTENDERS, build
 
     runs = {name: build(name, trains, 0.03) for name in CONTENDERS}
     for _ in range(3):
@@ -103,9 +103,9 @@ def test_instruction_tuning_takes_the_same_steps(trains, standard_promotion):
 
 
 def test_decoding_and_generation_check_their_contenders_and_time_them(standard_promotion):
-    from benchmarks import generation
+    from benchmarks.studies import generation
 
-    rows = STUDIES["decoding"](0.005, 1) + generation.rows_of("bfloat16", 1, 0.005, 1)
+    rows = run_study("decoding", 0.005, 1) + generation.rows_of("bfloat16", 1, 0.005, 1)
     assert len(rows) == 11 and all(len(row["seconds"]) >= 2 and row["ratio"] > 0 for row in rows)
 
 

@@ -10,7 +10,6 @@ from importlib import metadata
 
 import pytest
 
-from tests.conftest import INSTRUCTION_SETS
 from tests.helpers import ROOT, run_python
 
 pytestmark = pytest.mark.slow
@@ -74,8 +73,7 @@ def test_a_wheel_that_clang_builds_from_a_git_url(source, tmp_path):
     site = tmp_path / "site"
     succeeded(pip("install", wheel, "--target", site, CXX="no-such-compiler"))
     assert "this CPU can run baseline" in check_installed(site)
-    chosen = f"(test_any_ or test_sizes_around_) and {INSTRUCTION_SETS[-1]}"
-    tests = "-m", "pytest", "-q", "-m", "kernel", "-k", chosen, "tests/ops"
+    tests = "-m", "pytest", "-q", "-m", "edges and widest", "tests/ops"
     succeeded(run_python(*tests, NPUJAX_TEST_BUILD=str(site / "npujax" / "_cpu")))
 
 

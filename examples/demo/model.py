@@ -95,14 +95,15 @@ RESIDUALS: dict[str, Any] = {"plain": Plain, "hc": Unconstrained, "mhc": Constra
 
 
 class Model(nnx.Module):
-    def __init__(self, config: Config, key: jax.Array) -> None:
+    def __init__(self, config: Config, key: jax.Array, connect: Any = None) -> None:
+        """`connect` is a class of your own in place of the one in `RESIDUALS`."""
+        connect = connect or RESIDUALS[config.residual]
         # Routing draws from a stream of its own, so that one seed gives every residual the same
         # sublayers.
         rngs, routing = map(nnx.Rngs, jax.random.split(key))
 
         @nnx.vmap
         def block(rngs: nnx.Rngs, routing: nnx.Rngs) -> nnx.List:
-            connect = RESIDUALS[config.residual]
             sublayers = Attention(config, rngs), Mlp(config, rngs)
             return nnx.List([connect(f, config.width, rngs=routing) for f in sublayers])
 

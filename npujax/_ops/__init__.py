@@ -1,11 +1,15 @@
 """The operators, in one folder for each family. `npujax` re-exports the public ones."""
 
 import importlib
-from pathlib import Path
-from types import ModuleType
+import pkgutil
+
+from npujax._core.calls import Call, Size
 
 
-def in_each_family(name: str) -> list[ModuleType]:
-    """The module with this name, from each family that has one."""
-    paths = sorted(Path(__file__).parent.glob(f"*/*{name}.py"))
-    return [importlib.import_module(f"{__name__}.{path.parent.name}.{path.stem}") for path in paths]
+def example_calls(size: Size) -> dict[str, Call]:
+    """The table of example calls, by name: the rows of every family's `calls.py`."""
+    table = {}
+    for family in pkgutil.iter_modules(__path__):
+        rows = importlib.import_module(f"{__name__}.{family.name}.calls").calls(size)
+        table |= {call.name: call for call in rows}
+    return table

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 import npujax
 from npujax import compat, reference
+from tests.ascend.matmul.cases import exact_gradients
 from tests.helpers import assert_rounded_once, bits, f64, normal
-from tests.ops.matmul.cases import exact_gradients
 from tests.ops.mhc.test_post import exact_both_ways, inputs
 from tests.ops.table import ASCEND
 
@@ -237,6 +237,7 @@ def test_mhc_post_both_ways(mixes, dtype):
         assert_rounded_once(result, expected, 10)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.usefixtures("implementation")
 def test_large_numpy_arrays_are_written_whole(name):

@@ -12,6 +12,7 @@ from tests.helpers import bits, normal, run_python
 EVERY_KERNEL = """
 import hashlib, os, jax, numpy as np, npujax
 from tests.helpers import normal
+from tests.helpers import both_ways
 from tests.ops.table import OPERATORS
 
 def show(name, results):
@@ -19,8 +20,7 @@ def show(name, results):
     print(name, hashlib.sha256(data).hexdigest())
 
 def show_both_ways(name, f, *arrays):
-    y, pull = jax.vjp(f, *arrays)
-    show(name, (y, pull(y)))
+    show(name, both_ways(f)(*arrays))
 
 for name in ("bert_apply_adam", "mhc_post", "mhc_pre", "mhc_head", "mhc_sinkhorn", "rms_norm"):
     show_both_ways(name, OPERATORS[name], *OPERATORS[name].arrays(tokens=70_001))
@@ -57,6 +57,7 @@ def test_on_the_threads_of_xla():
     assert many >= few + 6 and on_one == on_seven
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("each_kernel")
 def test_on_the_host_every_thread_flushes_subnormals_and_the_callers_mode_is_kept(monkeypatch):
     grad = normal(0, 2**20 + 3)

@@ -9,18 +9,12 @@ from jax import ShapeDtypeStruct as Spec
 from jax import export
 from jax.sharding import PartitionSpec as P
 
-from tests.case import floats_of
-from tests.helpers import NATIVE_DTYPES, assert_same, kernels_in
+from tests.helpers import NATIVE_DTYPES, assert_same, both_ways, kernels_in
 from tests.ops.table import OPERATORS
 
 
 def all_kernels(op):
     return {*op.forward_kernels, *op.backward_kernels}
-
-
-def both_ways(op, *arrays):
-    y, pull = jax.vjp(lambda *arrays: floats_of(op(*arrays)), *arrays)
-    return y, pull(y)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -29,7 +23,7 @@ def both_ways(op, *arrays):
 @pytest.mark.slow
 def test_both_passes_are_kernels(name, kind):
     op = OPERATORS[name]
-    assert kernels_in(partial(both_ways, op), *op.arrays(dtype=kind)) == all_kernels(op)
+    assert kernels_in(both_ways(op), *op.arrays(dtype=kind)) == all_kernels(op)
 
 
 def in_shard_map(f):
@@ -51,7 +45,7 @@ TRANSFORMATIONS = {
 def test_a_transformation_keeps_the_kernels(name, transformation):
     op = OPERATORS[name]
     transformed = TRANSFORMATIONS[transformation](op.__call__)
-    assert kernels_in(partial(both_ways, transformed), *op.arrays()) == all_kernels(op)
+    assert kernels_in(both_ways(transformed), *op.arrays()) == all_kernels(op)
 
 
 @pytest.mark.slow
@@ -59,7 +53,7 @@ def test_a_transformation_keeps_the_kernels(name, transformation):
 @pytest.mark.usefixtures("widest_kernel")
 def test_exports_other_platforms_and_float64_get_no_kernel(name):
     op = OPERATORS[name]
-    f = jax.jit(partial(both_ways, op))
+    f = jax.jit(both_ways(op))
     for_gpu = f.trace(*op.arrays()).lower(lowering_platforms=("cuda",))
     assert "custom_call" not in for_gpu.as_text()
     assert "custom_call @npujax" not in export.export(f)(*op.arrays()).mlir_module()
@@ -106,8 +100,8 @@ def test_a_kernel_writes_in_place_only_what_the_caller_gave_up(name):
 def test_without_jit():
     op = OPERATORS["mhc_post"]
     with jax.disable_jit():
-        got = both_ways(op, *op.arrays())
-    assert_same(got, both_ways(op, *op.arrays()))
+        got = both_ways(op)(*op.arrays())
+    assert_same(got, both_ways(op)(*op.arrays()))
 
 
 def test_a_profile_names_the_pass():

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ import pytest
 
 import npujax
 from npujax import _check
-from npujax._core.samples import Sample, Size
-from npujax._ops import in_each_family
+from npujax._core.calls import TINY, Call
+from npujax._ops import example_calls
 from npujax._ops.norm import passes as norm_passes
 from tests.helpers import kernels_in, quick_and_slow, run_python
 from tests.ops.table import OPERATORS
@@ -97,12 +96,10 @@ def test_options_may_come_by_position_and_inside_trees():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("widest_kernel")
-def test_the_checks_samples_reach_every_kernel():
-    size, reached = Size("tiny", 16, 16, np.float32), set()
-    for family in in_each_family("samples"):
-        for sample in family.samples(size):
-            f = _check._both_passes(sample.f) if sample.has_gradients else sample.f
-            reached |= kernels_in(f, *sample.arrays)
+def test_the_checks_calls_reach_every_kernel():
+    size, reached = TINY._replace(tokens=16, width=16), set()
+    for call in example_calls(size).values():
+        reached |= kernels_in(_check.with_gradients(call), *call.arrays(size))
     kernels = [[*op.forward_kernels, *op.backward_kernels] for op in OPERATORS.values()]
     assert reached == set().union(*kernels)
 
@@ -121,14 +118,11 @@ def test_the_check_notices_a_bad_kernel(fault, monkeypatch, capsys):
     forms = [replace(norm_passes.forward.forms[0], function=spoiled)]
     spoiled_pass = replace(norm_passes.forward, forms=forms)
 
-    def samples(size):
-        def f(x):
-            return spoiled_pass(x, None, GAMMA, np.float32(0)).y
+    def norm(x):
+        return spoiled_pass(x, None, GAMMA, np.float32(0)).y
 
-        return [Sample("norm", f, [size.normal(3, 4)], has_gradients=False)]
-
-    monkeypatch.setattr(_check, "in_each_family", lambda _: [SimpleNamespace(samples=samples)])
-    monkeypatch.setattr(_check, "_ON_A_CPU", [Size("tiny", 3, 4, np.float32)])
+    monkeypatch.setattr(_check, "example_calls", lambda _: {"norm": Call(norm, {"x": (3, 4)})})
+    monkeypatch.setattr(_check, "_ON_A_CPU", [TINY])
     assert _check.check() == (fault == "none")
     table = capsys.readouterr().out
     assert ("MISMATCH" in table) == (fault != "none") and ("it broke" in table) == (

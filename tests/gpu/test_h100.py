@@ -1,6 +1,5 @@
 """Programs as they are built for an H100, with no card. `make gpu-check` has the compiler."""
 
-import importlib.util
 import re
 from functools import partial
 
@@ -12,17 +11,16 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import npujax
-from benchmarks import h100
-from benchmarks.h100 import both_ways, on_card
 from llm import llama
 from npujax import compat
+from tests.gpu import h100
 from tests.gpu.conftest import NEEDS_TOKAMAX
-from tests.helpers import run_python
+from tests.gpu.h100 import on_card
+from tests.helpers import both_ways, run_python
 
-HAS_COMPILER = importlib.util.find_spec("jax_cuda13_plugin") is not None
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not HAS_COMPILER, reason="`make gpu-check` has XLA's compiler for GPUs"),
+    h100.NEEDS_COMPILER,
     pytest.mark.usefixtures("standard_promotion"),
 ]
 
@@ -112,13 +110,6 @@ def test_a_llamas_whole_step_has_cudnn_and_no_loop(devices):
     assert "while" not in lowered.as_text()
 
 
-def test_the_fused_loss_takes_little_memory():
-    f = both_ways(npujax.linear_cross_entropy, 2)
-    arrays = on_card((4096, 1024)), on_card((151_936, 1024)), on_card((4096,), "int32")
-    lowered, _ = h100.lower(f, *arrays)
-    assert h100.build(lowered).memory_analysis().temp_size_in_bytes < 0.3e9
-
-
 def packed(*arrays):
     return npujax.packed_attention(*arrays, is_causal=True)
 
@@ -161,7 +152,8 @@ def test_tokamax_compiles_at_awkward_sizes_inside_shard_map(f, shapes, last):
 
 COMPILE_MHC = """
 import npujax
-from benchmarks import h100
+from tests.gpu import h100
+from tests.helpers import both_ways
 
 for n, width, kind in [(4, 7168, "bfloat16"), (4, 4096, "float32"), (8, 2560, "float16")]:
     x, rows = h100.on_card((8192, n, width), kind), n * (n + 2)
@@ -171,7 +163,7 @@ for n, width, kind in [(4, 7168, "bfloat16"), (4, 4096, "float32"), (8, 2560, "f
         return npujax.mhc_post(x, h_res, h_in, h_post)
 
     parameters = [h100.on_card(shape, "float32") for shape in [(rows, n * width), (3,), (rows,)]]
-    h100.build(h100.lower(h100.both_ways(layer), x, *parameters)[0])
+    h100.build(h100.lower(both_ways(layer), x, *parameters)[0])
 """
 
 

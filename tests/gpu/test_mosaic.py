@@ -12,8 +12,9 @@ import npujax
 from npujax import compat, reference
 from npujax._dispatch import switch
 from npujax._ops.mhc import mosaic, passes
+from tests.ascend.mhc import cases
 from tests.helpers import assert_near, f64, normal
-from tests.ops.mhc import cases, test_post, test_pre
+from tests.ops.mhc import test_post, test_pre
 
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("`make gpu-check` has a JAX with these kernels", allow_module_level=True)

@@ -14,8 +14,7 @@ from jax.sharding import PartitionSpec as P
 import npujax
 from npujax import compat
 from npujax import nnx as layers
-from tests.case import floats_of
-from tests.helpers import assert_near, assert_same, f64, kernels_in, normal
+from tests.helpers import assert_near, assert_same, both_ways, f64, floats_of, kernels_in, normal
 from tests.ops.table import OPERATORS, RULES
 
 MODES = ["auto", "explicit", "manual"]
@@ -44,29 +43,17 @@ def make_mesh(mode):
     return jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
 
 
-def both_ways(f, *arrays):
-    """Any arrays of integers come last."""
-    count = sum(bool(floats_of(array)) for array in arrays)
-
-    def floats_and_all(*floats):
-        results = f(*floats, *arrays[count:])
-        return floats_of(results), results
-
-    y, pull, results = jax.vjp(floats_and_all, *arrays[:count], has_aux=True)
-    return results, pull(y)
-
-
 def check(mode, f, arrays, specs, out_specs, local=None, run=both_ways):
     """Sharded, `f` and its gradients are as on one device, and as sharded. Returns the program."""
     mesh = make_mesh(mode)
     # Otherwise XLA skips a rounding to bfloat16 in one program and not in the other.
     jit = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
-    expected = jit(partial(run, f))(*arrays)
+    expected = jit(run(f))(*arrays)
     if mode == "manual":
         f = jax.shard_map(local or f, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
     placed = jax.device_put(arrays, jax.tree.map(partial(NamedSharding, mesh), specs))
     with jax.set_mesh(mesh):
-        compiled = jit(partial(run, f)).lower(*placed).compile()
+        compiled = jit(run(f)).lower(*placed).compile()
         results = compiled(*placed)
     for got, exact in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
         assert got.dtype == exact.dtype
@@ -84,12 +71,12 @@ def check(mode, f, arrays, specs, out_specs, local=None, run=both_ways):
 
     jax.tree.map(assert_placed, out_specs, results[0])
     if mode != "auto":  # There the compiler may leave a small gradient split.
-        jax.tree.map(assert_placed, tuple(specs)[: len(results[1])], results[1])
+        jax.tree.map(assert_placed, tuple(specs)[: len(results) - 1], results[1:])
     return compiled.as_text()
 
 
-def forward_only(f, *arrays):
-    return f(*arrays), ()
+def forward_only(f):
+    return lambda *arrays: (f(*arrays),)
 
 
 ALL = "a", "b"
@@ -158,9 +145,9 @@ def test_a_shard_map_over_one_of_two_axes_is_a_vmap(mode, name):
     )
     placed = jax.device_put(arrays, [NamedSharding(mesh, spec) for spec in specs])
     with jax.set_mesh(mesh):
-        got = jax.jit(partial(both_ways, mapped))(*placed)
+        got = jax.jit(both_ways(mapped))(*placed)
     in_axes = [0 if split else None for split in is_split]
-    expected = jax.jit(partial(both_ways, jax.vmap(f, in_axes)))(*arrays)
+    expected = jax.jit(both_ways(jax.vmap(f, in_axes)))(*arrays)
     assert_near(got, jax.tree.map(f64, expected), 8)
 
 
@@ -245,8 +232,8 @@ def test_the_fused_loss_in_a_shard_map_that_checks_no_types():
     how = {"mesh": make_mesh("auto"), "in_specs": (P(), P("b")), "out_specs": P()}
     split = jax.shard_map(partial(f, axis_name="b"), **how, check_vma=False)
     arrays = normal(0, (6, 4)), normal(1, (1200, 4))
-    expected = jax.tree.map(f64, both_ways(f, *arrays))
-    assert_near(jax.jit(partial(both_ways, split))(*arrays), expected, 8)
+    expected = jax.tree.map(f64, both_ways(f)(*arrays))
+    assert_near(jax.jit(both_ways(split))(*arrays), expected, 8)
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
@@ -534,15 +521,11 @@ def test_layers(mode):
     )
     graph, params = nnx.split(model)
 
-    def run(f, params, ids):
-        y, (grads,) = both_ways(lambda params: f(params, ids), params)
-        return y, (grads,)
-
     def apply(params, ids):
         return nnx.merge(graph, params, copy=True)(ids)
 
     ids = np.arange(24, dtype=np.int32).reshape(4, 6) % 20
-    check(mode, apply, [params, ids], [P(), P(ALL)], P(ALL), run=run)
+    check(mode, apply, [params, ids], [P(), P(ALL)], P(ALL))
 
 
 def test_init_gives_abstract_parameters_their_sharding():

@@ -15,8 +15,15 @@ from jax.experimental import serialize_executable
 
 import npujax
 from npujax import reference
-from tests.case import floats_of
-from tests.helpers import assert_near, assert_same, kernels_in, normal, quick_and_slow, run_python
+from tests.helpers import (
+    assert_near,
+    assert_same,
+    floats_of,
+    kernels_in,
+    normal,
+    quick_and_slow,
+    run_python,
+)
 from tests.ops.table import ASCEND, OPERATORS
 
 

@@ -1,4 +1,4 @@
-"""What holds for every operator, from its family's `cases.py`.
+"""What holds for every operator, from its row of the table of calls.
 
 The costly matrices of transformations take one operator for each gradient rule, as the fixture
 `rule`. Those that share a rule, and Ascend's spellings, get the other tests.
@@ -17,8 +17,8 @@ from jax.test_util import check_grads
 
 import npujax
 from npujax._dispatch import gpu
-from tests.case import floats_of
-from tests.helpers import assert_near, assert_same, bits, f64, quick_and_slow
+from tests.case import CALLS
+from tests.helpers import assert_near, assert_same, bits, both_ways, f64, floats_of, quick_and_slow
 from tests.ops.table import ASCEND, NOT_OPERATORS, OPERATORS, RULES, WORKED
 
 # Strict dtype and rank promotion are on in every test: see conftest.py.
@@ -52,11 +52,7 @@ def ascend(request):
 
 
 def backward(op):
-    def gradients(*arrays):
-        y, pull = jax.vjp(op.floats, *arrays)
-        return pull(y)
-
-    return gradients
+    return lambda *arrays: both_ways(op)(*arrays)[1:]
 
 
 def in_direction(op, direction):
@@ -68,7 +64,8 @@ def stack(trees):
 
 
 def test_the_table_has_every_operator():
-    assert set(OPERATORS) == set(npujax.__all__) - NOT_OPERATORS
+    main_rows = {name for name, call in CALLS.items() if not call.variant}
+    assert main_rows == set(OPERATORS) == set(npujax.__all__) - NOT_OPERATORS
     of_ascend = {*ASCEND, *(row.name for row in WORKED), "fast_gelu"}  # It is `npu_fast_gelu`.
     assert of_ascend == set(npujax.compat.__all__)
     assert {op.same_rule_as for op in OPERATORS.values()} <= {None, *RULES}

@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct as Spec
 import npujax
 from benchmarks.cases import gather_and_scatter
 from npujax._dispatch import switch
-from tests.helpers import NATIVE_DTYPES, temporaries, with_gradients
+from tests.helpers import NATIVE_DTYPES, both_ways, temporaries, with_gradients
 
 POWERS = {"beta1_power": 0.5, "beta2_power": 0.5}
 
@@ -70,9 +70,8 @@ def streams(tokens, n, width, kind):
     return [Spec(shape, (kind, jnp.float32)[i % 2]) for i, shape in enumerate(shapes)]
 
 
-def both_ways(grad, *arrays):
-    y, pull = jax.vjp(npujax.mhc_post, *arrays)
-    return y, pull(grad)
+def post_both_ways(grad, *arrays):
+    return both_ways(npujax.mhc_post)(*arrays, grad=grad)
 
 
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
@@ -81,14 +80,14 @@ def both_ways(grad, *arrays):
 def test_mhc_post(size, kind):
     arrays = streams(*size, kind)
     assert temporaries(npujax.mhc_post, *arrays) < 0.05
-    assert temporaries(both_ways, arrays[0], *arrays) < 0.05
+    assert temporaries(post_both_ways, arrays[0], *arrays) < 0.05
 
 
 @pytest.mark.usefixtures("one_of_each_form")
 def test_the_program_does_not_grow_with_tokens_or_many_streams():
     def lines(tokens, n):
         arrays = streams(tokens, n, 512, jnp.bfloat16)
-        return jax.jit(both_ways).lower(arrays[0], *arrays).as_text().count("\n")
+        return jax.jit(post_both_ways).lower(arrays[0], *arrays).as_text().count("\n")
 
     assert lines(100_003, 4) == lines(1009, 4)
     assert lines(64, 200) <= lines(64, 16)

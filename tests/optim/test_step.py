@@ -71,6 +71,7 @@ def test_the_compensation_is_what_the_rounding_lost(kind):
     assert_rounded_once(state.compensation, wanted - f64(got), 0.003 + np.abs(f64(carried)))
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 @pytest.mark.usefixtures("implementation")

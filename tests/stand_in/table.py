@@ -1,13 +1,8 @@
 """The rows of every family's `stand_in_cases.py`. A family may leave out any of the tables."""
 
-import importlib
+from tests.helpers import in_each_family
 
-from tests.helpers import ROOT
-
-FAMILIES = [
-    importlib.import_module(f"tests.ascend.{path.parent.name}.{path.stem}")
-    for path in sorted((ROOT / "tests" / "ascend").glob("*/*stand_in_cases.py"))
-]
+FAMILIES = in_each_family("ascend", "stand_in_cases")
 
 
 def rows(table):

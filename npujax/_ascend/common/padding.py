@@ -35,7 +35,7 @@ class Padding:
 
     Attributes:
         arguments: The layouts of arguments by name, and for a list of arrays a list of layouts.
-        results: The same for the results, by their names in `Operator.results`.
+        results: The same for the results, by their names in `Schema.results`.
         fills: What is appended to an argument or a named result, where that is not 0.
         changes: Other values for arguments. An array among them is padded like the one it replaces.
     """

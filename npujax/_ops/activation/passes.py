@@ -1,4 +1,4 @@
-"""The passes, each with its call of kernel.cc, which has the logistic gates."""
+"""The passes, each with its call of cpu.cc, which has the logistic gates."""
 
 import math
 from typing import Any

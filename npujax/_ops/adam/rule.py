@@ -13,7 +13,7 @@ from npujax._core.checks import Array, Number, Scalar, number
 
 
 class Coefficients(NamedTuple):
-    """The numbers of one step. They travel as one array in this order, which kernel.cc repeats.
+    """The numbers of one step. They travel as one array in this order, which cpu.cc repeats.
 
     g    = grad_scale * grad
     m'   = beta1 * m + one_minus_beta1 * g
@@ -40,7 +40,7 @@ class Coefficients(NamedTuple):
 
 
 class Decay(IntEnum):
-    """Where `decay * var` goes. kernel.cc repeats these."""
+    """Where `decay * var` goes. cpu.cc repeats these."""
 
     NONE = 0  # It is left out: `0 * var` would turn an infinity into NaN.
     DECOUPLED = 1  # Into `var'`, as above.

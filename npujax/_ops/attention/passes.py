@@ -1,4 +1,4 @@
-"""The passes, each with its call of forward.cc or backward.cc, and with the GPU's libraries."""
+"""The passes, each with its call of a kernel in `cpu`, and with the GPU's libraries."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The passes, each with its call of kernel.cc."""
+"""The passes, each with its call of cpu.cc."""
 
 import jax
 import jax.numpy as jnp

@@ -64,6 +64,7 @@ def quantized_matmul(
 
     Examples:
         >>> import jax.numpy as jnp
+        >>> from npujax import quantize
         >>> weight, scale = quantize(jnp.array([[127.0], [-1.0]]), jnp.int8, block=(None, 1))
         >>> print(quantized_matmul(jnp.ones((1, 2)), weight, None, scale, dtype=jnp.float32))
         [[126.]]

@@ -42,7 +42,7 @@ def contract(x: jax.Array, other: jax.Array, summed: Axes, spec: tuple) -> jax.A
 
 
 class Products(NamedTuple):
-    """The three sums over the streams, of which `accelerator.py` has other forms."""
+    """The three sums over the streams, of which an accelerator has other forms."""
 
     mix: Callable[..., jax.Array]
     inner_products: Callable[..., list[jax.Array]]

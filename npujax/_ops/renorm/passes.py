@@ -1,4 +1,4 @@
-"""The pass, with its call of kernel.cc."""
+"""The pass, with its call of cpu.cc."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The one pass, with its call of kernel.cc."""
+"""The one pass, with its call of cpu.cc."""
 
 import math
 

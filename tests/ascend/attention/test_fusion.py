@@ -10,8 +10,8 @@ import pytest
 
 import npujax
 from npujax import compat, reference
+from tests.ascend.attention.cases import kept
 from tests.helpers import assert_near, f64, normal, quick_and_slow
-from tests.ops.attention.cases import kept
 
 TRIANGLE = ~np.tri(2048, dtype=bool)
 NOTHING_HIDDEN = np.zeros((2, 3), bool)

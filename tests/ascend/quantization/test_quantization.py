@@ -4,6 +4,7 @@ import re
 from itertools import pairwise
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -60,6 +61,20 @@ def test_mx_along_each_axis_and_by_groups():
     got = compat.npu_dynamic_mx_quant(x[None], axis=-2, dst_type=E4M3)
     assert_equal(got, [array[None] for array in expected[2:]])
     assert_equal(compat.npu_grouped_dynamic_mx_quant(x, ENDS, dst_type=E4M3), mx_by_groups(x)[:2])
+
+
+@pytest.mark.parametrize("element", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_mx_is_the_open_compute_format_in_the_types_of_ml_dtypes(element):
+    """There a scale is the largest power of two in its block, over the element type's largest."""
+    x = normal(0, (6, 4, 32)) * np.exp2(normal(1, (6, 4, 1), scale=20))
+    limits = ml_dtypes.finfo(element)
+    exponents = np.floor(np.log2(np.abs(f64(x)).max(-1))) - (limits.maxexp - 1)
+    scales = np.exp2(exponents).astype(ml_dtypes.float8_e8m0fnu)
+    elements = (f64(x) / f64(scales)[..., None]).clip(float(limits.min), float(limits.max))
+
+    q, stored = compat.npu_dynamic_mx_quant(x.reshape(6, 128), dst_type=element)
+    assert_array_equal(stored.reshape(6, 4), scales.view(np.uint8))
+    assert_array_equal(f64(q).reshape(x.shape), f64(elements.astype(element)))
 
 
 def test_the_product_of_mx_operands():

@@ -1,55 +1,9 @@
-import numpy as np
+from tests.case import of_call
 
-import npujax
-from npujax import compat, reference
-from npujax._ops.activation.reference import gelu
-from tests.case import Case
-from tests.helpers import f64
-
-
-def slope(f, x):
-    """Of an elementwise function, by central differences."""
-    return (f(f64(x) + 1e-6) - f(f64(x) - 1e-6)) / 2e-6
-
-
-def silu(x):
-    return x / (1 + np.exp(-x))
-
-
-def npu_swiglu_backward(grad_output, self, dim):
-    a, b = np.split(f64(self), 2, dim)
-    return np.concatenate([grad_output * b * slope(silu, a), grad_output * silu(a)], dim)
-
-
-def npu_geglu(self, dim, approximate, activate_left):
-    activated = np.split(f64(self), 2, dim)[not activate_left]
-    y = reference.geglu(self, dim, approximate=approximate, activate_left=activate_left)
-    return y, gelu(activated, approximate)
-
-
-def npu_gelu_backward(grad_output, self, approximate):
-    return f64(grad_output) * slope(lambda x: gelu(x, approximate), self)
-
-
-X, SELF = {"x": "t,6"}, {"self": "t,6"}
 KERNELS = {"forward_kernels": ("activation_forward",), "backward_kernels": ("activation_backward",)}
 OPERATORS = [
-    Case(
-        npujax.clipped_swiglu,
-        reference.clipped_swiglu,
-        {"x": "t,6"},
-        {"alpha": 1.5, "limit": 0.75, "bias": 0.5},
-        {"interleaved": True},
-    ),
-    Case(npujax.swiglu, reference.swiglu, X, **KERNELS),
-    Case(npujax.geglu, reference.geglu, X, **KERNELS, same_rule_as="swiglu"),
-    Case(npujax.fast_gelu, reference.fast_gelu, X, **KERNELS, takes_any_shape=True),
-]
-ASCEND = [
-    Case(compat.npu_swiglu, lambda self, dim: reference.swiglu(self, dim), SELF),
-    Case(compat.npu_swiglu_backward, npu_swiglu_backward, {**SELF, "grad_output": "t,3"}),
-    Case(compat.npu_geglu, npu_geglu, SELF),
-    Case(compat.npu_gelu, lambda self, approximate: gelu(self, approximate), SELF),
-    Case(compat.npu_gelu_backward, npu_gelu_backward, {**SELF, "grad_output": "t,6"}),
-    Case(compat.npu_fast_gelu, lambda self: reference.fast_gelu(self), SELF),
+    of_call("clipped_swiglu"),
+    of_call("swiglu", **KERNELS),
+    of_call("geglu", **KERNELS, same_rule_as="swiglu"),
+    of_call("fast_gelu", **KERNELS, takes_any_shape=True),
 ]

@@ -62,6 +62,7 @@ def test_the_references_are_pytorchs(form):
     np.testing.assert_allclose(got, torch_f(torch.tensor(x)), rtol=1e-12, atol=1e-14)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("form", quick_and_slow(FORMS, "swiglu", "geglu, left"))
 @pytest.mark.usefixtures("implementation")
 def test_any_values_and_their_gradients(form, dtype):
@@ -75,6 +76,7 @@ def test_any_values_and_their_gradients(form, dtype):
     assert_near(dx, in_pytorch(torch_f, grad, x)[1], 2)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 2 * n) for n in around(2, 16)] + [(301, 260), (1, 70002)])
 @pytest.mark.usefixtures("each_kernel")
@@ -118,6 +120,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.usefixtures("implementation")
 def test_a_pair_around_a_batch_of_vectors(name):

@@ -78,6 +78,7 @@ def test_gradients_as_small_as_epsilon(variant):
 F32, BF16, F16 = NATIVE_DTYPES
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     ("shape", "dtypes"),
     [
@@ -99,6 +100,7 @@ def test_any_values_in_a_mix_of_dtypes(variant, shape, dtypes, seed, beta1, beta
     check(variant, inputs(shape, dtypes, seed=seed), beta1=beta1, beta2=beta2)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 def test_sizes_around_each_vector_and_chunk(kind):
@@ -164,6 +166,7 @@ def first_moment(**clip):
     return npujax.bert_apply_adam(zero, zero, zero, grad, lr=0.1, beta1=0.5, **clip)[1][0]
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     ("clip", "advice"),
     [
@@ -244,6 +247,7 @@ def test_gradient_through_a_step(moments):
     np.testing.assert_allclose(got[1], by_lr, rtol=1e-5)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("dtype", NATIVE_DTYPES)
 def test_a_table_of_addresses_steps_as_one_call_for_each(implementation, dtype):
     if implementation == "formula":

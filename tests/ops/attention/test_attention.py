@@ -102,6 +102,7 @@ def test_the_reference_is_pytorchs_and_jaxs():
     assert_near(windowed, reference.attention(*arrays, local_window_size=(2, 1)), 4)
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("any_form")
 def test_any_values_with_everything_at_once(dtype):
     mask = normal(7, (2, 1, 21, 30)) > -1
@@ -135,6 +136,7 @@ def test_each_window_and_the_queries_that_see_nothing(options, window):
         assert_near(got, (out.nan_to_num().numpy(), lse.numpy()), 4)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
@@ -183,6 +185,7 @@ def packed_seen(query_lengths, key_lengths, shape, corner):
     return seen
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     ("query_lengths", "key_lengths"),
     quick_and_slow(
@@ -204,6 +207,7 @@ def test_any_packed_sequences_attend_within_themselves(query_lengths, key_length
     assert_near(reference.packed_attention(*arrays, **options, return_residual=True), exact, 4)
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("implementation")
 def test_padding_may_hold_nan_and_traced_lengths_that_do_not_fit_give_nan():
     clean = [normal(3, (9, 4, 3)), *inputs((), 9, 9)]
@@ -328,6 +332,7 @@ def kept_share(f, lead, queries, keys, heads):
     return (f64(out) * np.exp(f64(lse))[..., None]).swapaxes(-2, -3)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.usefixtures("implementation")
 @pytest.mark.slow
@@ -392,6 +397,7 @@ def test_16384_tokens_and_their_gradients_fit_in_a_gigabyte():
     assert last_weight == pytest.approx(1, rel=1e-3) and peak_kibibytes * 1024 < 1e9
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("any_form")
 def test_a_mask_and_a_bias_of_one_column_serve_every_key():
     mask = normal(7, (2, 1, 21, 1)) > -1

@@ -14,6 +14,7 @@ from tests.ops.attention.test_attention import check, in_window, inputs, packed_
 from tests.ops.table import OPERATORS
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("any_form")
 def test_any_cap_comes_before_the_bias_and_the_mask(dtype):
     mask = normal(7, (21, 110)) > -1
@@ -79,6 +80,7 @@ def test_the_lengths_are_jaxs():
     assert_near(npujax.attention(*arrays, **lengths), f64(expected), 4)
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("implementation")
 def test_a_rows_padding_may_hold_nan_and_a_traced_length_that_does_not_fit_gives_nan():
     clean = [normal(3, (3, 6, 4, 3)), *inputs((3,), 6, 6)]
@@ -125,6 +127,7 @@ def test_lengths_without_a_batch_and_wrong_ones():
             f(key_value_seq_lengths=wrong)
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("each_kernel")
 def test_a_mask_that_hides_keys_around_each_end():
     begin, end = np.sort(np.random.default_rng(0).integers(231, size=(2, 4, 40, 1)), 0)

@@ -39,6 +39,7 @@ def check(query, key_pages, value_pages, *where, **options):
     assert_near(got, reference.paged_attention(*arguments, return_residual=True, **options), 8)
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("implementation")
 def test_lengths_around_each_piece_of_keys(dtype):
     lengths = [0, 1, *around(16, 128, 512), 1100]
@@ -56,6 +57,8 @@ def test_sequences_around_a_round_of_pieces():
 WIDTHS = [(1, 1), (7, 2), (8, 3), (9, 4), (16, 5), (17, 1), (31, 9), (32, 2), (33, 3), (72, 4)]
 
 
+@pytest.mark.edges
+@pytest.mark.kernels_only
 @pytest.mark.parametrize(("width", "group"), quick_and_slow(WIDTHS, (33, 3)))
 @pytest.mark.usefixtures("implementation")
 def test_widths_around_each_vector(width, group):
@@ -93,6 +96,7 @@ def test_nan_in_unused_rows_reaches_no_gradient(queries):
     jax.tree.map(np.testing.assert_array_equal, got, expected)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("queries", [1, 12])
 @pytest.mark.usefixtures("implementation")
 def test_traced_pages_and_lengths_that_do_not_fit_spoil_their_own_sequences(queries):

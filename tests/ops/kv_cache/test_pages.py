@@ -35,6 +35,7 @@ def test_any_dtype_is_copied_bit_for_bit(kind):
     assert_array_equal(bits(read), bits(np.stack([pages[2, 0], rows[0], rows[2]])))
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("implementation")
 def test_traced_slots_outside_the_cache_are_skipped():
     pages, rows = normal(0, (3, 2, 1, 5)), normal(1, (6, 1, 5))

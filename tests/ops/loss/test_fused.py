@@ -23,7 +23,7 @@ from tests.helpers import (
     quick_and_slow,
     with_gradients,
 )
-from tests.ops.loss.cases import on_one_device
+from tests.ops.table import OPERATORS
 from tests.ops.test_nesting import assert_as_the_formula, generated
 
 
@@ -51,6 +51,7 @@ def check(classes, dtype=np.float32, **options):
 
 
 # In float64, PyTorch's own sum over so many classes is too far off to judge by.
+@pytest.mark.edges
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 @pytest.mark.usefixtures("implementation")
 def test_any_values_over_two_blocks_and_a_rest(kind):
@@ -107,7 +108,7 @@ def test_a_frozen_weight_costs_no_product():
 
 SEVERAL_BLOCKS = Case(
     npujax.linear_cross_entropy,
-    on_one_device(reference.linear_cross_entropy),
+    OPERATORS["linear_cross_entropy"].exact,
     {"x": "t,4", "weight": "1100,4"},
     per_token={"labels": lambda tokens: 520 * tokens},
 )

@@ -44,12 +44,14 @@ def test_the_worked_values():
     np.testing.assert_allclose(f(**options, reduction="mean"), 0.58785, atol=1e-5)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("reduction", quick_and_slow(["none", "sum", "mean"], "mean"))
 @pytest.mark.usefixtures("implementation")
 def test_any_values_and_their_gradients(reduction, dtype):
     check(9, 37, dtype, reduction)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize("classes", [*around(3, 16, 2048), 50_001])
 @pytest.mark.usefixtures("each_kernel")

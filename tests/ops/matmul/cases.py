@@ -1,42 +1,35 @@
+import functools
+
 import numpy as np
 
 import npujax
-from npujax import compat, reference
-from tests.case import Case
-from tests.helpers import f64
+from npujax._core import checks
+from tests.case import CALLS, of_call
+
+LIKE_LHS = object()
 
 
-def exact_gradients(grad, x, weight):
-    lead = list(range(x.ndim - 1))
-    return grad @ weight, np.tensordot(grad, x, (lead, lead)), grad.sum(tuple(lead))
-
-
-def linear(x, weight, bias, precision=None):
-    return reference.linear(x, weight, bias)
-
-
-def npu_linear(input, weight, bias):
-    return reference.linear(input, weight, bias)
-
-
-def npu_linear_backward(grad, input, weight):
-    dx, dweight, _ = exact_gradients(f64(grad), f64(input), f64(weight))
-    return dx, dweight
+@functools.wraps(npujax.quantized_matmul)
+def quantized_matmul(lhs, dtype, **others):
+    """The shared tests expect a result in the dtype of the input."""
+    is_float = getattr(lhs, "dtype", None) in checks.FLOATS
+    own = lhs.dtype if is_float else np.float32
+    return npujax.quantized_matmul(lhs, dtype=own if dtype is LIKE_LHS else dtype, **others)
 
 
 OPERATORS = [
-    Case(
-        npujax.linear,
-        linear,
-        {"x": "t,5", "weight": "4,5", "bias": "4"},
-        forward_kernels=("linear_products",),
-    )
-]
-ASCEND = [
-    Case(compat.npu_linear, npu_linear, {"input": "t,5", "weight": "4,5", "bias": "4"}),
-    Case(
-        compat.npu_linear_backward,
-        npu_linear_backward,
-        {"grad": "t,4", "input": "t,5", "weight": "4,5"},
+    of_call("linear", ignoring=["precision"], forward_kernels=("linear_products",)),
+    of_call(
+        "grouped_matmul",
+        ignoring=["precision"],
+        is_tokenwise=False,
+        forward_kernels=("grouped_rows",),
+        backward_kernels=("grouped_outer",),
+    ),
+    of_call(
+        "quantized_matmul",
+        f=quantized_matmul,
+        options=CALLS["quantized_matmul"].options | {"dtype": LIKE_LHS},
+        forward_kernels=("int8_weight_product",),
     ),
 ]

@@ -41,11 +41,13 @@ def test_the_worked_values():
     assert summed.shape == (3, 1, 1) and summed.ravel().tolist() == [3, 0, 3]
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("any_form")
 def test_any_values_and_their_gradients(dtype):
     check([0, 7, 1, 0, 20, 0], 3, 19, 21, dtype)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "rest", "inner", "columns"),
@@ -63,6 +65,7 @@ def test_sizes_around_each_tile_and_block(sizes, rest, inner, columns):
     check(sizes, rest, inner, columns)
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("implementation")
 def test_an_odd_count_of_bfloat16_terms_takes_in_no_neighbour():
     lhs = jnp.ones((4, 3), jnp.bfloat16).at[3].set(jnp.nan)
@@ -73,6 +76,7 @@ def test_an_odd_count_of_bfloat16_terms_takes_in_no_neighbour():
         np.testing.assert_array_equal(f64(got), expected)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     ("sizes", "good_rows", "good_groups"),
     [([-5, 1, 9], 0, 0), ([2**31 - 1] * 3, 0, 0), ([0, 1, -1], 1, 2), ([1, 2, 1], 1, 1)],

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 
 from npujax import compat, linear, reference
+from tests.ascend.matmul.cases import exact_gradients
 from tests.helpers import NATIVE_DTYPES, SEEDS, assert_rounded_once, f64, normal
-from tests.ops.matmul.cases import exact_gradients
 
 pytestmark = pytest.mark.usefixtures("one_of_each_form")
 

@@ -20,6 +20,7 @@ SIZES = [
 ]
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(("rows", "inner", "columns"), quick_and_slow(SIZES, (5, 576, 250)))
 @pytest.mark.usefixtures("each_kernel")
 def test_sizes_around_each_tile(rows, inner, columns):

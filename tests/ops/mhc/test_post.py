@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from npujax import mhc_post, reference
+from tests.ascend.mhc.cases import exact_post_gradients
 from tests.conftest import KERNELS
 from tests.helpers import (
     NATIVE_DTYPES,
@@ -16,7 +17,6 @@ from tests.helpers import (
     normal,
     quick_and_slow,
 )
-from tests.ops.mhc.cases import exact_post_gradients
 
 pytestmark = pytest.mark.usefixtures("any_form")
 
@@ -52,6 +52,7 @@ def test_every_element_and_gradient(n, dtype):
     check(inputs((2, 5), n, 130, dtype))
 
 
+@pytest.mark.edges
 def test_long_streams(dtype):
     check(inputs((3,), 4, 16384, dtype))
 
@@ -64,6 +65,7 @@ def test_without_h_res(dtype):
 F32, BF16, F16 = NATIVE_DTYPES
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     ("lead", "n", "width", "kinds"),
     [
@@ -81,6 +83,8 @@ def test_any_values_in_odd_shapes_and_dtypes(lead, n, width, kinds, seed):
     check(inputs(lead, n, width, *kinds, seed))
 
 
+@pytest.mark.edges
+@pytest.mark.kernels_only
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 @pytest.mark.slow
 def test_widths_around_each_vector(kind):
@@ -95,6 +99,7 @@ def test_the_sum_runs_over_the_first_index():
     np.testing.assert_array_equal(y, [[100], [1], [10]])
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 # At this size a kernel's chunk holds 9 tokens.
 @pytest.mark.parametrize("lead", [*zip(around(9)), (3, 7)])
@@ -103,6 +108,7 @@ def test_token_counts_around_a_chunk(lead):
 
 
 # From 16 MiB, some CPUs store rows of whole cache lines past their caches.
+@pytest.mark.edges
 @pytest.mark.parametrize(("kind", "width"), [(F32, 528), (BF16, 1056), (F16, 1056), (BF16, 1040)])
 @pytest.mark.parametrize("any_form", KERNELS[-1:], indirect=True)
 @pytest.mark.slow

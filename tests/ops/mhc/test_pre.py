@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 import npujax
 from npujax import compat, reference
+from tests.ascend.mhc import cases
 from tests.helpers import (
     NATIVE_DTYPES,
     SEEDS,
@@ -19,7 +20,6 @@ from tests.helpers import (
     normal,
     quick_and_slow,
 )
-from tests.ops.mhc import cases
 
 pytestmark = pytest.mark.usefixtures("any_form")
 
@@ -80,6 +80,7 @@ def test_every_element_and_gradient(n, groups, dtype):
 F32, BF16, F16 = NATIVE_DTYPES
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     ("lead", "n", "width", "kinds", "groups", "gamma"),
     [
@@ -142,6 +143,7 @@ def check_by_chain_rule(tokens, n, width, kind, wrap=lambda f: f):
         assert_rounded_once(got, by_token.sum(0), np.abs(by_token).sum(0).max())
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 # A kernel takes 24 tokens and 1024 columns at a time, and splits narrow streams from 512 tokens.
 @pytest.mark.parametrize(
@@ -158,6 +160,8 @@ def test_sizes_around_a_block(tokens, n, width, kind):
     check_by_chain_rule(tokens, n, width, kind)
 
 
+@pytest.mark.edges
+@pytest.mark.kernels_only
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", NATIVE_DTYPES)
 def test_widths_around_each_vector(kind):

@@ -40,6 +40,7 @@ def test_every_element_and_gradient(n, dtype):
     check(normal(0, (2, 3, n, n), dtype, scale=2))
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     ("lead", "n", "num_iters"),
     [((), 3, 1), ((2, 0), 2, 2), ((2,), 0, 3), ((2, 1, 3), 5, 2), ((3,), 2, 100)],
@@ -51,6 +52,7 @@ def test_any_values_and_epsilon_in_odd_shapes(lead, n, num_iters, seed, eps):
     check(normal(seed, (*lead, n, n)), eps=eps, num_iters=num_iters)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 # A lane of a vector is a token. At this size a kernel's chunk holds 364 to 368 of them.
 @pytest.mark.parametrize("tokens", [*around(4, 8, 16), 364, 365, 368, 369])

@@ -1,54 +1,11 @@
-import numpy as np
-
-import npujax
-from npujax import compat, reference
-from tests.case import Case
-
-
-def npu_moe_token_permute(tokens, indices, num_out_tokens, padded_mode):
-    permuted, positions, _ = reference.moe_permute(tokens, indices, 1)
-    return permuted[: num_out_tokens or None], positions.ravel()
-
-
-def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, padded_mode, restore_shape):
-    positions = np.reshape(sorted_indices, -1 if probs is None else probs.shape)
-    return reference.moe_unpermute(permuted_tokens, positions, probs)
-
-
-def two_each(tokens):
-    return (tokens[:, None] * 5 + np.array([[2, 0]], np.int32)) % 4
-
+from tests.case import of_call
 
 OPERATORS = [
-    Case(
-        npujax.moe_permute,
-        reference.moe_permute,
-        {"tokens": "t,5"},
-        options={"num_experts": 3},
-        per_token={"expert_ids": two_each},
-        is_tokenwise=False,
-        forward_kernels=("moe_sort", "moe_combine_forward"),
-    ),
-    Case(
-        npujax.moe_unpermute,
-        reference.moe_unpermute,
-        {"probs": "t,2", "permuted": "4,5"},
-        per_token={"positions": two_each},
+    of_call("moe_gate"),
+    of_call("moe_permute", is_tokenwise=False, forward_kernels=("moe_sort", "moe_combine_forward")),
+    of_call(
+        "moe_unpermute",
         forward_kernels=("moe_combine_forward",),
         backward_kernels=("moe_combine_backward",),
-    ),
-]
-ASCEND = [
-    Case(
-        compat.npu_moe_token_permute,
-        npu_moe_token_permute,
-        {"tokens": "t,5"},
-        per_token={"indices": two_each},
-    ),
-    Case(
-        compat.npu_moe_token_unpermute,
-        npu_moe_token_unpermute,
-        {"probs": "t,2", "permuted_tokens": "6,5"},
-        options={"sorted_indices": np.array([4, 0, 2, 5, 1, 3])},
     ),
 ]

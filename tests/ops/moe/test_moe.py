@@ -55,11 +55,13 @@ def test_num_out_tokens_cuts_only_the_rows(count, rows):
     assert permuted.ravel().tolist() == [10, 30, 20, 30, 10, 20][:rows] and len(indices) == 6
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("any_form")
 def test_any_values_and_their_gradients(dtype):
     check(11, 3, 19, dtype)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize("width", [1, *around(16)])
 @pytest.mark.usefixtures("each_kernel")
@@ -76,6 +78,7 @@ def test_copies_are_exact_and_their_sums_do_not_stall():
     assert pull(jnp.ones_like(permuted))[0].tolist() == [[512] * 3]
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("any_form")
 def test_a_traced_integer_past_the_end_is_dropped_and_a_negative_one_gives_nan():
     permute = jax.jit(npujax.moe_permute, static_argnums=2)

@@ -45,6 +45,7 @@ def test_the_references_are_pytorchs():
     np.testing.assert_allclose(y, in_pytorch(torch_norm, y, total, gamma)[0], rtol=1e-13)
 
 
+@pytest.mark.edges
 @pytest.mark.usefixtures("implementation")
 def test_any_values_and_their_gradients(dtype):
     gradients = jax.jit(partial(with_gradients, norm))
@@ -60,6 +61,7 @@ def test_any_values_and_their_gradients(dtype):
     check()
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, n) for n in around(2, 16, 64)] + [(1100, 130), (40, 5000)])
 @pytest.mark.usefixtures("each_kernel")
@@ -87,6 +89,7 @@ def test_the_rounded_sum_is_what_is_normalized(kind):
     assert (y.dtype, dx.dtype, dgamma.dtype) == (kind, kind, np.float32)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("kind", NATIVE_DTYPES[1:])
 @pytest.mark.usefixtures("implementation")
 def test_any_float32_residual_keeps_the_sum_in_float32(kind):

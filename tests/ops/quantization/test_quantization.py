@@ -33,6 +33,8 @@ def test_any_values_in_blocks_of_which_the_last_is_short(target, rule, seed):
     assert_quantizes_as_the_reference(x, target, block=(1, 3, None), scale_rule=rule)
 
 
+@pytest.mark.edges
+@pytest.mark.kernels_only
 @pytest.mark.parametrize("width", quick_and_slow(VECTOR_SIZES[::2], 33))
 @pytest.mark.usefixtures("implementation")
 def test_quantizing_rows_of_widths_around_each_vector(width):
@@ -90,6 +92,7 @@ SIZES = [(1, 1, 1), (1, 7, 33), (2, 5, 64), (3, 9, 17), (4, 130, 600), (5, 3, 82
 SIZES += [(25, 1030, 515), (70, 33, 32)]
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(("rows", "inner", "columns"), quick_and_slow(SIZES, (4, 130, 600)))
 @pytest.mark.usefixtures("implementation")
 def test_an_int8_weight_of_sizes_around_each_tile_and_slab(rows, inner, columns):

@@ -1,25 +1,3 @@
-import npujax
-from npujax import compat, reference
-from tests.case import Case
+from tests.case import of_call
 
-LIMIT, OPTIONS = {"max_norm": 1}, {"indices": [0, -1, 0], "norm_type": 2}
-
-OPERATORS = [
-    Case(
-        npujax.embedding_renorm,
-        reference.embedding_renorm,
-        {"weight": "t,5"},
-        LIMIT,
-        OPTIONS,
-        is_tokenwise=False,
-        updates=True,
-        forward_kernels=("renorm",),
-    )
-]
-
-
-def renorm(input, **arguments):
-    return reference.embedding_renorm(input, **arguments)
-
-
-ASCEND = [Case(compat.embedding_renorm_, renorm, {"input": "t,5"}, LIMIT, OPTIONS)]
+OPERATORS = [of_call("embedding_renorm", is_tokenwise=False, forward_kernels=("renorm",))]

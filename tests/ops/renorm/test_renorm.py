@@ -64,6 +64,7 @@ def test_every_element(p, count, dtype):
     assert 0 < changed.sum() < len(np.unique(ids % 30))
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("dim", [1, 70])
 @given(
     seed=SEEDS,
@@ -77,6 +78,8 @@ def test_any_rows_and_magnitude(dim, seed, p, power, ids):
     check(normal(seed, (9, dim), scale=10.0**power), ids, max_norm, p)
 
 
+@pytest.mark.edges
+@pytest.mark.kernels_only
 @pytest.mark.parametrize(("kind", "p"), [*zip(NATIVE_DTYPES, [-np.inf, 2, 1], strict=True)])
 @pytest.mark.slow
 def test_widths_around_each_vector(kind, p):
@@ -84,6 +87,7 @@ def test_widths_around_each_vector(kind, p):
         assert list(check(normal(0, (3, dim), kind), [0, 2], 1e-3, p)) == [True, False, True]
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 # At this width a kernel's chunk holds 64 named rows, or 1024 copied ones.
 @pytest.mark.parametrize("count", around(64))
@@ -152,6 +156,7 @@ def test_nan_rows_and_unnamed_rows_keep_their_bits(p, ids, dtype, any_form):
     assert np.all(f64(got[1]) < 5)
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("index", [np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.int64])
 @pytest.mark.parametrize("renorm", [embedding_renorm, traced])
 @pytest.mark.slow
@@ -162,6 +167,7 @@ def test_narrow_indices_reach_every_row(index, renorm):
     assert changed.sum() == len({int(i) % rows for i in ids})
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize(
     "ids",
     [

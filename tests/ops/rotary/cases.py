@@ -1,20 +1,6 @@
-import npujax
-from npujax import compat, reference
-from tests.case import Case
+from tests.case import of_call
 
-
-def npu_rotary_mul(self, r1, r2, rotary_mode, rotate):
-    cos, sin = r1.astype(self.dtype), r2.astype(self.dtype)
-    return reference.rotary_mul(self, cos, sin, interleaved=rotary_mode == "interleave")
-
-
-X, TABLE = "t,2,6", "t,1,6"
 OPERATORS = [
-    Case(
-        npujax.rotary_mul,
-        reference.rotary_mul,
-        {"x": X, "cos": TABLE, "sin": TABLE},
-        forward_kernels=("rotary",),
-    )
+    of_call("rotary_mul", forward_kernels=("rotary",)),
+    of_call("rotary_embedding", forward_kernels=("rotary",)),
 ]
-ASCEND = [Case(compat.npu_rotary_mul, npu_rotary_mul, {"self": X, "r1": TABLE, "r2": TABLE})]

@@ -47,6 +47,7 @@ def test_the_worked_values(mode, turned):
     )
 
 
+@pytest.mark.edges
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.usefixtures("implementation")
 def test_any_values_and_their_gradients(interleaved, dtype):
@@ -62,6 +63,7 @@ def test_each_way_to_share_the_tables(table):
     check((2, 3, 4, 6), table, False)
 
 
+@pytest.mark.edges
 @pytest.mark.slow
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("half", around(2, 8, 16))

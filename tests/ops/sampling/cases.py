@@ -5,7 +5,7 @@ import numpy as np
 
 import npujax
 from npujax import reference
-from tests.case import Case
+from tests.case import of_call
 
 
 def with_zero_for_dropped(f, where):
@@ -20,13 +20,10 @@ def with_zero_for_dropped(f, where):
 
 
 OPERATORS = [
-    Case(
-        with_zero_for_dropped(npujax.top_k_top_p, jnp.where),
-        with_zero_for_dropped(reference.top_k_top_p, np.where),
-        {"logits": "t,6"},
-        {"p": 0.75},
-        {"k": 4},
+    of_call(
+        "top_k_top_p",
+        f=with_zero_for_dropped(npujax.top_k_top_p, jnp.where),
+        exact=with_zero_for_dropped(reference.top_k_top_p, np.where),
         takes_any_shape=True,
     )
 ]
-ASCEND = []

@@ -1,4 +1,4 @@
-// `formula.py`'s `write_pages`. It copies bytes, and so serves every dtype.
+// `slots.py`'s `write_pages`. It copies bytes, and so serves every dtype.
 #include "npujax/_cpu/vector.h"
 
 namespace npujax {

@@ -1,4 +1,4 @@
-// `formula.py`'s passes, as one product for each group.
+// `formula.py`'s grouped passes, as one product for each group.
 #include "npujax/_cpu/gemm.h"
 
 namespace npujax {

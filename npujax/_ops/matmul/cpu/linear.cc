@@ -1,4 +1,4 @@
-// `formula.py`'s products. Each operand is a whole array, which may lie transposed.
+// `formula.py`'s `linear_products`. Each operand is a whole array, which may lie transposed.
 #include <string>
 
 #include "npujax/_cpu/gemm.h"

@@ -1,4 +1,4 @@
-// `formula.py`'s `dense_product`, for a `[K, N]` weight of int8. With a few rows its time is that
+// The formula's `dense_product`, for a `[K, N]` weight of int8. With a few rows its time is that
 // of reading the weight once. Then a task is a slab of the weight's rows within a panel of its
 // columns. It reads four parts of the slab side by side, each a long run of memory that the CPU's
 // prefetcher follows. The slabs follow from the shape alone, and their sums are added in order.

@@ -1,4 +1,4 @@
-// `formula.py`'s passes. Each lane of a vector is a token, so any `n` fills the vectors.
+// `sinkhorn_formula.py`'s passes. Each lane of a vector is a token, so any `n` fills the vectors.
 #include <vector>
 
 #include "npujax/_cpu/vector.h"
@@ -29,7 +29,7 @@ class Iteration {
     Write(call["y"], token, count);
   }
 
-  // Here `matrix_` is the gradient of `start`. The derivation is in `formula.py`.
+  // Here `matrix_` is the gradient of `start`. The derivation is in `sinkhorn_formula.py`.
   void Backward(const Call& call, int64_t token, int64_t count) {
     Iterate(call["x"], token, count);
     Read(call["grad"], token, count);

@@ -1,0 +1,153 @@
+"""`examples/llm/decoding.py` beside transformers and llama.cpp, in SmolLM2-135M's shape.
+
+The weights are random. Each contender reads 512 tokens, and then takes greedy steps from there.
+"""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+
+from benchmarks.case import Run, nbytes, on_gpu
+from benchmarks.measure import Rows, apart, check_agreement, median_ratio, study_row, take_turns
+from benchmarks.studies import language_model
+from benchmarks.studies.decoding import reader
+from benchmarks.studies.language_model import Settings
+from llm import decoding
+from llm.config import config_of
+from llm.layout import layout_of
+from llm.llama import Weights, in_int8
+from llm.sampling import Sampling
+
+PROMPT, STEPS = 512, 16
+
+
+class Contender(NamedTuple):
+    read: Run  # Reads the prompts afresh.
+    decode: Run  # Takes `STEPS` steps from the end of the prompts.
+    scores: Callable[[], Any]  # Of the first sequence's next token.
+
+
+def _ours(settings: Settings, params: Weights, prompts: np.ndarray) -> Contender:
+    config, greedy = config_of(settings), Sampling(temperature=0)
+    count = len(prompts)
+    sequences = decoding.Sequences(config, params, count)
+    sequences.make_room([PROMPT + STEPS] * count)
+
+    def advance(new_tokens: list[Any], size: int) -> list[int]:
+        return sequences.advance(sequences.extended(new_tokens, size), greedy)
+
+    def rewind(length: int) -> None:
+        for sequence in range(count):
+            sequences.cut(sequence, length)
+
+    def read() -> None:
+        rewind(0)
+        for sequence, prompt in enumerate(prompts):
+            for start in range(0, PROMPT, decoding.CHUNK):
+                chunk = prompt[start : start + decoding.CHUNK]
+                advance([chunk if i == sequence else [] for i in range(count)], decoding.CHUNK)
+
+    def decode() -> None:
+        rewind(PROMPT)
+        tokens = [0] * count
+        for _ in range(STEPS):
+            tokens = advance([[token] for token in tokens], count)
+
+    def scores() -> jax.Array:
+        rewind(PROMPT)
+        batch = sequences.extended([[0]] * count, count)
+        return jax.jit(partial(decoding.forward, config))(params, sequences.cache, batch)[1][0]
+
+    return Contender(read, decode, scores)
+
+
+def _transformers(settings: Settings, prompts: np.ndarray) -> Contender:
+    model, cache = language_model.in_transformers(settings, "bfloat16").eval(), None
+
+    @torch.inference_mode()
+    def advance(tokens: torch.Tensor) -> torch.Tensor:
+        nonlocal cache
+        tokens = tokens.to(model.device)
+        result = model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+        cache = result.cache
+        return result.logits
+
+    def read() -> None:
+        nonlocal cache
+        cache = None
+        advance(torch.from_numpy(prompts))
+
+    def first_step() -> torch.Tensor:
+        assert cache is not None
+        if extra := cache.get_seq_length() - PROMPT:
+            cache.crop(-extra)
+        return advance(torch.zeros(len(prompts), 1, dtype=torch.int64))
+
+    def decode() -> None:
+        scores = first_step()
+        for _ in range(STEPS - 1):
+            scores = advance(scores.argmax(-1))
+
+    return Contender(read, decode, lambda: first_step()[0, 0])
+
+
+def _llama_cpp(settings: Settings, kind: str, prompt: np.ndarray, flash: bool) -> Contender:
+    from benchmarks.studies import llama_cpp_peer
+
+    stored = jax.tree.leaves(layout_of(settings))
+    tensors = {name: language_model.weight(name, s.shape) for s in stored for name in s.names}
+    advance = llama_cpp_peer.load(settings, tensors, kind, torch.get_num_threads(), flash)
+
+    def decode() -> None:
+        token = 0
+        for length in range(PROMPT, PROMPT + STEPS):
+            token = int(advance(length, [token]).argmax())
+
+    return Contender(
+        partial(advance, 0, prompt.tolist()), decode, lambda: torch.from_numpy(advance(PROMPT, [0]))
+    )
+
+
+def rows_of(weights: str, count: int, scale: float, rounds: int) -> Rows:
+    settings = language_model.settings_of(scale)
+    params = language_model.params_of(settings, "bfloat16")
+    params = in_int8(params) if weights == "int8" else params
+    prompts = np.random.default_rng(0).integers(settings.vocab_size, size=(count, PROMPT))
+    contenders = {"npujax": _ours(settings, params, prompts)}
+    contenders["transformers"] = _transformers(settings, prompts)
+    if count == 1 and not on_gpu() and all(map(importlib.util.find_spec, ["gguf", "llama_cpp"])):
+        kind = "Q8_0" if weights == "int8" else "BF16"
+        for name, flash in (("llama.cpp", False), ("llama.cpp_flash", True)):
+            contenders[name] = _llama_cpp(settings, kind, prompts[0], flash)
+    for contender in contenders.values():
+        contender.read()
+    # Thirty layers of random weights make much of each rounding.
+    check_agreement({name: contender.scores for name, contender in contenders.items()}, 0.25)
+
+    def row(name: str, seconds: dict[str, list[float]]) -> dict[str, Any]:
+        peers = [times for peer, times in seconds.items() if peer not in ("npujax", "reading")]
+        ratio = max(median_ratio(seconds["npujax"], times) for times in peers)
+        return study_row(f"generation/{name}", seconds, ratio)
+
+    steps = {name: contender.decode for name, contender in contenders.items()}
+    read_weights = reader(nbytes((params.layers, params.norm, params.output_layer())))
+    steps["reading"] = lambda: [jax.block_until_ready(read_weights()) for _ in range(STEPS)]
+    each_step = {
+        name: [t / STEPS for t in times] for name, times in take_turns(steps, rounds).items()
+    }
+    rows = [row(f"step/{weights}/{count}", each_step)]
+    if (weights, count) == ("bfloat16", 1):
+        reads = {name: contender.read for name, contender in contenders.items()}
+        rows.append(row(f"prompt/{weights}", take_turns(reads, max(1, rounds // 3))))
+    return rows
+
+
+def study(scale: float, rounds: int) -> Rows:
+    """The ratio is npujax's time over the fastest peer's. "reading" only reads the weights."""
+    runs = ("bfloat16", 1), ("int8", 1), ("bfloat16", 8)
+    return [row for weights, count in runs for row in apart(rows_of, weights, count, scale, rounds)]
