@@ -55,9 +55,11 @@ def check() -> bool:
     """Prints a table, and returns whether every form agreed with the formula."""
     header = "operator", "size", "dtype", "error", "allowed", "speed-up", "result", "form"
     print(_COLUMNS.format(*header), flush=True)
-    rows = []
-    for size in _ON_A_CPU if jax.default_backend() == "cpu" else _ON_AN_ACCELERATOR:
+    rows, is_on_a_cpu = [], jax.default_backend() == "cpu"
+    for size in _ON_A_CPU if is_on_a_cpu else _ON_AN_ACCELERATOR:
         for call in example_calls(size).values():
+            if call.is_for_gpus and is_on_a_cpu:
+                continue
             for row in _rows(call, size):
                 rows.append(row)
                 print(row, flush=True)
@@ -107,7 +109,7 @@ def _rows(call: Call, size: Size) -> Iterator[Row]:
 
 
 def with_gradients(call: Call) -> Callable[..., Any]:
-    """Its results and, unless it is an update, the gradients of its floats."""
+    """Its results and, where a backward pass is worth checking, the gradients of its floats."""
     count = len(call.shapes)
 
     def results_and_gradients(*arrays: jax.Array) -> Any:
@@ -119,7 +121,7 @@ def with_gradients(call: Call) -> Callable[..., Any]:
         # These gradients do not depend on the results, so that one error does not feed another.
         return results, pull([_varied_like(result) for result in floats])
 
-    return call.__call__ if call.updates else results_and_gradients
+    return results_and_gradients if call.has_backward_forms and not call.updates else call.__call__
 
 
 def _varied_like(array: jax.Array) -> jax.Array:

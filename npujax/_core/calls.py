@@ -59,6 +59,9 @@ class Call:
         positive: The arrays that must not hold a negative number.
         in_float32: The arrays that a model keeps in float32, whatever its activations are.
         updates: Whether its results are the next values of its first arrays.
+        has_backward_forms: False if its gradients run as the formula on every machine, and are
+            slow, so that `--check` leaves them out.
+        is_for_gpus: Whether `--check` leaves it out on a CPU.
         variant: The name of any row but the operator's main one.
     """
 
@@ -72,6 +75,8 @@ class Call:
     positive: Sequence[str] = ()
     in_float32: Sequence[str] = ()
     updates: bool = False
+    has_backward_forms: bool = True
+    is_for_gpus: bool = False
     variant: str | None = None
 
     @property

@@ -84,7 +84,7 @@ def test_index_top_k_is_the_indexer_of_deepseek_v32(ours):
     indexer = deepseek.DeepseekV32Indexer(config, 0)
     hidden, residual = (torch.tensor(normal(width, (2, 11, width))) for width in (12, 6))
     no_turn = torch.ones(2, 11, 4), torch.zeros(2, 11, 4)
-    expected = indexer(hidden, residual, no_turn, torch.arange(1, 12).expand(2, 11))
+    expected = indexer(hidden, residual, no_turn, torch.arange(12).expand(2, 12))
 
     query = indexer.wq_b(residual).view(2, 11, 16, 8)
     key, weights = indexer.k_norm(indexer.wk(hidden))[:, :, None], indexer.weights_proj(hidden)

@@ -12,6 +12,7 @@ import torch_npu
 from torch.testing import assert_close
 
 import npujax.torch
+from npujax._ascend.common.description import CardRules
 from npujax._ascend.common.out import written_names
 from npujax.torch import CardWarning
 from npujax.torch._bridge.call import OPERATORS
@@ -42,7 +43,7 @@ def for_pytorch(row):
 def check(row, wrap, monkeypatch):
     operator, arguments = OPERATORS[row.name], for_pytorch(row)
     if not row.fits_a_card:
-        monkeypatch.setitem(OPERATORS, row.name, dataclasses.replace(operator, limits=None))
+        monkeypatch.setitem(OPERATORS, row.name, dataclasses.replace(operator, card=CardRules()))
     written = [arguments[name] for name in written_names(operator.function)]
     versions = [tensor._version for tensor in written]
     f = getattr(torch_npu, row.name)

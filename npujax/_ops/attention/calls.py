@@ -88,7 +88,7 @@ def _hard_for_libraries() -> list[Call]:
 
     def row(name: str, f: Any, *shape: int, **options: Any) -> Call:
         shapes = dict.fromkeys(["query", "key", "value"], shape)
-        return Call(f, shapes, options=options, variant=f"attention, {name}")
+        return Call(f, shapes, options=options, is_for_gpus=True, variant=f"attention, {name}")
 
     def low_logits(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         """One feature takes 128 from every logit."""

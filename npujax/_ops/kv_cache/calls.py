@@ -1,5 +1,7 @@
 """The family's rows of the table of example calls."""
 
+from functools import partial
+
 import numpy as np
 
 from npujax._core.calls import TOKENS, Call, Size, uneven_lengths
@@ -51,22 +53,20 @@ def _attention_calls(size: Size) -> list[Call]:
         "key_lengths": np.array([3, 0, 8, 5]) * pages * rows // 8,
     }
     prompts = long | {"is_causal": True}
+    attending = partial(Call, paged_attention, has_backward_forms=False)
     return [
-        Call(
-            paged_attention,
+        attending(
             for_each_token | {"sink": (heads,)},
             {"scale": 0.5},
             {"return_residual": True},
             per_token=of_two_pages,
         ),
-        Call(
-            paged_attention,
+        attending(
             {"query": (4, heads, size.head_width)} | cache,
             options=long,
             variant="paged_attention, long",
         ),
-        Call(
-            paged_attention,
+        attending(
             for_each_token,
             options=prompts,
             per_token={"query_lengths": uneven_lengths(4)},

@@ -42,8 +42,8 @@ def _number_names(f: Callable[..., Any]) -> set[str]:
 
 
 def _results(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    function = call.operator.execution.computes or getattr(compat, call.name)
-    result = function(**call.arguments(arrays))
+    computes, arguments = call.operator.execution.computes, call.arguments(arrays)
+    result = ask(computes, arguments) if computes else getattr(compat, call.name)(**arguments)
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
