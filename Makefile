@@ -10,13 +10,14 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 UNOPTIMIZED := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
 ON_FOUR_DEVICES := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4
 STAND_IN_TESTS := -p npujax.torch $(wildcard tests/stand_in/test_*.py) npujax/torch/__init__.py
+DISPATCH_TESTS := tests/dispatch tests/ops/test_contract.py tests/ops/test_nesting.py
 SANITIZED := .venv/build-sanitized
 SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune chat test test-all test-slow test-optimized test-devices test-stand-in test-frameworks build-sanitized test-sanitized test-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune chat test test-all test-slow test-optimized test-devices test-stand-in test-frameworks build-sanitized test-sanitized test-newest test-dispatch-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -72,25 +73,29 @@ lint: .venv/dev.installed
 docs: .venv/dev.installed
 	rm -rf runs/manual && mkdir -p runs/manual/tests
 	cp -R README.md CHANGELOG.md LICENSE docs examples notebooks runs/manual
-	cp -R tests/stand_in runs/manual/tests
+	cp -R tests/stand_in tests/gpu runs/manual/tests
 	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# These two need JAX releases that Python 3.11 does not get, and so environments of their own.
+# These three need JAX releases that Python 3.11 does not get, and so environments of their own.
 test-newest: .venv-newest/bin/pip
 	.venv-newest/bin/python $(PIP_INSTALL) --upgrade jax jaxlib optax flax --editable '.[dev,build]'
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 	$(ON_FOUR_DEVICES) .venv-newest/bin/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
 	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
+# The kernels that were built for .venv load in every later JAX, so npujax is run from the clone.
+test-dispatch-newest: .venv/dev.installed .venv-dispatch/installed
+	$(UNOPTIMIZED) NPUJAX_TEST_BUILD=.venv/build .venv-dispatch/bin/python $(PYTEST) -m "not slow" $(DISPATCH_TESTS) $(ARGS)
+
 # It needs no card, and none of the CPU's kernels, so npujax is not built but run from the clone.
 gpu-check: .venv-gpu/installed
 	JAX_PLATFORMS=cpu NPUJAX_REQUIRE_KERNELS=0 .venv-gpu/bin/python $(PYTEST) tests/gpu $(ARGS)
 
-.venv-gpu/installed: requirements-gpu-check.txt | .venv-gpu/bin/pip
-	.venv-gpu/bin/python $(PIP_INSTALL) --no-deps --requirement requirements-gpu-check.txt
+.venv-%/installed: requirements-%-check.txt | .venv-%/bin/pip
+	.venv-$*/bin/python $(PIP_INSTALL) --no-deps --requirement $<
 	touch $@
 
 .PRECIOUS: .venv-%/bin/pip
@@ -109,6 +114,8 @@ constraints: .venv/dev.installed
 	$(BIN)/uv pip compile pyproject.toml --extra gpu-check --python-version 3.12 \
 		--no-emit-package nvidia-cublas --no-emit-package nvidia-cuda-nvrtc \
 		--upgrade --no-annotate --custom-compile-command 'make constraints' --quiet -o requirements-gpu-check.txt
+	$(BIN)/uv pip compile pyproject.toml --extra dispatch-check --python-version 3.12 \
+		--upgrade --no-annotate --custom-compile-command 'make constraints' --quiet -o requirements-dispatch-check.txt
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("npujax needs Python 3.11 or later: try make PYTHON=python3.11")'

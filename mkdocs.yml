@@ -57,18 +57,9 @@ nav:
   - From Ascend:
       - docs/operators.md
       - docs/porting.md
-      - docs/porting-transformer.md
-      - docs/porting-inference.md
       - docs/torch.md
       - docs/torch-checks.md
-      - docs/torch-distributed.md
-  - Reference:
-      - npujax: docs/reference/npujax.md
-      - npujax.optim: docs/reference/optim.md
-      - npujax.nnx: docs/reference/nnx.md
-      - npujax.compat: docs/reference/compat.md
-      - npujax.torch: docs/reference/torch.md
-      - npujax.reference: docs/reference/reference.md
+  - docs/reference.md
   - The project:
       - docs/examples.md
       - docs/speed.md

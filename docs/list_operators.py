@@ -1,11 +1,10 @@
-"""Writes the manual's lists of operators, and the table of limits, from the docstrings."""
+"""Writes the manual's two generated pages, from the docstrings and the stand-in's descriptions."""
 
 import inspect
 import re
 from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import npujax
 from npujax import compat
@@ -13,44 +12,42 @@ from npujax._ascend import stand_in_operators
 from npujax._ascend.common.card import float8_needs_950
 from npujax._ascend.common.description import Operator
 
-PAGE = Path(__file__).with_name("operators.md")
-STAND_IN_PAGE = Path(__file__).with_name("torch.md")
-TABLE_START = "from each family's stand_in.py. -->\n"
-TABLE_END = "<!-- End of the table. -->\n"
-HEADER = """# Ascend's operators
-
-<!-- Written by docs/list_operators.py. Change the docstrings, and run it. -->
-
-Each is in [`npujax.compat`](porting.md) with Ascend's signature, and in
-[the stand-in](torch.md). What is not implemented raises a `NotImplementedError` that names it.
-The integer arrays that Ascend's `npu_linear` also takes are a `TypeError`.
-
-| operator | in JAX | not implemented |
-|---|---|---|
-"""
-REFERENCE = Path(__file__).with_name("reference")
-# The folders of `npujax/_ops` under each heading. One that is not here gets a heading of its own.
-FAMILIES = {
-    "Attention": ["attention", "softmax"],
-    "Norms, activations and positions": ["norm", "activation", "rotary", "positions"],
-    "Linear layers and embeddings": ["linear", "renorm"],
+DOCS = Path(__file__).parent
+# The families under each heading. One that is not here gets a heading of its own.
+HEADINGS = {
+    "Attention": ["attention"],
+    "Norms, activations and positions": ["norm", "activation", "rotary"],
+    "Matrix products and embeddings": ["matmul", "renorm"],
     "Losses": ["loss"],
-    "Experts": ["gating", "moe", "grouped"],
+    "Experts": ["moe"],
     "Adam": ["adam"],
-    "Generating text": ["paged", "pages", "sparse", "sampling"],
+    "Generating text": ["kv_cache", "sparse", "sampling"],
     "Quantization": ["quantization"],
-    "Hyper-connections": ["mhc", "sinkhorn"],
+    "Hyper-connections": ["mhc"],
 }
-REFERENCE_HEADER = """# `{module}`
+NOTICE = "<!-- Written by docs/list_operators.py. Change the docstrings, and run it. -->"
+ASCEND_OPENING = f"""# Ascend's operators
 
-<!-- Written by docs/list_operators.py. Change the docstrings, and run it. -->
+{NOTICE}
 
-In the repository this page has only a line for each function. The arguments are in the site that
-`make docs` builds, and in Python's `help`, as in `help({module}.{example})`.
+Each of these is in [`npujax.compat`](porting.md) with Ascend's signature, and in
+[the stand-in](torch.md). A mode that is not implemented raises a `NotImplementedError` that names
+it. An empty list stands for None.
 
-The other modules are {others}.
+`compat` accepts more than a card does. The last column says what a card accepts, and the stand-in
+raises a `RuntimeError` for any other call. Where real callers break a limit in Ascend's manual, the
+column says that it is not enforced.
 """
-MODULES = "npujax", "compat", "optim", "nnx", "torch", "reference"
+ASCEND_COLUMNS = "| operator | in JAX | not implemented | on a card |\n|---|---|---|---|\n"
+REFERENCE_OPENING = f"""# Reference
+
+{NOTICE}
+
+In the repository this page has only a line for each function of `npujax`. The arguments, and the
+other modules, are in the site that `make docs` builds. They are also in Python's `help`, as in
+`help(npujax.rms_norm)`.
+"""
+OTHER_MODULES = "optim", "nnx", "compat", "torch", "reference"
 
 
 def on_one_line(documented: object) -> str:
@@ -59,16 +56,18 @@ def on_one_line(documented: object) -> str:
     return " ".join(docstring.split())
 
 
-def row(name: str) -> str:
-    text = on_one_line(getattr(compat, name))
-    (jax_form,) = re.findall(r"In JAX: (.*?`(?: for `\w+`)?)\. ", text)
-    lacking = re.search(r"NotImplementedError: (.*) Examples:", text)
-    return f"| `{name}` | {jax_form} | {lacking[1] if lacking else ''} |\n"
-
-
-def page() -> str:
-    names = sorted(compat.__all__, key=lambda name: name.lstrip("_").removeprefix("npu_"))
-    return HEADER + "".join(map(row, names))
+def by_heading(module: ModuleType) -> dict[str, list[str]]:
+    """The names of its public functions."""
+    heading_of = {family: name for name, families in HEADINGS.items() for family in families}
+    names: dict[str, list[str]] = defaultdict(list, {heading: [] for heading in HEADINGS})
+    for name in sorted(module.__all__, key=lambda name: name.lstrip("_").removeprefix("npu_")):
+        if callable(function := getattr(module, name)):
+            _, package, family, *_ = function.__module__.split(".")
+            is_an_operator = package in ("_ops", "_ascend")
+            names[heading_of.get(family, family.title()) if is_an_operator else "Tools"].append(
+                name
+            )
+    return names
 
 
 def limits_of(operator: Operator) -> str:
@@ -82,49 +81,39 @@ def limits_of(operator: Operator) -> str:
     return " ".join(sentences)
 
 
-def stand_in_page() -> str:
-    """Operators with the same limits share a row."""
-    names_by_limits = defaultdict(list)
-    for name, operator in stand_in_operators().items():
-        if limits := limits_of(operator):
-            names_by_limits[limits].append(f"`{name}`")
-    rows = [f"| {', '.join(names)} | {limits} |\n" for limits, names in names_by_limits.items()]
-    table = "| operator | what is accepted |\n|---|---|\n" + "".join(rows)
-    before, rest = STAND_IN_PAGE.read_text().split(TABLE_START)
-    _, after = rest.split(TABLE_END)
-    return f"{before}{TABLE_START}\n{table}\n{TABLE_END}{after}"
+def row(operator: Operator) -> str:
+    text = on_one_line(operator.function)
+    (jax_form,) = re.findall(r"In JAX: (.*?`(?: for `\w+`)?)\. ", text)
+    lacking = re.search(r"NotImplementedError: (.*) Examples:", text)
+    cells = f"`{operator.name}`", jax_form, lacking[1] if lacking else "", limits_of(operator)
+    return f"| {' | '.join(cells)} |\n"
 
 
-def family_of(function: Any) -> str:
-    _, package, folder, *_ = function.__module__.split(".")
-    if package != "_ops":
-        return "Tools"
-    return next((name for name, folders in FAMILIES.items() if folder in folders), folder.title())
+def ascend_page() -> str:
+    text, operators = ASCEND_OPENING, stand_in_operators()
+    for heading, names in by_heading(compat).items():
+        text += f"\n## {heading}\n\n{ASCEND_COLUMNS}"
+        text += "".join(row(operators[name]) for name in names)
+    return text
 
 
-def reference_page(name: str, module: ModuleType) -> str:
-    functions = {key: getattr(module, key) for key in sorted(module.__all__)}
-    by_heading: dict[str, list[str]] = defaultdict(list, {heading: [] for heading in FAMILIES})
-    for key in filter(lambda key: callable(functions[key]), functions):
-        by_heading[family_of(functions[key])].append(key)
-
-    others = ", ".join(f"[`{other}`]({other}.md)" for other in MODULES if other != name)
-    example = "npu_rms_norm" if name == "compat" else "rms_norm"
-    text = REFERENCE_HEADER.format(module=module.__name__, example=example, others=others)
-    for heading, keys in by_heading.items():
+def reference_page() -> str:
+    text = REFERENCE_OPENING
+    for heading, names in by_heading(npujax).items():
         text += f"\n## {heading}\n\n"
-        for key in keys:
-            summary, _, _ = (inspect.getdoc(functions[key]) or "").partition("\n\n")
-            text += f"- `{key}`: {' '.join(summary.split())}\n"
-        text += "\n" + "".join(f"::: {module.__name__}.{key}\n" for key in keys)
+        for name in names:
+            summary, _, _ = (inspect.getdoc(getattr(npujax, name)) or "").partition("\n\n")
+            text += f"- `{name}`: {' '.join(summary.split())}\n"
+        text += "\n" + "".join(f"::: npujax.{name}\n" for name in names)
+    for module in OTHER_MODULES:
+        text += f"\n## `npujax.{module}`\n\n::: npujax.{module}\n"
+        text += "    options: {show_root_heading: false, show_root_toc_entry: false}\n"
     return text
 
 
 def pages() -> dict[Path, str]:
     """Each file that this script writes, with its text."""
-    modules = {"npujax": npujax, "compat": npujax.compat, "reference": npujax.reference}
-    reference = {REFERENCE / f"{name}.md": reference_page(name, m) for name, m in modules.items()}
-    return {PAGE: page(), STAND_IN_PAGE: stand_in_page(), **reference}
+    return {DOCS / "operators.md": ascend_page(), DOCS / "reference.md": reference_page()}
 
 
 if __name__ == "__main__":

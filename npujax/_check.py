@@ -87,13 +87,13 @@ def _rows(call: Call, size: Size) -> Iterator[Row]:
         with switch.choosing(_FORMULA):
             return _run(jax.jit(f).lower(*arrays), arrays)
 
-    already_run = {"formula", ""}  # An operator in plain JAX has no pass.
+    already_run = {"formula"}
     for choice in _choices():
         try:
             with switch.choosing(choice):
                 lowered, decisions = lower_and_record(f, *arrays)
             forms = ", ".join(dict.fromkeys(decision.form for decision in decisions))
-            if choice.instruction_set and forms not in ("formula", ""):
+            if choice.instruction_set and forms != "formula":
                 forms += f", {choice.instruction_set}"
             if forms in already_run:
                 continue

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import npujax
 from npujax._cpu import native
 from npujax._dispatch import switch
+from tests import pairs
 from tests.helpers import by_step, by_update
 
 # Tracing and compiling take the suite's time. These save part of it, and change no result. The
@@ -101,8 +102,12 @@ def _names(item):
     return [value for value in _params(item).values() if isinstance(value, str)]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-combination", action="store_true", help="and not just every pair")
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def adds_nothing(item):
         params, names = _params(item), _names(item)
         if item.get_closest_marker("kernels_only"):
@@ -111,6 +116,10 @@ def pytest_collection_modifyitems(items):
         return params.get("dtype") == "float64" and any(n in INSTRUCTION_SETS for n in names)
 
     items[:] = [item for item in items if not adds_nothing(item)]
+    if not config.getoption("--every-combination"):
+        dropped = pairs.redundant(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
     # A formula's rounding is XLA's doing, so its quick tests also run as users' programs compile.
     for item in items:
         if "formula" in _names(item) and not item.get_closest_marker("slow"):

@@ -50,7 +50,7 @@ def test_the_new_operator_gets_the_shared_tests_and_passes_them(tmp_path):
         return done.stdout
 
     run("docs/list_operators.py")
-    assert "`npu_squared_relu`" in (tmp_path / "docs" / "torch.md").read_text()
+    assert "`npu_squared_relu`" in (tmp_path / "docs" / "operators.md").read_text()
     files = ["ops/test_contract", "test_api", "test_bad_input", "test_docs", "core/test_dispatch"]
     paths = ["npujax/_ops/relu", *(f"tests/{file}.py" for file in files)]
     passed = run("-m", "pytest", "-qrp", *paths, "-k", "relu or every or pinned or current")

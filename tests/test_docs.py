@@ -11,6 +11,7 @@ import pytest
 
 from docs import list_operators
 from npujax import compat
+from npujax._ascend import stand_in_operators
 from tests.examples.models import save_model
 from tests.helpers import ROOT, run_python
 from tests.test_api import MODULES
@@ -72,7 +73,8 @@ def test_the_lists_of_operators_and_the_table_of_limits_are_current():
 def test_an_argument_that_must_be_none_is_listed_as_not_implemented(name):
     parameters = inspect.signature(getattr(compat, name), eval_str=True).parameters.values()
     lacking = [p.name for p in parameters if p.annotation is None]
-    assert [key for key in lacking if f"`{key}`" not in list_operators.row(name)] == []
+    row = list_operators.row(stand_in_operators()[name])
+    assert [key for key in lacking if f"`{key}`" not in row] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

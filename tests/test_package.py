@@ -73,7 +73,7 @@ def test_a_wheel_that_clang_builds_from_a_git_url(source, tmp_path):
     site = tmp_path / "site"
     succeeded(pip("install", wheel, "--target", site, CXX="no-such-compiler"))
     assert "this CPU can run baseline" in check_installed(site)
-    tests = "-m", "pytest", "-q", "-m", "edges and widest", "tests/ops"
+    tests = "-m", "pytest", "-q", "-m", "edges and widest and not slow", "tests/ops"
     succeeded(run_python(*tests, NPUJAX_TEST_BUILD=str(site / "npujax" / "_cpu")))
 
 

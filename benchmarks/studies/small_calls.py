@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 
-from benchmarks.case import Run
+from benchmarks.case import Run, count
 from benchmarks.measure import Rows, median_ratio, study_row, take_turns
 from npujax._core.calls import TINY
 from npujax._ops import example_calls
@@ -19,6 +19,6 @@ def study(scale: float, rounds: int) -> Rows:
         named = dict(zip([*call.shapes, *call.per_token], arrays, strict=True)) | {**call.numbers}
         f = partial(call.f, **call.options)
         runs: dict[str, Run] = {"npujax": partial(f, **named), "jit": partial(jax.jit(f), **named)}
-        seconds = take_turns(runs, 2 * rounds, calls=200)
+        seconds = take_turns(runs, 2 * rounds, calls=count(scale, 200, 200))
         rows.append(study_row(f"small_calls/{name}", seconds, median_ratio(*seconds.values())))
     return rows

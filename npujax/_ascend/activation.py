@@ -278,7 +278,9 @@ def _limits(self: Any) -> None:
 
 
 def _swiglu_limits(self: Any) -> None:
-    """The input is float16, bfloat16 or float32, and is not empty."""
+    """The input is float16, bfloat16 or float32, and is not empty. The manual also asks that it be
+    contiguous, which is not enforced.
+    """
     card.floats(self=self)
     card.not_empty(self, "self")
 

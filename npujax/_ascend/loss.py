@@ -79,7 +79,8 @@ def _results(logits: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
 
 def _limits(input: Any, target: Any, weight: Any, ignore_index: int) -> None:
     """`input` is float16, bfloat16 or float32, and has at most 200000 rows. `target` is int64 and
-    in `[0, C)`, or `ignore_index`. `weight` is float32.
+    in `[0, C)`, or `ignore_index`. `weight` is float32. The manual forbids a label of -100, and a
+    gradient with smoothing, `weight` or `ignore_index`. Neither is enforced.
     """
     card.floats(input=input)
     card.ranks(2, input=input)

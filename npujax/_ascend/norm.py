@@ -124,8 +124,8 @@ def _gradients(grad: Any, self: Any, gamma: Any, rstd: Any) -> dict[str, jax.Arr
 
 
 def _limits(self: Any, gamma: Any, rstd: Any) -> None:
-    """The input is float16, bfloat16 or float32. `gamma` has that dtype or float32, and `rstd`
-    is float32.
+    """The input is float16, bfloat16 or float32. `gamma` has that dtype or float32, and `rstd` is
+    float32. The manual's limit of one axis in `gamma` is not enforced.
     """
     card.floats(self=self)
     card.dtypes(*dict.fromkeys([card.dtype_name(self), "float32"]), gamma=gamma)

@@ -35,6 +35,7 @@ class Budget:
     mebibytes: int  # The most temporaries. Such an array is 112 in bfloat16.
     gradients: int | None = None  # Of so many of its floats, from the first. None means all.
     forms: tuple = ("formula",)  # Those that `npujax.explain` must name, and no other.
+    is_backward_only: bool = False  # For a result like its first array, whose gradient is given.
     loops: int = 0
     donated: int = 0
     size: dict = field(default_factory=dict)  # What differs from `USUAL`.
@@ -42,6 +43,7 @@ class Budget:
 
     def __str__(self):
         passes = "forward" if self.gradients == 0 else "both ways"
+        passes = "backward" if self.is_backward_only else passes
         return f"{self.call}, {passes}" + ", Mosaic" * (self.forms == MOSAIC)
 
 
@@ -54,7 +56,6 @@ def streams(name, kernels, mebibytes, forms, gradients=None):
     return Budget(name, kernels, mebibytes, gradients, forms, without=("gamma",))
 
 
-IN_PLAIN_JAX = ()  # The forms of an operator that has no pass.
 BUDGETS = [
     adam("apply_adam"),
     adam("apply_adam_w"),
@@ -70,7 +71,7 @@ BUDGETS = [
     ),
     Budget("linear", 2, 260, gradients=0),
     streams("mhc_post", 1, 0, PLAIN, gradients=0),
-    streams("mhc_post", 3, 4, PLAIN),
+    Budget("mhc_post", 3, 4, forms=PLAIN, is_backward_only=True),
     streams("mhc_pre", 3, 64, PLAIN, gradients=0),
     # The product that goes into `dx` is written out in float32.
     streams("mhc_pre", 7, 1130, PLAIN),
@@ -84,10 +85,10 @@ BUDGETS = [
     Budget("add_rms_norm", 4, 4, size={"width": D // 2}),
     Budget("swiglu", 2, 32),
     Budget("geglu", 2, 32),
-    Budget("clipped_swiglu", 0, 0, forms=IN_PLAIN_JAX),
+    Budget("clipped_swiglu", 2, 4),
     Budget("fast_gelu", 1, 0),
     Budget("rotary_mul", 2, 4, gradients=1, size={"heads": D // 128, "head_width": 64}),
-    Budget("rotary_embedding", 0, 0, gradients=1, size={"heads": D // 128}),
+    Budget("rotary_embedding", 2, 4, gradients=1, size={"heads": D // 128}),
     # One array of all the logits would be 4096 MiB.
     Budget("attention, causal", 0, 1500, forms=PLAIN, loops=8, size={"dtype": np.float32}),
     Budget("packed_attention, causal", 6, 400, forms=TOKAMAX, size={"tokens": 16384, "groups": 12}),
@@ -99,7 +100,7 @@ BUDGETS = [
         forms=TOKAMAX,
         size={"tokens": 65536, "width": 2048, "outputs": 1536, "groups": 64},
     ),
-    Budget("moe_gate", 0, 0, forms=IN_PLAIN_JAX, size={"groups": 64}),
+    Budget("moe_gate", 0, 16, size={"groups": 64}),
     Budget("moe_permute", 4, 4, size={"groups": 16}),
     # Its loop takes no step unless a row is read twice.
     Budget(
@@ -109,23 +110,27 @@ BUDGETS = [
     # All the logits would be 1187 MiB.
     Budget(
         "linear_cross_entropy",
-        0,
+        5,
         286,
+        loops=2,
         size={"tokens": 4096, "width": 151_936, "outputs": 1024},
         without=("label_smoothing", "logits_soft_cap"),
     ),
-    Budget("write_pages", 0, 0, gradients=0, donated=1, size={"heads": 8}),
-    Budget("read_pages", 0, 0, gradients=0, size={"heads": 8}),
-    Budget("paged_attention, long", 0, 0, gradients=0, size={"heads": 16, "key_heads": 4}),
-    Budget("merge_attention", 0, 0, forms=IN_PLAIN_JAX),
-    Budget("quantize", 0, 0, gradients=0),
-    Budget("quantized_matmul", 0, 0, gradients=0),
+    Budget("write_pages", 1, 0, gradients=0, donated=1, size={"heads": 8}),
+    Budget("read_pages", 1, 0, gradients=0, size={"heads": 8}),
+    Budget("paged_attention, long", 1, 8, loops=1, gradients=0, size={"heads": 16, "key_heads": 4}),
+    Budget("merge_attention", 2, 4),
+    Budget("quantize", 3, 230, gradients=0),
+    Budget("quantized_matmul", 2, 230, gradients=0),
+    Budget("top_k_top_p", 14, 850, loops=2, gradients=0, size={"tokens": 512, "width": 151_935}),
+    Budget("index_top_k", 0, 8, gradients=0),
     Budget(
-        "top_k_top_p", 0, 0, gradients=0, forms=IN_PLAIN_JAX, size={"tokens": 512, "width": 151_935}
-    ),
-    Budget("index_top_k", 0, 0, gradients=0, forms=IN_PLAIN_JAX),
-    Budget(
-        "sparse_attention", 0, 0, forms=TOKAMAX, size={"tokens": 1024}, without=("return_residual",)
+        "sparse_attention",
+        0,
+        400,
+        forms=TOKAMAX,
+        size={"tokens": 1024},
+        without=("return_residual",),
     ),
 ]
 
@@ -182,7 +187,13 @@ def test_a_build_keeps_to_its_budget(budget):
     size = USUAL._replace(**budget.size)
     call = call_of(budget, size)
     types = [*call.float_types(size), *map(jax.typeof, call.integers(size))]
+
+    def backward(grad, *arrays):
+        return both_ways(call)(*arrays, grad=grad)[1:]
+
     f = call.__call__ if budget.gradients == 0 else both_ways(call, budget.gradients)
+    if budget.is_backward_only:
+        f, types = backward, [types[0], *types]
     jitted = jax.jit(f, donate_argnums=range(budget.donated))
     with npujax.kernels("mosaic") if budget.forms == MOSAIC else nullcontext():
         lowered, decisions = h100.lower(jitted, *(h100.on_card(a.shape, a.dtype) for a in types))

@@ -31,7 +31,7 @@ QUICK = ["bert_apply_adam", "linear", "mhc_post", "rms_norm", "attention"]
 
 IN_FLOAT32 = [("forward", jnp.float32), ("backward", jnp.float32)]
 QUADRATIC = ["linear", "mhc_post"]  # They have an exact test of their own.
-SMOOTH = [name for name, op in OPERATORS.items() if not op.updates and name not in QUADRATIC]
+SMOOTH = [name for name in RULES if not OPERATORS[name].updates and name not in QUADRATIC]
 # `test_compat.py` has those that write in place.
 SPELLINGS_OF_ASCEND = [name for name, op in ASCEND.items() if not op.writes]
 

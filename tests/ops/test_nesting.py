@@ -18,10 +18,10 @@ from jax.sharding import PartitionSpec as P
 import npujax
 from npujax import reference
 from tests.helpers import assert_near, f64, normal, quick_and_slow
-from tests.ops.table import OPERATORS
+from tests.ops.table import OPERATORS, RULES
 
-NESTINGS_FOR_EACH_OPERATOR = 5
-NESTINGS_WITH_JVP = 3
+NESTINGS_FOR_EACH_RULE = 4
+NESTINGS_WITH_JVP = 2
 # As many as a case has tokens, so that a batch axis in the wrong place still fits.
 BATCH = 3
 
@@ -142,13 +142,13 @@ def generated(name, case, number, differentiate=None):
     choices = [vmap, vmap, vmap, grad, jacrev, scan, checkpoint, shard_map]
     steps = [choices[i] for i in random.permutation(len(choices))[: 2 if number == 0 else 3]]
     if differentiate:
-        steps[number % len(steps)] = partial(jvp, differentiate=differentiate)
+        steps[(number + len(name)) % len(steps)] = partial(jvp, differentiate=differentiate)
     for step in steps:
         program = step(program, random)
     return program
 
 
-NESTINGS = [(name, number) for name in OPERATORS for number in range(NESTINGS_FOR_EACH_OPERATOR)]
+NESTINGS = [(name, number) for name in RULES for number in range(NESTINGS_FOR_EACH_RULE)]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_a_generated_nesting(name, number):
     assert_as_the_formula(generated(name, OPERATORS[name], number))
 
 
-WITH_JVP = [(name, number) for name in OPERATORS for number in range(NESTINGS_WITH_JVP)]
+WITH_JVP = [(name, number) for name in RULES for number in range(NESTINGS_WITH_JVP)]
 # Their derivatives pass through what they do to the values, and have tests of their own.
 NOT_BY_DIFFERENCES = ["embedding_renorm"]
 

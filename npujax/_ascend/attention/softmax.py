@@ -55,7 +55,9 @@ def npu_scaled_masked_softmax(
 
 
 def _limits(x: Any) -> None:
-    """`x` is float16, bfloat16 or float32. It has four axes, and the last is 32 to 4096 long."""
+    """`x` is float16, bfloat16 or float32. It has four axes, and the last is 32 to 4096 long. The
+    manual asks for axes in multiples of 32, which is not enforced.
+    """
     card.floats(x=x)
     card.ranks(4, x=x)
     card.require(32 <= x.shape[-1] <= 4096, "x's last axis must be from 32 to 4096", x.shape[-1])

@@ -40,7 +40,7 @@ def _limits(
 ) -> None:
     """`query` is float16, bfloat16 or float32, `pse` has that dtype, and `sink` is float32. `Dv <=
     D <= 768`, with at most 256 heads. A compressed mask is true above the diagonal and nowhere
-    else.
+    else. The manual asks for `value` in the shape of `key`, which is not enforced.
     """
     card.floats(query=query)
     card.dtypes(card.dtype_name(query), pse=pse)

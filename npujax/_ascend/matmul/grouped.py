@@ -327,7 +327,8 @@ def _limits(
 ) -> None:
     """An `x` that is not quantized is float16, bfloat16 or float32. Then `bias` is float16 for a
     float16 `x`, and otherwise float32. `group_list` is int64 and has at most 1024 groups. A list
-    holds at most 128 tensors.
+    holds at most 128 tensors. The manual's limits on the lists' ranks and dtypes are not enforced,
+    and rows that the groups leave over give zeros.
     """
     for name, arrays in {"x": x, "weight": weight, "bias": bias or []}.items():
         card.require(len(arrays) <= 128, f"{name} must hold at most 128 tensors", len(arrays))

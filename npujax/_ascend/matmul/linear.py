@@ -94,7 +94,7 @@ def _in_one_dtype(**arrays: Any) -> list[Any]:
 
 def _limits(input: Any, weight: Any, bias: Any) -> None:
     """`input` and `weight` have two axes, and are float16, bfloat16 or float32. A card also takes
-    integers.
+    integers. Here those are an error.
     """
     card.ranks(2, input=input, weight=weight)
     card.floats(input=input, weight=weight, bias=bias)

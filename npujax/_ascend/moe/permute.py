@@ -120,7 +120,7 @@ def _copies_limit(per_token: Any) -> None:
 
 def _permute_limits(tokens: Any, indices: Any) -> None:
     """The floats are float16, bfloat16 or float32, the indices are int32 or int64, and `k` is at
-    most 512.
+    most 512. The manual allows only bfloat16, which is not enforced.
     """
     card.floats(tokens=tokens)
     card.dtypes("int32", "int64", indices=indices)
@@ -129,7 +129,7 @@ def _permute_limits(tokens: Any, indices: Any) -> None:
 
 def _unpermute_limits(permuted_tokens: Any, sorted_indices: Any, probs: Any) -> None:
     """The floats are float16, bfloat16 or float32, the indices are int32 or int64, and `k` is at
-    most 512.
+    most 512. The manual allows only bfloat16, which is not enforced.
     """
     card.floats(permuted_tokens=permuted_tokens, probs=probs)
     card.dtypes("int32", "int64", sorted_indices=sorted_indices)

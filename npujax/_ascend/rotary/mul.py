@@ -67,7 +67,9 @@ def _with_rounded_tables(x: jax.Array, cos: jax.Array, sin: jax.Array, interleav
 
 
 def _limits(self: Any, r1: Any, r2: Any) -> None:
-    """The tensors are float16, bfloat16 or float32, with three or four axes. `D` is below 896."""
+    """The tensors are float16, bfloat16 or float32, with three or four axes. `D` is below 896. The
+    manual forbids a batch axis in interleaved tables, which is not enforced.
+    """
     card.floats(self=self, r1=r1, r2=r2)
     card.ranks(3, 4, self=self)
     card.require(self.shape[-1] < 896, "D must be below 896", self.shape[-1])
