@@ -88,7 +88,7 @@ test-newest: .venv-newest/bin/pip
 
 # The kernels that were built for .venv load in every later JAX, so npujax is run from the clone.
 test-dispatch-newest: .venv/dev.installed .venv-dispatch/installed
-	$(UNOPTIMIZED) NPUJAX_TEST_BUILD=.venv/build .venv-dispatch/bin/python $(PYTEST) -m "not slow" $(DISPATCH_TESTS) $(ARGS)
+	NPUJAX_TEST_BUILD=.venv/build .venv-dispatch/bin/python $(PYTEST) -m "not slow" $(DISPATCH_TESTS) $(ARGS)
 
 # It needs no card, and none of the CPU's kernels, so npujax is not built but run from the clone.
 gpu-check: .venv-gpu/installed

@@ -51,7 +51,13 @@ def test_the_new_operator_gets_the_shared_tests_and_passes_them(tmp_path):
 
     run("docs/list_operators.py")
     assert "`npu_squared_relu`" in (tmp_path / "docs" / "operators.md").read_text()
-    files = ["ops/test_contract", "test_api", "test_bad_input", "test_docs", "core/test_dispatch"]
+    files = [
+        "ops/test_contract",
+        "test_api",
+        "test_bad_input",
+        "test_docs",
+        "dispatch/test_dispatch",
+    ]
     paths = ["npujax/_ops/relu", *(f"tests/{file}.py" for file in files)]
     passed = run("-m", "pytest", "-qrp", *paths, "-k", "relu or every or pinned or current")
     assert "test_hessian_against_differences_of_the_reference[squared_relu]" in passed
