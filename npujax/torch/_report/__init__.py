@@ -151,7 +151,8 @@ def _start_writer(folder: Path, ranks: int, is_printed: bool, json_file: str | N
         [sys.executable, "-I", "-S", *map(str, arguments)],
         os.environ,
         file_actions=[(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in (0, 1)],
-        setsid=True,  # A signal to the program's process group must not reach it.
+        # A signal to the program's process group must not reach it. conda's Python lacks `setsid`.
+        setpgroup=0,
     )
     os.close(job_lock)
     os.close(rank_lock)
