@@ -1,4 +1,4 @@
-"""The engine has no thread for `npu:1`, and `torch.library` cannot serve `torch.func`."""
+"""Autograd. Its engine has no thread for `npu:1`, and `torch.library` cannot serve `torch.func`."""
 
 from collections.abc import Callable
 from typing import Any

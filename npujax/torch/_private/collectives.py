@@ -1,4 +1,4 @@
-"""Their kernels get boxed objects, and a Python back end could not join a mixed group."""
+"""Collectives. Their kernels get boxed objects, and a Python back end cannot join a mixed group."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The device has no allocator, so its tensors and storages are put together by hand."""
+"""Memory. The device has no allocator, so its tensors and storages are put together by hand."""
 
 import ctypes
 from typing import Any

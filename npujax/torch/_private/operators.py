@@ -1,4 +1,4 @@
-"""The public API registers a kernel, but cannot list operators or read their schemas."""
+"""Operators. The public API registers a kernel, but cannot list them or read their schemas."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
