@@ -143,6 +143,4 @@ def _run(lowered: Any, arrays: list[jax.Array]) -> tuple[Any, float]:
 
 def _error(result: jax.Array, expected: jax.Array) -> float:
     got, exact = np.asarray(result, np.float32), np.asarray(expected, np.float32)
-    is_infinite_in_both = np.isinf(exact) & (got == exact)  # As `lse` is where no key is seen.
-    got, exact = got[~is_infinite_in_both], exact[~is_infinite_in_both]
-    return float(np.abs(got - exact).max(initial=0) / (np.abs(exact).max(initial=0) or 1))
+    return float(np.abs(got - exact).max() / (np.abs(exact).max() or 1))

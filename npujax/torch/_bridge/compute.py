@@ -57,8 +57,11 @@ def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
         _count(call, hosts)
         _check(call, hosts)
         computes, has_results = call.operator.execution.computes, call.operator.schema.results
-        function = computes if computes and not has_results else getattr(compat, call.name)
-        function(**call.arguments(map(in_jax.array_of, hosts)))
+        arguments = call.arguments(map(in_jax.array_of, hosts))
+        if computes and not has_results:
+            ask(computes, arguments)
+        else:
+            getattr(compat, call.name)(**arguments)
 
 
 def _count(call: Call, hosts: Sequence[Tensor]) -> None:
