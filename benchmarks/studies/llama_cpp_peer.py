@@ -36,7 +36,7 @@ def _write(path: Path, settings: Settings, tensors: dict[str, np.ndarray], kind:
     writer.add_embedding_length(settings.hidden_size)
     writer.add_feed_forward_length(settings.intermediate_size)
     writer.add_head_count(settings.num_attention_heads)
-    writer.add_head_count_kv(settings.num_key_value_heads)
+    writer.add_head_count_kv(settings.num_key_value_heads or settings.num_attention_heads)
     writer.add_layer_norm_rms_eps(1e-6)
 
     names = {"model.embed_tokens.weight": "token_embd", "model.norm.weight": "output_norm"}
