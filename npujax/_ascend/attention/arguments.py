@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import jax
+
 from npujax._ascend.common.out import Tensor, require_one_device
 from npujax._core.checks import Number
 
@@ -62,6 +64,7 @@ class FusionArguments:
     kv_start_idx: None = None
 
     true_sizes: TrueSizes | None = None
+    has_traced_seed: bool = False  # A module that `to_jax` traces draws it from a key.
     callers_names: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -73,7 +76,8 @@ class FusionArguments:
         with_effect = {name: value for name, value in named.items() if name not in _WITHOUT_EFFECT}
         fields = {_RENAMED.get(name, name): value for name, value in with_effect.items()}
         callers_names = {ours: theirs for theirs, ours in _RENAMED.items() if theirs in named}
-        return cls(**fields, callers_names=callers_names)
+        has_traced_seed = isinstance(fields["seed"], jax.Array)
+        return cls(**fields, has_traced_seed=has_traced_seed, callers_names=callers_names)
 
     def name_of(self, field_name: str) -> str:
         """What the caller calls that field, for an error's message."""

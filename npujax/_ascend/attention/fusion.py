@@ -54,7 +54,7 @@ def forward(given: FusionArguments) -> tuple[Any, ...]:
     call = _checked(given)
     numels = _count_logits(call)
     seed, offset = _seed_and_offset(given)
-    is_seeded = seed != 0 or isinstance(given.seed, card.DrawnSeed)
+    is_seeded = given.has_traced_seed or seed != 0 or isinstance(given.seed, card.DrawnSeed)
     bits, keep_prob = given.dropout_mask, _keep_prob(given)
     if bits is not None:
         _check_dropout_mask(bits, numels)
@@ -270,6 +270,8 @@ def _count_logits(call: _Call) -> Any:
 
 
 def _seed_and_offset(given: FusionArguments) -> tuple[int, int]:
+    if given.has_traced_seed:
+        return given.seed, given.offset
     most = 2**64 - 1
     return checks.whole("seed", given.seed, most=most), checks.whole(
         "offset", given.offset, most=most
@@ -298,7 +300,12 @@ def _check_dropout_mask(bits: Any, numels: Any) -> None:
 def _with_dropout(call: _Call, keep_prob: float, seed: int, offset: int, bits: Any) -> Pattern:
     if keep_prob == 1:
         return call.pattern
-    source = {"key": dropout.key_from_seed(seed, offset)} if bits is None else {"bits": bits}
+    if bits is not None:
+        source = {"bits": bits}
+    elif isinstance(seed, jax.Array):
+        source = {"key": jnp.array([seed, offset]).astype(jnp.int32)}
+    else:
+        source = {"key": dropout.key_from_seed(seed, offset)}
     pattern = call.pattern._replace(stream=dropout.stream(keep_prob, call.scale.dtype, **source))
     if bits is not None and checks.is_traced(numels := _count_logits(call)):
         has_too_few_bits = (numels + 7) // 8 > bits.size

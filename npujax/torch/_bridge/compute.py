@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npujax import compat
 from npujax._ascend.common import card
 from npujax._ascend.common.description import Messages, ask
 from npujax.torch import _settings, _warnings
@@ -56,12 +55,7 @@ def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
         hosts = list(map(memory.on_host, [*written, *tensors]))
         _count(call, hosts)
         _check(call, hosts)
-        computes, has_results = call.operator.execution.computes, call.operator.schema.results
-        arguments = call.arguments(map(in_jax.array_of, hosts))
-        if computes and not has_results:
-            ask(computes, arguments)
-        else:
-            getattr(compat, call.name)(**arguments)
+        programs.update(call, list(map(in_jax.array_of, hosts)))
 
 
 def _count(call: Call, hosts: Sequence[Tensor]) -> None:

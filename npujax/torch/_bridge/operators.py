@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -59,6 +59,38 @@ def _define(text: str, kernel: Callable[..., Any]) -> None:
     # `torch.jit.trace` cannot record a result that is a number, so it records what this calls.
     if any(str(result.type) == "int" for result in schema.returns):
         library.impl(name, torch.library.fallthrough_kernel, "Tracer")
+
+
+def number_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name, what a call of that operator gives where its schema wants numbers."""
+    if name not in OPERATORS:
+        return {}
+    described = _widest_schema(name).arguments
+    given = dict(zip((a.name for a in described), args, strict=False)) | kwargs
+    return {
+        a.name: given[a.name] for a in described if a.name in given and "Tensor" not in str(a.type)
+    }
+
+
+def call_converting_numbers(
+    name: str, args: Any, kwargs: dict[str, Any], convert: Callable[[Any], Any]
+) -> Any:
+    """Calls an operator past its schema, so that `convert` may make tensors of those arguments."""
+    schema = _widest_schema(name)
+    given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+    given = {
+        key: list(value) if isinstance(value, tuple) else value for key, value in given.items()
+    }
+    given |= {key: convert(given[key]) for key in number_arguments(name, args, kwargs)}
+    return (_update if written_names(OPERATORS[name].function) else _compute)(schema, **given)
+
+
+@cache
+def _widest_schema(name: str) -> torch.FunctionSchema:
+    operator = OPERATORS[name]
+    return _private.operators.parse_schema(
+        schemas(operator)[-1 if operator.schema.out_names else 0]
+    )
 
 
 def _split(name: str, arguments: dict[str, Any]) -> tuple[Call, list[Tensor]]:
@@ -125,7 +157,8 @@ def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _from_the_cpu(operator: str, name: str, tensor: Tensor, device: torch.device) -> Tensor:
-    if not tensor.is_cpu:
+    # All the inputs of a traced module are on its device.
+    if not tensor.is_cpu and _private.collectives.has_values(tensor):
         _warnings.fails(f"on a card {operator} takes {name} on the CPU")
     return tensor.to(device)
 

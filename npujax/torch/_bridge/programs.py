@@ -1,7 +1,7 @@
 """A `Call` as a JAX function from a flat list of arrays to a tuple of results."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -14,17 +14,30 @@ from npujax._core.checks import Number
 from npujax.torch._bridge.call import Call
 
 
-def run(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    if call.uses_saved:
-        return _from_saved_results(call, arrays)
-    if not call.pullbacks:
-        return _results(call, arrays)
-    # These are traced, so that a new value compiles nothing.
-    traceable = _number_names(getattr(compat, call.name))
-    numbers = {name: float(value) for name, value in call.constants.items() if name in traceable}
-    others = {name: value for name, value in call.constants.items() if name not in traceable}
-    static = call._replace(constants=others)
-    return _gradients(Static(static, repr(static)), numbers, arrays)
+def run(
+    call: Call, arrays: Sequence[Any], drawn: Mapping[str, Any] | None = None
+) -> tuple[Any, ...]:
+    """`drawn` has arrays for `seed` and `offset`, if a traced program drew them."""
+    if call.pullbacks and not call.uses_saved:
+        # These are traced, so that a new value compiles nothing.
+        traceable = _number_names(getattr(compat, call.name))
+        numbers = {name: float(v) for name, v in call.constants.items() if name in traceable}
+        others = {name: value for name, value in call.constants.items() if name not in traceable}
+        static = call._replace(constants=others)
+        return _gradients(Static(static, repr(static)), {**numbers, **(drawn or {})}, arrays)
+    if drawn:
+        call = call._replace(constants={**call.constants, **drawn})
+    return _from_saved_results(call, arrays) if call.uses_saved else _results(call, arrays)
+
+
+def update(call: Call, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """For an operator that writes. Its first results are the arrays that it was given to write."""
+    computes, arguments = call.operator.execution.computes, call.arguments(arrays)
+    if computes and not call.operator.schema.results:
+        result = ask(computes, arguments)
+    else:
+        result = getattr(compat, call.name)(**arguments)
+    return result if isinstance(result, tuple) else (result,)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ parse_schema = _C.parse_schema
 choose_attention = torch.ops.aten._fused_sdp_choice
 fused_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten = _pytree.tree_flatten
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
 _NPU_AUTOCAST = _C.DispatchKeySet(_C._dispatch_key_parse("AutocastPrivateUse1"))

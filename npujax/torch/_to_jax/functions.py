@@ -1,0 +1,121 @@
+"""The function mode, which sees each call of PyTorch's as the module makes it, above autograd."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from npujax.torch._private import tracing
+from npujax.torch._private.operators import tree_leaves, tree_map_only
+from npujax.torch._to_jax import ascend, errors, numbers
+from npujax.torch._to_jax.errors import RefusalError
+from npujax.torch._to_jax.kernels import Kernels
+from npujax.torch._to_jax.recorder import Recorder
+
+_GROUPED_PRODUCTS = "_grouped_mm", "grouped_mm_fallback"
+_READERS = Tensor.numpy, Tensor.__array__
+
+
+class DifferentiatesError(Exception):
+    """The forward pass itself runs autograd, which must then not meet JAX's gradients."""
+
+
+class Functions(TorchFunctionMode):
+    """`twins` has the traced tensor for each of the module's own, by the latter's `id`."""
+
+    def __init__(
+        self, recorder: Recorder, twins: Mapping[int, Tensor], kernels: Kernels | None
+    ) -> None:
+        super().__init__()
+        self.is_forward = True
+        self._recorder, self._twins, self._kernels = recorder, twins, kernels
+        self._own: dict[Any, Callable[..., Any]] = {
+            **dict.fromkeys(_READERS, self._read),
+            **dict.fromkeys([torch.tensor, torch.as_tensor], self._tensor),
+            Tensor.new_tensor: self._new_tensor,
+            **dict.fromkeys([torch.autograd.grad, torch.autograd.backward], self._differentiate),
+            Tensor.backward: self._differentiate,
+            Tensor.__setitem__: self._set_under_mask,
+            F.multi_head_attention_forward: self._see_into,
+            F.scaled_dot_product_attention: self._plain_attention,
+        }
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(map(self._has_a_real_tensor, (*args, *kwargs.values()))):
+            args, kwargs = tree_map_only(Tensor, self._twin_of, (args, kwargs))
+        kernel = self._kernel_for(f)
+        result = kernel(*args, **kwargs) if kernel else NotImplemented
+        if result is NotImplemented and f in self._own:
+            result = self._own[f](f, *args, **kwargs)
+        if result is NotImplemented and ascend.is_given_traced_numbers(f, args, kwargs):
+            result = ascend.call_with_tensors(f, args, kwargs)
+        return f(*args, **kwargs) if result is NotImplemented else result
+
+    def _has_a_real_tensor(self, argument: Any) -> bool:
+        items = argument if type(argument) in (list, tuple) else [argument]
+        return any(isinstance(x, Tensor) and not isinstance(x, tracing.FakeTensor) for x in items)
+
+    def _twin_of(self, tensor: Tensor) -> Tensor:
+        """A closure may hold a parameter itself. No gradient may reach any other real tensor."""
+        if isinstance(tensor, tracing.FakeTensor):
+            return tensor
+        if id(tensor) in self._twins:
+            return self._twins[id(tensor)]
+        return tensor.detach() if tensor.requires_grad else tensor
+
+    def _kernel_for(self, f: Any) -> Callable[..., Any] | None:
+        if not self._kernels or tracing.is_under_torch_func():
+            return None
+        if getattr(f, "__name__", "").partition(".")[0] in _GROUPED_PRODUCTS:
+            return self._kernels.grouped_product
+        return self._kernels.by_function.get(f)
+
+    def _read(self, f: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self._recorder.paused():
+            if not self._recorder.tape.is_constant(tensor):
+                raise RefusalError(errors.NEEDS_A_VALUE)
+            real = self._recorder.tape.as_real(self._recorder.tape.as_fake(tensor))
+        with tracing.on_real_tensors():
+            return f(real, *args, **kwargs)
+
+    def _tensor(self, f: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = any(isinstance(x, (Tensor, *numbers.TRACED)) for x in tree_leaves(data))
+        if isinstance(data, Tensor) or args or not is_traced:
+            return NotImplemented
+        return tracing.tensor_of_traced_numbers(data, **kwargs)
+
+    def _new_tensor(self, f: Any, like: Tensor, data: Any, **kwargs: Any) -> Any:
+        return self._tensor(f, data, **{"dtype": like.dtype, "device": like.device, **kwargs})
+
+    def _differentiate(self, f: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._kernels and (self.is_forward or kwargs.get("create_graph")):
+            raise DifferentiatesError
+        return self._see_into(f, *args, **kwargs) if f is not Tensor.backward else NotImplemented
+
+    def _see_into(self, f: Any, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return tracing.seen_into(f)(*args, **kwargs)
+
+    def _plain_attention(self, f: Any, *args: Any, **kwargs: Any) -> Tensor:
+        with sdpa_kernel(SDPBackend.MATH):
+            return f(*args, **kwargs)
+
+    def _set_under_mask(self, f: Any, x: Tensor, mask: Any, value: Any) -> Any:
+        """PyTorch's own gradient of `x[mask] = tensor` has a shape that depends on the mask."""
+        is_a_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool
+        if not is_a_mask or not isinstance(value, Tensor) or mask.shape != x.shape[: mask.ndim]:
+            return NotImplemented
+        row = x.shape[mask.ndim :]
+        by_element = mask.reshape(*mask.shape, *[1] * len(row))
+        value = value.to(x.device, x.dtype)
+        if value.ndim <= len(row) or len(value) == 1:
+            x.copy_(torch.where(by_element, value.expand(1, *row)[0], x))
+        else:
+            torch.ops.aten._assert_async(mask.sum() == len(value))
+            x.masked_scatter_(by_element, value.expand(len(value), *row))
+        return None
