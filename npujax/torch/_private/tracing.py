@@ -62,12 +62,17 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, if there is one. Each checkpoint has its own."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
 @contextmanager
 def without_the_callers_modes() -> Iterator[None]:
     """Nor the hooks on saved tensors, by which a checkpoint around the caller would keep fakes."""
     autograd = _C._autograd
     hooks = []
-    while pair := autograd._top_saved_tensors_default_hooks(True):
+    while pair := saved_tensor_hooks():
         hooks.append(pair)
         autograd._pop_saved_tensors_default_hooks()
     try:

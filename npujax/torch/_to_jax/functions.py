@@ -13,26 +13,27 @@ from npujax.torch._private import tracing
 from npujax.torch._private.operators import tree_leaves, tree_map_only
 from npujax.torch._to_jax import ascend, errors, numbers
 from npujax.torch._to_jax.errors import RefusalError
+from npujax.torch._to_jax.history import History, PlainAutogradError, name_of
 from npujax.torch._to_jax.kernels import Kernels
 from npujax.torch._to_jax.recorder import Recorder
 
-_GROUPED_PRODUCTS = "_grouped_mm", "grouped_mm_fallback"
 _READERS = Tensor.numpy, Tensor.__array__
-
-
-class DifferentiatesError(Exception):
-    """The forward pass itself runs autograd, which must then not meet JAX's gradients."""
 
 
 class Functions(TorchFunctionMode):
     """`twins` has the traced tensor for each of the module's own, by the latter's `id`."""
 
     def __init__(
-        self, recorder: Recorder, twins: Mapping[int, Tensor], kernels: Kernels | None
+        self,
+        recorder: Recorder,
+        history: History,
+        twins: Mapping[int, Tensor],
+        kernels: Kernels | None,
     ) -> None:
         super().__init__()
         self.is_forward = True
-        self._recorder, self._twins, self._kernels = recorder, twins, kernels
+        self._recorder, self._history = recorder, history
+        self._twins, self._kernels = twins, kernels
         self._own: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys(_READERS, self._read),
             **dict.fromkeys([torch.tensor, torch.as_tensor], self._tensor),
@@ -48,13 +49,19 @@ class Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if any(map(self._has_a_real_tensor, (*args, *kwargs.values()))):
             args, kwargs = tree_map_only(Tensor, self._twin_of, (args, kwargs))
-        kernel = self._kernel_for(f)
+        name = name_of(f)
+        self._history.before(name, args)
+        has_kernels = self._kernels and not tracing.is_under_torch_func()
+        kernel = self._kernels.for_call(f, name) if self._kernels and has_kernels else None
         result = kernel(*args, **kwargs) if kernel else NotImplemented
         if result is NotImplemented and f in self._own:
             result = self._own[f](f, *args, **kwargs)
         if result is NotImplemented and ascend.is_given_traced_numbers(f, args, kwargs):
             result = ascend.call_with_tensors(f, args, kwargs)
-        return f(*args, **kwargs) if result is NotImplemented else result
+        if result is NotImplemented:
+            result = f(*args, **kwargs)
+            self._history.add(name, args, kwargs, result)
+        return result
 
     def _has_a_real_tensor(self, argument: Any) -> bool:
         items = argument if type(argument) in (list, tuple) else [argument]
@@ -67,13 +74,6 @@ class Functions(TorchFunctionMode):
         if id(tensor) in self._twins:
             return self._twins[id(tensor)]
         return tensor.detach() if tensor.requires_grad else tensor
-
-    def _kernel_for(self, f: Any) -> Callable[..., Any] | None:
-        if not self._kernels or tracing.is_under_torch_func():
-            return None
-        if getattr(f, "__name__", "").partition(".")[0] in _GROUPED_PRODUCTS:
-            return self._kernels.grouped_product
-        return self._kernels.by_function.get(f)
 
     def _read(self, f: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.paused():
@@ -94,7 +94,7 @@ class Functions(TorchFunctionMode):
 
     def _differentiate(self, f: Any, *args: Any, **kwargs: Any) -> Any:
         if self._kernels and (self.is_forward or kwargs.get("create_graph")):
-            raise DifferentiatesError
+            raise PlainAutogradError
         return self._see_into(f, *args, **kwargs) if f is not Tensor.backward else NotImplemented
 
     def _see_into(self, f: Any, *args: Any, **kwargs: Any) -> Any:

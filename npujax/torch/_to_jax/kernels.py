@@ -1,4 +1,4 @@
-"""PyTorch's functions that npujax has an operator for. Each is taken whole, before autograd sees it.
+"""PyTorch's functions that npujax has an operator for, each taken whole before autograd sees it.
 
 Each returns `NotImplemented` for a call that the operator does not take.
 """
@@ -16,6 +16,8 @@ from torch import Tensor
 
 import npujax
 from npujax.torch._private.operators import tree_map_only
+from npujax.torch._to_jax import idioms
+from npujax.torch._to_jax.history import History
 from npujax.torch._to_jax.recorder import Recorder
 from npujax.torch._to_jax.tape import Layout
 
@@ -71,15 +73,41 @@ class _InJax(torch.autograd.Function):
 class Kernels:
     """`has_backward` says whether a backward pass may follow."""
 
-    def __init__(self, recorder: Recorder, has_backward: bool) -> None:
-        self._recorder, self._has_backward = recorder, has_backward
-        self.by_function: dict[Any, Callable[..., Any]] = {
+    def __init__(self, recorder: Recorder, history: History, has_backward: bool) -> None:
+        self._recorder, self._history, self._has_backward = recorder, history, has_backward
+        self._by_function: dict[Any, Callable[..., Any]] = {
             F.linear: self.linear,
             F.scaled_dot_product_attention: self.attention,
             F.cross_entropy: self.cross_entropy,
             F.rms_norm: self.rms_norm,
             torch.rms_norm: self.rms_norm,
         }
+
+    def for_call(self, f: Any, name: str) -> Callable[..., Any] | None:
+        """`name` is `history.py`'s for `f`."""
+        if name.partition(".")[0] in ("_grouped_mm", "grouped_mm_fallback"):
+            return self.grouped_product
+        if name in ("mul", "add"):
+            return partial(self._end_of_idiom, f, name)
+        return self._by_function.get(f)
+
+    def _end_of_idiom(self, f: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        is_on_floats = all(isinstance(x, Tensor) and x.dtype in _FLOATS and x.numel() for x in args)
+        if len(args) != 2 or kwargs or not is_on_floats:
+            return NotImplemented
+        history = self._history
+        for pair in args, args[::-1]:
+            if name == "add" and (turn := idioms.rotary(history, *pair)):
+                is_by_token = turn[0].ndim == 4 and turn[0].stride(1) < turn[0].stride(2)
+                rotate = _rotary_by_token if is_by_token else npujax.rotary_mul
+                return self._in_jax("rotary_mul", rotate, self._result_of(f, *args), *turn)
+            if name == "mul" and (halves := idioms.swiglu(history, *pair)):
+                return self._in_jax("swiglu", _swiglu, self._result_of(f, *args), *halves)
+            if name == "mul" and (norm := idioms.rms_norm(history, *pair)):
+                x, weight, epsilon = norm
+                normalize = partial(npujax.rms_norm, epsilon=epsilon)
+                return self._in_jax("rms_norm", normalize, self._result_of(f, *args), x, weight)
+        return NotImplemented
 
     def _in_jax(self, name: str, f: Any, like: Tensor, *tensors: Tensor) -> Tensor:
         self._recorder.before_operator()
@@ -155,6 +183,7 @@ class Kernels:
     ) -> Any:
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         like = self._result_of(F.scaled_dot_product_attention, *arguments, **options)
+        key, value = idioms.without_repeated_heads(self._history, key, value)
         tensors = self._cast(like, query, key, value)
         if not tensors or dropout_p >= 1 or (is_causal and attn_mask is not None):
             return NotImplemented
@@ -216,6 +245,15 @@ class Kernels:
             return npujax.grouped_matmul(rows, weights, sizes)
 
         return self._in_jax("grouped_matmul", product, like, input, mat2, offs.int())
+
+
+def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return npujax.swiglu((gate, up))
+
+
+def _rotary_by_token(*arrays: jax.Array) -> jax.Array:
+    """For `[batch, heads, tokens, width]` that lie with the tokens first, and so are not copied."""
+    return npujax.rotary_mul(*(array.swapaxes(1, 2) for array in arrays)).swapaxes(1, 2)
 
 
 def _with_four_axes(x: Tensor, batch: Sequence[int] | None) -> Tensor:

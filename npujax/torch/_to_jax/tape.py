@@ -103,6 +103,7 @@ class Tape:
         self.steps: list[Step] = []
         self.key = Value(None, Source.KEY)
         self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()  # Those that a tensor still has.
+        self.write_count = 0
         self.symbols: dict[Any, Value] = {}
         self.conditions: list[Value] = []  # What the module asserts.
         self._constants: dict[tuple[int, int], tuple[Tensor, Value]] = {}
@@ -258,6 +259,7 @@ class Tape:
         if views.Strided(*layout[:2], 0).extent > 0:
             memory.value = self._written(memory, layout, new)
         memory.read = {layout: new}
+        self.write_count += 1
 
     def _written(self, memory: Memory, layout: Layout, new: Value) -> Value:
         """The base's value, once the view holds `new`."""

@@ -17,7 +17,8 @@ from npujax.torch._to_jax import ascend, errors, isolation
 from npujax.torch._to_jax.aten.table import Out
 from npujax.torch._to_jax.checkpoints import Delay
 from npujax.torch._to_jax.errors import RefusalError
-from npujax.torch._to_jax.functions import DifferentiatesError, Functions
+from npujax.torch._to_jax.functions import Functions
+from npujax.torch._to_jax.history import History, PlainAutogradError
 from npujax.torch._to_jax.kernels import Kernels
 from npujax.torch._to_jax.recorder import Recorder
 from npujax.torch._to_jax.steps import CONSTANT, Source, Value
@@ -95,7 +96,7 @@ def trace(function: Function, given: Sequence[Given], used: Sequence[int] | None
     with LOCK:
         try:
             return _trace(function, given, used, has_kernels=True)
-        except DifferentiatesError:
+        except PlainAutogradError:
             pass
         return _trace(function, given, used, has_kernels=False)
 
@@ -124,7 +125,8 @@ class _Tracer:
         self.given, self.tape = given, Tape()
         self.inputs = [Value(Layout.of(each.like).out, each.source) for each in given]
         self.recorder = Recorder(self.tape, {ascend.NAMESPACE: ascend.record})
-        self.kernels = Kernels(self.recorder, has_backward) if has_kernels else None
+        self.history = History(self.tape)
+        self.kernels = Kernels(self.recorder, self.history, has_backward) if has_kernels else None
 
     def run(self, function: Function, used: Sequence[int]) -> Program:
         with ExitStack() as stack:
@@ -138,13 +140,17 @@ class _Tracer:
             pairs = zip(self.given, tensors, strict=True)
             twins = {id(each.original): twin for each, twin in pairs if each.original is not None}
             stack.callback(twins.clear)
-            functions = stack.enter_context(Functions(self.recorder, twins, self.kernels))
+            functions = stack.enter_context(
+                Functions(self.recorder, self.history, twins, self.kernels)
+            )
+            stack.callback(self.history.clear)
 
             before = self._values_of(tensors)
             outputs, description = stack.enter_context(function(tensors))
             starts = {i: _Start.of(x) for i, x in enumerate(outputs) if x.requires_grad}
             output_values, after = self._values_of(outputs), self._values_of(tensors)
             outputs.clear()
+            self.history.clear()
             written = {i: value for i, value in enumerate(after) if value is not before[i]}
             program = self._program(output_values, description, list(starts), written)
             program.written_with_gradients = [i for i in written if tensors[i].grad_fn]
