@@ -58,6 +58,20 @@ def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim
     return g / norms * (grad - v * along_v / norms**2), along_v / norms
 
 
+def _as_strided_scatter(x: Tensor, source: Tensor, *layout: Any) -> Tensor:
+    result = x.clone()
+    result.as_strided(*layout).copy_(source)
+    return result
+
+
+def _randomized_relu(
+    x: Tensor, slopes: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False
+) -> Tensor:
+    if not training:
+        return F.leaky_relu(x, (low + high) / 2)
+    return x * slopes.copy_(torch.where(x <= 0, torch.empty_like(x).uniform_(low, high), 1))
+
+
 _MEAN, _MAX = 1, 2  # The modes of `embedding_bag`, beside the sum.
 
 
@@ -141,6 +155,8 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["split", "unsafe_split"], _split),
     **dict.fromkeys(["split_with_sizes", "unsafe_split_with_sizes"], _split_with_sizes),
     "unbind": _unbind,
+    "rrelu_with_noise": _randomized_relu,
+    "rrelu_with_noise_": lambda x, *others: x.copy_(_randomized_relu(x, *others)),
     **dict.fromkeys(["_embedding_bag", "_embedding_bag_forward_only"], _embedding_bag),
     "_embedding_bag_backward": _embedding_bag_backward,
     "_embedding_bag_per_sample_weights_backward": _bag_weights_backward,
@@ -165,6 +181,8 @@ _PADS = [f"replication_pad{rank}d" for rank in "123"]
 _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{f"{n}_backward": partial(_resize_backward, getattr(_aten, n).default) for n in _RESIZES},
     **{f"{n}_backward": partial(_pad_backward, getattr(_aten, n).default) for n in _PADS},
+    "as_strided_scatter": _as_strided_scatter,
+    "cholesky": lambda a, upper=False: torch.linalg.cholesky(a, upper=upper),
     "grid_sampler_2d_backward": _grid_sampler_backward,
     "_weight_norm_interface_backward": _weight_norm_backward,
 }

@@ -17,7 +17,7 @@ NEEDS_A_VALUE = (
 NEEDS_A_SHAPE = (
     "the shape of a result depends on the values in a tensor, as in `x[mask]`, `nonzero` and"
     " `unique`, and JAX needs fixed shapes. Keep the whole array and choose with torch.where, or"
-    " give the size, as torch.nonzero_static takes it"
+    " give the size, as in torch.nonzero_static or `x[start : start + 4]`"
 )
 
 

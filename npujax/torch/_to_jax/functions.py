@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from npujax.torch._private import tracing
 from npujax.torch._private.operators import tree_leaves, tree_map_only
-from npujax.torch._to_jax import ascend, errors, numbers
+from npujax.torch._to_jax import ascend, errors, numbers, subscripts
 from npujax.torch._to_jax.errors import RefusalError
 from npujax.torch._to_jax.history import History, PlainAutogradError, name_of
 from npujax.torch._to_jax.kernels import Kernels
@@ -40,7 +40,8 @@ class Functions(TorchFunctionMode):
             Tensor.new_tensor: self._new_tensor,
             **dict.fromkeys([torch.autograd.grad, torch.autograd.backward], self._differentiate),
             Tensor.backward: self._differentiate,
-            Tensor.__setitem__: self._set_under_mask,
+            Tensor.__getitem__: lambda f, *args: subscripts.get_item(*args),
+            Tensor.__setitem__: lambda f, *args: subscripts.set_item(*args),
             F.multi_head_attention_forward: self._see_into,
             F.scaled_dot_product_attention: self._plain_attention,
         }
@@ -104,18 +105,3 @@ class Functions(TorchFunctionMode):
     def _plain_attention(self, f: Any, *args: Any, **kwargs: Any) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH):
             return f(*args, **kwargs)
-
-    def _set_under_mask(self, f: Any, x: Tensor, mask: Any, value: Any) -> Any:
-        """PyTorch's own gradient of `x[mask] = tensor` has a shape that depends on the mask."""
-        is_a_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool
-        if not is_a_mask or not isinstance(value, Tensor) or mask.shape != x.shape[: mask.ndim]:
-            return NotImplemented
-        row = x.shape[mask.ndim :]
-        by_element = mask.reshape(*mask.shape, *[1] * len(row))
-        value = value.to(x.device, x.dtype)
-        if value.ndim <= len(row) or len(value) == 1:
-            x.copy_(torch.where(by_element, value.expand(1, *row)[0], x))
-        else:
-            torch.ops.aten._assert_async(mask.sum() == len(value))
-            x.masked_scatter_(by_element, value.expand(len(value), *row))
-        return None

@@ -275,10 +275,16 @@ def _number_of(recorder: Recorder, op: OpOverload, x: Tensor) -> Any:
         return NotImplemented
     if x.is_complex():
         raise RefusalError(errors.NEEDS_A_VALUE)
-    number = tracing.new_number(tape.fake_mode, x.dtype)
-    (symbol,) = tracing.formula_of(number).free_symbols
-    tape.symbols[symbol] = value
-    return number
+    step = value.step
+    if step and step.name == "add" and len(step.operands) == 1 and x.dtype == torch.int64:
+        (first,), offsets = step.operands, step.options
+        if first in tape.numbers and len(offsets) == 1:
+            return tape.numbers[first] + offsets[0]
+    if value not in tape.numbers:  # One symbol for each, so that `n + 4 - n` is known to be 4.
+        tape.numbers[value] = tracing.new_number(tape.fake_mode, x.dtype)
+        (symbol,) = tracing.formula_of(tape.numbers[value]).free_symbols
+        tape.symbols[symbol] = value
+    return tape.numbers[value]
 
 
 def _assertion(recorder: Recorder, op: OpOverload, condition: Any, *_: Any) -> None:

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
+from npujax.torch._to_jax import numbers
+
 ARRAYS = jax.Array, np.ndarray, np.generic, torch.Tensor
 # An attribute of these types is a setting, which `jit` must not trace.
 _SETTINGS = (
@@ -45,7 +47,7 @@ def holds_arrays(item: Any, links: int = 4) -> bool:
 
 
 def _can_open(item: Any) -> bool:
-    if isinstance(item, (*ARRAYS, *_SETTINGS, types.ModuleType)):
+    if isinstance(item, (*ARRAYS, *_SETTINGS, *numbers.TRACED, types.ModuleType)):
         return False
     is_a_container = isinstance(item, dict | list | tuple)
     return is_a_container or dataclasses.is_dataclass(item) or hasattr(item, "__dict__")

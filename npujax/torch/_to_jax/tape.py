@@ -104,7 +104,8 @@ class Tape:
         self.key = Value(None, Source.KEY)
         self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()  # Those that a tensor still has.
         self.write_count = 0
-        self.symbols: dict[Any, Value] = {}
+        self.numbers: dict[Value, Any] = {}  # What `.item()` has given.
+        self.symbols: dict[Any, Value] = {}  # The values of SymPy's symbols in those.
         self.conditions: list[Value] = []  # What the module asserts.
         self._constants: dict[tuple[int, int], tuple[Tensor, Value]] = {}
         self._evaluated: dict[Value, Any] = {}

@@ -101,14 +101,46 @@ def _factored(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     return factors, pivots + 1
 
 
+def _is_singular(factors: jax.Array) -> jax.Array:
+    return jnp.any(jnp.diagonal(factors, axis1=-2, axis2=-1) == 0, -1)
+
+
+@rule("linalg_lu_factor_ex")
+def _lu_factor(out: list[Out], a: jax.Array, **options: Any) -> Any:
+    factors, pivots = _factored(a)
+    return factors, pivots, _is_singular(factors)
+
+
+@rule("linalg_lu_solve")
+def _lu_solve(
+    out: Out, factors: Any, pivots: Any, b: Any, left: bool = True, adjoint: bool = False
+) -> jax.Array:
+    if left:
+        return linalg.lu_solve((factors, pivots - 1), _with_one_batch(factors, b)[1], 2 * adjoint)
+    return _lu_solve(out, factors, pivots, b.mT.conj(), adjoint=not adjoint).mT.conj()
+
+
+@rule("linalg_pinv")
+def _pseudo_inverse(
+    out: Out, a: jax.Array, atol: Any = None, rtol: Any = None, **options: Any
+) -> Any:
+    atol = jnp.asarray(0.0 if atol is None else atol)
+    if rtol is None:
+        rtol = jnp.where(atol > 0, 0, jnp.finfo(a.dtype).eps * max(a.shape[-2:]))
+    u, values, vh = jnp.linalg.svd(a, full_matrices=False)
+    largest = values.max(-1, initial=0)
+    is_kept = values > jnp.maximum(atol, rtol * largest)[..., None]
+    inverses = jnp.where(is_kept, 1 / values, 0).astype(a.dtype)
+    return jnp.matmul(vh.mT.conj() * inverses[..., None, :], u.mT.conj(), precision="highest")
+
+
 @rule("_linalg_solve_ex")
 def _solve(out: list[Out], a: jax.Array, b: jax.Array, left: bool = True, **options: Any) -> Any:
     are_vectors = b.ndim == 1 or b.shape == a.shape[:-1]
     columns = b[..., None] if are_vectors else b
     solved = jnp.linalg.solve(a, columns) if left else jnp.linalg.solve(a.mT, columns.mT).mT
     factors, pivots = _factored(a)
-    is_singular = jnp.any(jnp.diagonal(factors, axis1=-2, axis2=-1) == 0, -1)
-    return solved.reshape(out[0].shape), factors, pivots, is_singular
+    return solved.reshape(out[0].shape), factors, pivots, _is_singular(factors)
 
 
 @rule("_linalg_det")

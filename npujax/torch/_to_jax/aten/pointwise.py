@@ -66,6 +66,10 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
     return jax.nn.gelu(x, approximate=approximate == "tanh")
 
 
+def _digamma(x: Any) -> Any:
+    return jnp.where(x == 0, jnp.copysign(jnp.inf, -x), lax.digamma(x))
+
+
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     return jnp.clip(x, min, max)
 
@@ -107,7 +111,7 @@ _ARITHMETIC: dict[str, Function] = {
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
     "lgamma": lax.lgamma,
-    "digamma": lax.digamma,
+    "digamma": _digamma,
     "igamma": special.gammainc,
     "igammac": special.gammaincc,
     "special_i0e": special.i0e,
@@ -154,7 +158,16 @@ def _power(out: Out, base: Any, exponent: Any) -> jax.Array:
 
 @rule("polygamma")
 def _polygamma(out: Out, order: int, x: jax.Array) -> jax.Array:
-    return special.polygamma(order, cast(x, wide_dtype(out.dtype)))
+    """JAX's is wrong below 0, and so that half comes from the reflection formula."""
+    x = cast(x, wide_dtype(out.dtype))
+    if order == 0:
+        return _digamma(x)
+    of_cotangent: Function = lambda x: jnp.pi / jnp.tan(jnp.pi * x)  # noqa: E731
+    for _ in range(order):
+        of_cotangent = jax.grad(of_cotangent)
+    poles = jnp.vectorize(of_cotangent)(x - jnp.round(x))
+    reflected = (-1) ** order * special.polygamma(order, 1 - x) - poles
+    return jnp.where(x < 0, reflected, special.polygamma(order, x))
 
 
 @rule("complex")

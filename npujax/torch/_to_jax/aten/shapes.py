@@ -10,6 +10,7 @@ import torch
 from jax import lax
 
 from npujax.torch._to_jax.aten.table import RULES, Out, cast, rule
+from npujax.torch._to_jax.aten.views import write_sliced
 
 
 @rule("clone", "_to_copy", "lift_fresh_copy", "_lazy_clone", "_pin_memory")
@@ -117,6 +118,8 @@ def _slice_backward(
     out: Out, grad: jax.Array, sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> jax.Array:
     """As a padding, which XLA fuses with its neighbours."""
+    if isinstance(start, jax.Array):
+        return write_sliced(out, _zeros(out), grad, dim, start)
     places = range(sizes[dim])[start:end:step]
     if not places:
         return _zeros(out)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from npujax._core.spoiling import spoiled
 from npujax.torch._to_jax.aten.table import RULES, Out, Rule, along, cast
@@ -96,20 +97,29 @@ def _transposed(out: Out, x: jax.Array, first: int = 0, second: int = -1) -> jax
     return jnp.swapaxes(x, first, second) if x.ndim else x
 
 
-def _span(dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> tuple[Any, ...]:
-    return along(dim, slice(start, end, step))
+def _sliced(
+    out: Out, x: jax.Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> jax.Array:
+    if isinstance(start, jax.Array):
+        return lax.dynamic_slice_in_dim(x, start, out.shape[dim], dim % x.ndim)
+    return x[along(dim, slice(start, end, step))]
 
 
-def _sliced(out: Out, x: jax.Array, *span: Any) -> jax.Array:
-    return x[_span(*span)]
-
-
-def _write_sliced(out: Out, parent: jax.Array, new: jax.Array, *span: Any) -> jax.Array:
-    dim, places = span[0] if span else 0, _span(*span)
-    chosen = range(parent.shape[dim])[places[dim]]
-    if chosen.step == 1:
-        return jax.lax.dynamic_update_slice_in_dim(parent, cast(new, out.dtype), chosen.start, dim)
-    return parent.at[places].set(cast(new, out.dtype))
+def write_sliced(
+    out: Out,
+    parent: jax.Array,
+    new: jax.Array,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: int = 1,
+) -> jax.Array:
+    new = cast(new, out.dtype)
+    if step != 1:
+        return parent.at[along(dim, slice(start, end, step))].set(new)
+    if not isinstance(start, jax.Array):
+        start = range(parent.shape[dim])[start:end].start
+    return lax.dynamic_update_slice_in_dim(parent, new, start, dim % parent.ndim)
 
 
 def _is_outside(index: Any, size: int) -> jax.Array | None:
@@ -123,7 +133,7 @@ def _selected(out: Out, x: jax.Array, dim: int, index: Any) -> jax.Array:
 
 def _write_selected(out: Out, parent: jax.Array, new: jax.Array, dim: int, index: Any) -> jax.Array:
     new = spoiled(cast(new, out.dtype), _is_outside(index, parent.shape[dim]))
-    return jax.lax.dynamic_update_index_in_dim(parent, new, index, dim % parent.ndim)
+    return lax.dynamic_update_index_in_dim(parent, new, index, dim % parent.ndim)
 
 
 def _reinterpreted(out: Out, x: jax.Array, *_: Any) -> jax.Array:
@@ -145,10 +155,10 @@ VIEWS: dict[str, ViewRules] = {
     "_neg_view": _its_own_inverse(lambda out, x: -x),
     "expand": ViewRules(_expanded, None),
     "permute": ViewRules(_permuted, _write_permuted),
-    "slice": ViewRules(_sliced, _write_sliced),
+    "slice": ViewRules(_sliced, write_sliced),
     "select": ViewRules(_selected, _write_selected),
 }
 RULES |= {f"{name}_copy": VIEWS[name].read for name in VIEWS if "." not in name}
 RULES["view_copy.dtype"] = _reinterpreted
-RULES["slice_scatter"] = _write_sliced
+RULES["slice_scatter"] = write_sliced
 RULES["select_scatter"] = _write_selected
