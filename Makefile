@@ -10,6 +10,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 UNOPTIMIZED := XLA_FLAGS='--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
 ON_FOUR_DEVICES := JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4
 STAND_IN_TESTS := -p npujax.torch $(wildcard tests/stand_in/test_*.py) npujax/torch/__init__.py
+FOUR_DEVICE_TESTS := tests/ops/on_four_devices.py tests/to_jax/on_four_devices.py
 DISPATCH_TESTS := tests/dispatch tests/ops/test_contract.py tests/ops/test_nesting.py
 SANITIZED := .venv/build-sanitized
 SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
@@ -17,7 +18,7 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune chat test test-all test-slow test-optimized test-devices test-stand-in test-frameworks build-sanitized test-sanitized test-newest test-dispatch-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune chat port test test-all test-slow test-optimized test-devices test-stand-in test-frameworks test-opinfo build-sanitized test-sanitized test-newest test-dispatch-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -27,6 +28,9 @@ finetune: .venv/finetune.installed
 
 chat: .venv/finetune.installed
 	@$(BIN)/python examples/generate.py $(ARGS)
+
+port: .venv/port.installed
+	$(BIN)/python examples/port.py $(ARGS)
 
 test: .venv/dev.installed
 	$(UNOPTIMIZED) $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
@@ -38,13 +42,17 @@ test-optimized: .venv/dev.installed
 	$(BIN)/python $(PYTEST) -m optimized $(ARGS)
 
 test-devices: .venv/dev.installed
-	$(UNOPTIMIZED) $(ON_FOUR_DEVICES) $(BIN)/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
+	$(UNOPTIMIZED) $(ON_FOUR_DEVICES) $(BIN)/python $(PYTEST) $(FOUR_DEVICE_TESTS) $(ARGS)
 
 test-stand-in: .venv/dev.installed
 	$(UNOPTIMIZED) JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
 test-frameworks: .venv/frameworks.installed
 	$(UNOPTIMIZED) $(BIN)/python $(PYTEST) tests/test_stand_in_frameworks.py $(ARGS)
+
+# All of PyTorch's samples of its operators, through `to_jax`. `make test-slow` runs two of each.
+test-opinfo: .venv/dev.installed
+	$(UNOPTIMIZED) $(BIN)/python -m tests.to_jax.opinfo $(ARGS)
 
 build-sanitized: .venv/dev.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -G Ninja -B $(SANITIZED) --log-level=WARNING \
@@ -83,7 +91,7 @@ bench: .venv/dev.installed
 test-newest: .venv-newest/bin/pip
 	.venv-newest/bin/python $(PIP_INSTALL) --upgrade jax jaxlib optax flax --editable '.[dev,build]'
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
-	$(ON_FOUR_DEVICES) .venv-newest/bin/python $(PYTEST) tests/ops/on_four_devices.py $(ARGS)
+	$(ON_FOUR_DEVICES) .venv-newest/bin/python $(PYTEST) $(FOUR_DEVICE_TESTS) $(ARGS)
 	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(STAND_IN_TESTS) $(ARGS)
 
 # The kernels that were built for .venv load in every later JAX, so npujax is run from the clone.

@@ -28,7 +28,7 @@ __all__ = ["CardWarning", "install", "load_from_jax", "to_jax"]
 _PATH = Path(__file__).with_name("_path")
 # `ASCEND_HOME_PATH`. It holds nothing but the version of CANN that the stand-in plays.
 _CANN = Path(__file__).with_name("_cann")
-# The device and the tracer are built on private interfaces of PyTorch, which change between its releases.
+# This package is built on private interfaces of PyTorch, which change between its releases.
 _RELEASES = "2.10", "2.11", "2.12", "2.13", "2.14"
 
 

@@ -168,7 +168,7 @@ def test_overflow_flags_are_refused_as_on_a_card():
         "torch_npu.profiler.dynamic_profile",
         "torch_npu.contrib.module",
         "torch.npu.NPUGraph",
-        "torchair.CompilerConfig",
+        "torchair.dynamo_export",
     ],
 )
 def test_the_error_says_that_the_stand_in_lacks_a_name(name):

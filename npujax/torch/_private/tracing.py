@@ -32,6 +32,10 @@ claim = torch._check  # It takes a condition on traced numbers to be true.
 tensor_of_traced_numbers = _refs.tensor  # `torch.tensor` would ask for their values.
 
 
+def is_fake(item: Any) -> bool:
+    return isinstance(item, FakeTensor)
+
+
 def new_fake_mode() -> Any:
     return fake_tensor.FakeTensorMode(shape_env=ShapeEnv())
 
@@ -82,6 +86,17 @@ def without_the_callers_modes() -> Iterator[None]:
     finally:
         for pair in reversed(hooks):
             autograd._push_saved_tensors_default_hooks(*pair)
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """The CPU's LSTM would be one operator of that library's. Its public switch can be frozen."""
+    was_enabled = _C._get_mkldnn_enabled()
+    _C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        _C._set_mkldnn_enabled(was_enabled)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -37,6 +37,7 @@ class Functions(TorchFunctionMode):
         self._own: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys(_READERS, self._read),
             **dict.fromkeys([torch.tensor, torch.as_tensor], self._tensor),
+            Tensor.tolist: lambda f, x: x.tolist() if tracing.is_fake(x) else NotImplemented,
             Tensor.new_tensor: self._new_tensor,
             **dict.fromkeys([torch.autograd.grad, torch.autograd.backward], self._differentiate),
             Tensor.backward: self._differentiate,

@@ -1,7 +1,7 @@
 """Finds npujax's operators where a model spells them out, as those of transformers do.
 
-Each function is given the operands of the last call of its idiom, and returns those of the operator,
-or None. The earlier calls stay on the tape, where they cost nothing unless something reads them.
+Each function takes the operands of its idiom's last call, and returns those of the operator, or
+None. The earlier calls stay on the tape, where they cost nothing unless something reads them.
 """
 
 from typing import Any

@@ -58,6 +58,7 @@ def apart_from_the_caller() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(tracing.following_views())
+        stack.enter_context(tracing.without_onednn())
         stack.callback(torch.clear_autocast_cache)
         for kind in _device_types():
             stack.enter_context(torch.autocast(kind, enabled=False))

@@ -32,6 +32,12 @@ from npujax.torch._to_jax.tape import Layout, Tape, memory_of
 _aten: Any = torch.ops.aten
 _DEVICE_OF = torch.ops.prim.device.default
 _READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+# These read only the shape of their first tensor. So `x.new_ones(2)` is a constant.
+_WITHOUT_FIRST = {
+    *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
+    *("zero", "fill", "copy", "bernoulli", "uniform", "normal_functional", "random", "exponential"),
+}
 # A decomposition that has come back to its own operator this often has no end.
 _MOST_NESTED = 8
 
@@ -158,6 +164,8 @@ class Recorder(tracing.DispatchMode):
     def _values(self, op: OpOverload, name: str, outs: Any, args: Any, kwargs: Any) -> Any:
         """Of an operator's results, in the structure of `outs`."""
         tape, label = self.tape, name.partition(".")[0]
+        if name in _WITHOUT_FIRST:
+            args = None, *args[1:]
         if name in DRAWS:
             if any(isinstance(a, torch.Generator) for a in (*args, *kwargs.values())):
                 raise RefusalError("a draw comes from apply's key, so it cannot take a generator")
@@ -298,7 +306,7 @@ def _against_a_draw(recorder: Recorder, op: OpOverload, x: Any, bound: Any = Non
     if op not in (_aten.lt.Scalar, _aten.ge.Scalar) or type(bound) not in (int, float) or bound > 0:
         return NotImplemented
     step = recorder.tape.value_of(x).step
-    if not step or step.name != "rand":
+    if not step or step.name not in ("rand", "rand_like"):
         return NotImplemented
     with recorder:
         return torch.full_like(x, op is _aten.ge.Scalar, dtype=torch.bool)
@@ -328,6 +336,14 @@ def _counted(recorder: Recorder, op: OpOverload, x: Tensor, *args: Any, **kwargs
         return op(x.float(), *args).to(x.dtype)
 
 
+def _conjugate(recorder: Recorder, op: OpOverload, x: Any) -> Any:
+    """A factor that autograd saved may arrive as a Python number."""
+    if isinstance(x, Tensor):
+        return NotImplemented
+    with recorder:
+        return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
+
+
 # Each may decline with `NotImplemented`.
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "_local_scalar_dense": _number_of,
@@ -335,4 +351,5 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["lt", "ge"], _against_a_draw),
     **dict.fromkeys(["index", "index_put", "_index_put_impl"], _with_masks),
     "histc": _counted,
+    "_conj": _conjugate,
 }

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -84,16 +86,14 @@ def require_rules(steps: Iterable[Step]) -> None:
 
 def run(steps: Iterable[Step], arrays: dict[Value, Any]) -> None:
     """Adds the array of each result to `arrays`."""
-    for step in steps:
-        operands = [arrays[value] for value in step.operands]
-        if step.is_wide:
-            results = wide.with_x64(lambda *given, step=step: _results(step, given), *operands)
-        else:
-            results = _results(step, operands)
-        arrays.update(zip(step.results, results, strict=True))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        for step in steps:
+            operands, compute = [arrays[value] for value in step.operands], partial(_results, step)
+            results = wide.with_x64(compute, *operands) if step.is_wide else compute(*operands)
+            arrays.update(zip(step.results, results, strict=True))
 
 
-def _results(step: Step, operands: Sequence[Any]) -> list[Any]:
+def _results(step: Step, *operands: Any) -> list[Any]:
     assert step.compute
     results = []
     for value, result in zip(step.results, step.compute(*operands), strict=True):

@@ -46,7 +46,7 @@ def copied(name: str, tensor: Tensor) -> jax.Array:
     wide.require_to_fit(name, array)
     if array.dtype.kind in "fc" and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
         raise TypeError(
-            f"{name} is {array.dtype}, which JAX would round. {wide.TURN_ON}, or call module.float()"
+            f"{name} is {array.dtype}, which JAX would round. {wide.TURN_ON}, or convert it"
         )
     return jax.block_until_ready(jnp.array(array))
 
@@ -114,7 +114,7 @@ def load(module: nn.Module, params: Mapping[str, Any], buffers: Mapping[str, Any
     device = next((target.device for target in targets.values()), None)
     aliases = first_names(module.named_buffers)
     for name in replaced:
-        tensor = tensor_of(sources[name]).to(targets[name] if name in targets else device)
+        tensor = tensor_of(sources[name]).to(targets.get(name, device))
         for alias in {name, *(alias for alias, first in aliases.items() if first == name)}:
             owner, own_name = owner_of(module, alias)
             tracing.buffers_of(owner)[own_name] = tensor
@@ -128,7 +128,7 @@ def _on_host(name: str, value: Any) -> np.ndarray:
 
 
 def _is_replaced(module: nn.Module, name: str, buffer: Tensor | None, array: np.ndarray) -> bool:
-    """A cache may have grown. A buffer that `state_dict` holds keeps its shape, unless it is empty."""
+    """A cache may have grown. A buffer of `state_dict` keeps its shape, unless it is empty."""
     if buffer is None:
         return True
     may_grow = buffer.numel() == 0 or not tracing.is_persistent(*owner_of(module, name))

@@ -88,7 +88,7 @@ def overflows(array: jax.Array) -> jax.Array | None:
     """Whether `narrowed` would change an integer. None if it narrows none."""
     if not _is_too_wide(array.dtype) or array.dtype.kind not in "iu":
         return None
-    return with_x64(lambda x: jnp.any(x.astype(_NARROWER[x.dtype]) != x), array)
+    return with_x64(lambda x: jnp.any(x.astype(_NARROWER[x.dtype]).astype(x.dtype) != x), array)
 
 
 def unless_overflowed(array: jax.Array, has_overflowed: jax.Array | None) -> jax.Array:

@@ -1,4 +1,7 @@
-"""Enough of `torchair` for MindSpeed's imports. The stand-in builds no graph for a card."""
+"""`torchair`'s back end for `torch.compile`, and what MindSpeed imports.
+
+The stand-in builds no graph for a card. Each of Dynamo's graphs runs as a JAX program.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +9,19 @@ from typing import Any
 from npujax.torch import _missing
 
 from . import ge
+from .configs.compiler_config import CompilerConfig
+
+
+def get_npu_backend(
+    *, compiler_config: CompilerConfig | None = None, custom_decompositions: Any = None
+) -> Callable[..., Any]:
+    """It is `backend="npujax"`. The arguments tune a card's compiler, and have no effect."""
+    from npujax.torch._to_jax.backend import compile_graph
+
+    if not isinstance(compiler_config, CompilerConfig | None):
+        kind = type(compiler_config).__name__
+        raise TypeError(f"compiler_config must be a CompilerConfig, got {kind}")
+    return compile_graph
 
 
 def register_fx_node_ge_converter(aten_op: Any) -> Callable[[Any], Any]:

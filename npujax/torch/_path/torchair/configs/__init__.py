@@ -1,0 +1,1 @@
+"""The package in which Ascend keeps `CompilerConfig`."""
