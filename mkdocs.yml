@@ -55,8 +55,9 @@ nav:
       - docs/sharding.md
       - docs/low-precision.md
   - From Ascend:
-      - docs/operators.md
+      - docs/to-jax.md
       - docs/porting.md
+      - docs/operators.md
       - docs/torch.md
       - docs/torch-checks.md
   - docs/reference.md

@@ -34,6 +34,8 @@ def growth_line(result: dict[str, Any]) -> str:
 def study_line(result: dict[str, Any]) -> str:
     parts = [f"{name} {seconds * 1e3:.5g} ms" for name, seconds in result["seconds"].items()]
     parts += [f"{name}'s overhead {x:.1%}" for name, x in result.get("overhead", {}).items()]
+    firsts = result.get("first_step_seconds", {})
+    parts += [f"{name}'s first step {seconds:.3g} s" for name, seconds in firsts.items()]
     for key, what in {"peak_bytes": "peak", "temporary_bytes": "temporaries"}.items():
         parts += [f"{name}'s {what} {x / 1e9:.2f} GB" for name, x in result.get(key, {}).items()]
     return f"{result['name']:48}ratio {result['ratio']:.2f}: {', '.join(parts)}"

@@ -85,10 +85,10 @@ def test_each_instruction_set_is_timed_beside_the_formula(standard_promotion):
 
 
 def test_the_language_models_take_the_same_steps(standard_promotion):
-    from benchmarks.studies import language_model
+    from benchmarks.studies import to_jax
 
-    contenders = "npujax", "jax", "pytorch"
-    runs = {name: language_model.build(name, "float32", 0.01) for name in contenders}
+    contenders = "npujax", "jax", "pytorch", "to_jax", "pytorch_backend"
+    runs = {name: to_jax.build(name, "float32", 0.01) for name in contenders}
     for _ in range(3):
         check_agreement(runs, 1e-4)
 

@@ -61,7 +61,8 @@ def test_a_docstring_has_the_arguments_result_errors_and_an_example(name):
     assert ">>> " in section(f, "Examples")
     if not name.startswith("npujax.reference."):  # They refer to the operators for the rest.
         assert section(f, "Raises") or name == "npujax.products_saveable"
-        assert section(f, "Returns") or inspect.isclass(f) or name == "npujax.torch.install"
+        returns_nothing = inspect.isclass(f) or inspect.signature(f).return_annotation is None
+        assert section(f, "Returns") or returns_nothing
 
 
 def test_the_lists_of_operators_and_the_table_of_limits_are_current():

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.helpers import run_python
 from tests.launching import SCRIPTS, STAND_IN, launch, torchrun
 
 pytestmark = pytest.mark.slow
@@ -49,3 +50,9 @@ def test_flux_and_a_unet_call_ascends_operators_and_match_the_cpu(tmp_path):
         ("npu_fusion_attention", "float16"): (8, 8),
         ("npu_geglu", "float16"): (4, 4),
     }
+
+
+def test_flux_and_a_unet_have_the_cpus_loss_and_gradients_in_jax():
+    done = run_python(SCRIPTS / "diffusion.py", "jax")
+    assert done.returncode == 0, done.stderr
+    assert all(count > 50 for count in json.loads(done.stdout).values())

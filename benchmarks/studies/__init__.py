@@ -7,6 +7,7 @@ from benchmarks.measure import Rows
 STUDIES = [
     "transformer",
     "language_model",
+    "to_jax",
     "instruction_tuning",
     "flax_model",
     "fused_loss",

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import timeit
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +35,7 @@ from llm.layout import layout_of, weights_from
 from llm.tuning.trainer import training_step
 
 CONTENDERS = "npujax", "jax", "pytorch", "pytorch_compiled"
-_LR, _DECAY = 1e-4, 0.01
+LR, DECAY = 1e-4, 0.01
 
 Settings = transformers.LlamaConfig
 
@@ -86,10 +87,10 @@ def pytorch_steps(forward: Callable[[], torch.Tensor], optimizer: torch.optim.Op
 def _in_jax(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
     config, params = config_of(settings), params_of(settings, dtype)
     if contender == "npujax":
-        optimizer = npujax.optim.adamw(_LR, weight_decay=_DECAY, moment_dtype=dtype)
+        optimizer = npujax.optim.adamw(LR, weight_decay=DECAY, moment_dtype=dtype)
         step = training_step(config, optimizer)
     else:
-        optimizer = optax.adamw(_LR, weight_decay=_DECAY)
+        optimizer = optax.adamw(LR, weight_decay=DECAY)
 
         @partial(jax.jit, donate_argnums=0)
         def step(carry: Any, windows: jax.Array) -> Any:
@@ -109,24 +110,29 @@ def in_transformers(settings: Settings, dtype: str) -> Any:
 
 def _in_pytorch(contender: str, settings: Settings, dtype: str, windows: np.ndarray) -> Run:
     model = in_transformers(settings, dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), _LR, weight_decay=_DECAY, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=DECAY, fused=True)
     tokens = torch.from_numpy(windows).long().to(model.device)
 
     def loss() -> torch.Tensor:
         scores = model(tokens[:, :-1]).logits.float()
         return torch.nn.functional.cross_entropy(scores.flatten(0, 1), tokens[:, 1:].flatten())
 
-    forward = torch.compile(loss) if contender == "pytorch_compiled" else loss
+    backend = {"pytorch_compiled": "inductor", "pytorch_backend": "npujax"}.get(contender)
+    forward = torch.compile(loss, backend=backend) if backend else loss
     return pytorch_steps(forward, optimizer)
+
+
+def windows_of(settings: Settings) -> np.ndarray:
+    batch, length = (2, 2048) if on_gpu() else (1, 512)
+    windows = np.random.default_rng(0).integers(settings.vocab_size, size=(batch, length + 1))
+    return windows.astype(np.int32)
 
 
 def build(contender: str, dtype: str, scale: float) -> Run:
     """Each call takes a step, and returns the loss before it."""
     settings = settings_of(scale)
-    batch, length = (2, 2048) if on_gpu() else (1, 512)
-    windows = np.random.default_rng(0).integers(settings.vocab_size, size=(batch, length + 1))
     in_framework = _in_pytorch if contender.startswith("pytorch") else _in_jax
-    return in_framework(contender, settings, dtype, windows.astype(np.int32))
+    return in_framework(contender, settings, dtype, windows_of(settings))
 
 
 class Steps(NamedTuple):
@@ -144,8 +150,11 @@ class Steps(NamedTuple):
         # Memory is measured with the allocator's defaults, since the benchmark's never returns any.
         environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR}
         with mock.patch.dict(os.environ, environment, clear=True):
-            peaks = {c: apart(self.peak, c, variant, scale) for c in self.contenders}
-        return study_row(f"{self.name}/{variant}", seconds, ratio) | {"peak_bytes": peaks}
+            alone = {c: apart(self.alone, c, variant, scale) for c in self.contenders}
+        return study_row(f"{self.name}/{variant}", seconds, ratio) | {
+            "first_step_seconds": {contender: first for contender, (first, _) in alone.items()},
+            "peak_bytes": {contender: peak for contender, (_, peak) in alone.items()},
+        }
 
     def times(self, variant: str, scale: float, rounds: int) -> dict[str, list[float]]:
         runs = {contender: self.build(contender, variant, scale) for contender in self.contenders}
@@ -153,16 +162,20 @@ class Steps(NamedTuple):
             check_agreement(runs, 2e-2 if variant == "bfloat16" else 1e-3)
         return take_turns(runs, rounds)
 
-    def peak(self, contender: str, variant: str, scale: float) -> int:
+    def alone(self, contender: str, variant: str, scale: float) -> tuple[float, int]:
+        """The seconds of the first step, and the peak memory of three."""
         run = self.build(contender, variant, scale)
-        for _ in range(3):
-            run()
-        if not on_gpu():
-            return peak_bytes()
-        if contender.startswith("pytorch"):
-            return torch.cuda.max_memory_allocated()
-        statistics: Any = jax.devices()[0].memory_stats()
-        return statistics["peak_bytes_in_use"]
+        first, *_ = [timeit.timeit(run, "gc.enable()", number=1) for _ in range(3)]
+        return first, _peak_of(contender)
+
+
+def _peak_of(contender: str) -> int:
+    if not on_gpu():
+        return peak_bytes()
+    if contender.startswith("pytorch"):
+        return torch.cuda.max_memory_allocated()
+    statistics: Any = jax.devices()[0].memory_stats()
+    return statistics["peak_bytes_in_use"]
 
 
 def study(scale: float, rounds: int) -> Rows:

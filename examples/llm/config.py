@@ -26,7 +26,7 @@ FIXED: dict[str, Any] = {
 def check(stored: dict[str, Any]) -> None:
     """Takes `config.json` as it is, since transformers would forget some of these settings."""
     family = stored.get("model_type")
-    _require("model_type", family, *FAMILIES)
+    _require("model_type", family, *FAMILIES, hint="; `make port` trains any model that traces")
     fixed = dict(FIXED)
     if family == GEMMA:
         fixed["hidden_activation"] = "gelu_pytorch_tanh"
@@ -75,7 +75,8 @@ def head_dim_of(theirs: PreTrainedConfig) -> int:
     return getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads
 
 
-def _require(name: str, value: Any, *implemented: Any) -> None:
+def _require(name: str, value: Any, *implemented: Any, hint: str = "") -> None:
     if value not in implemented:
         choices = " or ".join(map(repr, implemented))
-        raise ValueError(f"the model's {name} is {value!r}, and only {choices} is implemented")
+        refusal = f"the model's {name} is {value!r}, and only {choices} is implemented"
+        raise ValueError(refusal + hint)

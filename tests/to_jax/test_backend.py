@@ -81,7 +81,7 @@ def test_views_and_writes_reach_the_callers_tensors():
     def f(x, y):
         x[0].add_(1)
         doubled = y * 2
-        return x.t(), doubled, doubled[1:], y.clone()
+        return x.t(), doubled, doubled[1:], y.clone(), doubled.clone(), y + 0
 
     results = []
     for g in (f, compiled(f)):
@@ -121,3 +121,12 @@ def test_under_autocast_no_grad_and_an_outer_checkpoint():
         assert_close(compiled(model)(X), model(X))
     outer = checkpoint(compiled(nn.Sequential(model, nn.Tanh())), X, use_reentrant=False)
     assert_close(*(torch.autograd.grad(y.sum(), model.weight) for y in (outer, model(X).tanh())))
+
+
+def test_gradients_that_are_equal_do_not_share_memory():
+    f, weights = compiled(lambda a, b: a + b), (weight(4), weight(4))
+    cotangent = torch.ones(4)
+    for _ in range(2):
+        f(*weights).backward(cotangent)
+    assert_close([w.grad for w in weights], [2 * cotangent] * 2)
+    assert cotangent.eq(1).all()

@@ -1,5 +1,7 @@
 """The gradients are PyTorch's own, under each of JAX's transformations."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +85,7 @@ def at_a_traced_place(self, x):
 FORWARDS = {
     "detach": lambda self, x: (x @ self.w * (x @ self.w).detach()).sum(),
     "data": lambda self, x: (self.w * self.w.data).sum(),
+    "deepcopy": lambda self, x: (self.w * copy.deepcopy(self.w)).sum(),
     "no_grad": under_no_grad,
     "a hook": with_a_hook,
     "a function": lambda self, x: AddsALoss.apply(x @ self.w, self.w.square().sum()).sum(),
@@ -128,6 +131,12 @@ def test_a_parameter_that_is_held_elsewhere_too():
     assert teacher.weight.grad is None and module.listed[0] is w
     module(X).backward()
     assert_close(gradients, gradients_of(module))
+
+
+def test_a_sparse_gradient_is_given_as_a_dense_one():
+    apply, params, buffers = to_jax(nn.Embedding(3, 1, sparse=True))
+    gradient = jax.grad(lambda p: apply(p, buffers, np.array([2, 0, 2]))[0].sum())(params)
+    assert gradient["weight"].ravel().tolist() == [1, 0, 2]
 
 
 def test_an_output_that_is_not_used_sends_no_gradient():

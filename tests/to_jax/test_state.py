@@ -110,6 +110,21 @@ def test_a_written_input_or_plain_tensor_is_refused():
     assert not counts.any()
 
 
+def test_tensors_that_share_memory_are_refused_where_that_matters():
+    def forward(self, x):
+        return self.first.add_(x[0, 0]) + self.second
+
+    both = torch.zeros(2, 4)
+    with pytest.raises(ValueError, match="writes first, which shares memory with second"):
+        converted(Module(forward, first=both[0], second=both[:, 0:1]), X)
+    assert_close(
+        converted(Module(forward, first=both[:, 0], second=both[:, 1]), X), X[0, :1].repeat(2)
+    )
+    w = weight(4, 4)
+    with pytest.raises(RuntimeError, match="a view that it made earlier"):
+        converted(Module(lambda self, x: x @ self.views[0], w=w, views=[w.data.t()]), X)
+
+
 def test_state_in_a_plain_attribute_is_refused_and_a_note_there_is_not():
     def remembers(self, x):
         self.last = x if self.last is None else x + self.last

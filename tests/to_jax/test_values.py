@@ -1,6 +1,7 @@
 """What is traced and what is refused, PyTorch's dtypes, and the structure of a result."""
 
 import collections
+import contextlib
 import dataclasses
 import random as pythons_random
 
@@ -43,6 +44,7 @@ X = random(3, 4)
         (lambda x: x[: x.argmax()], "fixed shapes"),
         (lambda x: torch.zeros(x.argmax().item()), "fixed shapes"),
         (lambda x: x if torch.rand(()) < 0.1 else -x, "torch.where"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]), "no JAX form of cond"),
         (lambda x: x * pythons_random.random(), "torch.rand"),
         (lambda x: x * np.random.uniform(), "torch.rand"),
         (lambda x: torch.rand(2, generator=torch.Generator()), "apply's key"),
@@ -55,6 +57,21 @@ def test_what_cannot_be_traced_is_an_error_with_the_line_and_the_way_out(f, way_
     assert f'"{__file__}", line {f.__code__.co_firstlineno}' in message and way_out in message
 
 
+def test_a_refusal_that_the_module_catches_is_still_an_error():
+    def f(x):
+        with contextlib.suppress(Exception):
+            x = x * float(x.sum())
+        return x
+
+    with pytest.raises(RuntimeError, match=r"float\(x.sum"):
+        converted(f, X)
+
+
+def test_a_collective_is_refused():
+    with pytest.raises(NotImplementedError, match="shard it with JAX"):
+        converted(lambda x: torch.ops._c10d_functional.all_reduce(x, "sum", "none"), X)
+
+
 def test_one_error_names_all_the_operators_that_are_missing():
     def f(x):
         torch.special.airy_ai(x)  # Nothing reads it.
@@ -63,7 +80,7 @@ def test_one_error_names_all_the_operators_that_are_missing():
     with pytest.raises(NotImplementedError) as raised:
         converted(f, X)
     headline, details = str(raised.value).split("\n", 1)
-    assert headline.endswith("aten.mode.default, aten.special_bessel_y0.default:")
+    assert headline.endswith("aten.mode.default, aten.special_bessel_y0.default")
     assert "x.mode(0)" in details
 
 
@@ -102,6 +119,14 @@ def test_a_failed_assertion_gives_nan():
     assert np.isnan(converted(f, X + 200, torch.tensor(1))).all()
 
 
+def test_a_distribution_checks_its_arguments_so_too():
+    def f(x, scale):
+        return torch.distributions.Normal(x, scale, validate_args=True).log_prob(-x)
+
+    assert_close(converted(f, X, X.abs()), f(X, X.abs()))
+    assert np.isnan(converted(f, X, X)).all()
+
+
 READS = {
     "index": lambda x, i: x[i],
     "embedding": lambda x, i: F.embedding(i, x),
@@ -109,6 +134,7 @@ READS = {
     "gather": lambda x, i: x.gather(0, i[:, None]),
     "cross_entropy": lambda x, i: F.cross_entropy(x.T[:2], i, reduction="none"),
     "nll_loss": lambda x, i: F.nll_loss(x.T[:2], i, reduction="none"),
+    "one_hot": lambda x, i: F.one_hot(i, 3) * x[0, 0],
     "number": lambda x, i: torch.stack([x[i[0]], x[i[1]]]),
 }
 WRITES = {

@@ -28,6 +28,7 @@ NEEDS_A_SHAPE = fake_tensor.DynamicOutputShapeException
 HAS_NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
 without_function_modes = _C.DisableTorchFunction
 is_under_torch_func = _C._are_functorch_transforms_active
+assert_all = torch._is_all_true  # PyTorch calls it only to raise an error if it is false.
 claim = torch._check  # It takes a condition on traced numbers to be true.
 tensor_of_traced_numbers = _refs.tensor  # `torch.tensor` would ask for their values.
 

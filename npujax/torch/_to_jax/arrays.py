@@ -1,6 +1,7 @@
 """Tensors as arrays, and back."""
 
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import jax.numpy as jnp
@@ -39,3 +40,18 @@ def tensor_of(array: Any) -> Tensor:
     tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype), device="cpu")
     array_of(tensor)[...] = array
     return tensor
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two real tensors have an element in common."""
+    if a.is_meta or b.is_meta or a.untyped_storage() is not b.untyped_storage():
+        return False
+    return np.shares_memory(_addresses(a), _addresses(b))
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """An array that lies where the tensor does. It must not be read."""
+    size = tensor.element_size()
+    strides = tuple(stride * size for stride in tensor.stride())
+    place = {"data": (tensor.data_ptr() or 1, True), "strides": strides, "typestr": f"|V{size}"}
+    return np.asarray(SimpleNamespace(__array_interface__={"shape": tuple(tensor.shape), **place}))

@@ -53,9 +53,24 @@ def copy_format(source: Tensor, target: Tensor) -> None:
         vars(target.untyped_storage()).update(formats)
 
 
+def _is_operator(f: Any) -> bool:
+    return str(getattr(f, "__module__", "")).endswith((".npu", ".atb"))
+
+
+class NeedsNpuError(Exception):
+    """A module on the CPU is Ascend's code, and is traced again as if it were on `npu`."""
+
+
+def require_no_npu(f: Any, args: Any, kwargs: Any) -> None:
+    """For a trace on the CPU. A module that moves its tensors by itself may go on."""
+    kinds = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if _has_axes(leaf)}
+    if kinds == {"cpu", "npu"} or (kinds == {"cpu"} and _is_operator(f)):
+        raise NeedsNpuError
+
+
 def is_given_traced_numbers(f: Any, args: Any, kwargs: Any) -> bool:
     """Whether `f` is one of Ascend's operators, whose schema would ask for a traced number."""
-    if not is_running() or not str(getattr(f, "__module__", "")).endswith((".npu", ".atb")):
+    if not is_running() or not _is_operator(f):
         return False
     from npujax.torch._bridge import operators
 

@@ -6,6 +6,8 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -81,8 +83,8 @@ def compile_graph(graph: torch.fx.GraphModule, example_inputs: Any, **options: A
 
 def _use_plain_checkpoints(graph: torch.fx.GraphModule) -> None:
     """Dynamo's own leaves it to Inductor to repeat the draws."""
-    for part in graph.modules():
-        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+    for part in [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]:
+        for node in part.graph.nodes:
             if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
                 node.target = _checkpointed
                 part.recompile()
@@ -114,8 +116,8 @@ def _new_passes(
 
     trace = partial(tracing.trace, run, list(map(given, forms)))
     if any(form.requires_grad for form in forms):
-        return Passes(trace(()), trace)
-    return Passes(trace(None), None)
+        return Passes(trace(()), trace, gives_written=True)
+    return Passes(trace(None), None, gives_written=True)
 
 
 def _view_of(output: Tensor, roots: list[Tensor]) -> _View:
@@ -164,7 +166,9 @@ def _array_on(tensor: Tensor) -> Any:
     return array_of(ascend.on_host(tensor))
 
 
-def _tensor_of(array: jax.Array, form: _Form | None = None) -> Tensor:
+def _tensor_of(array: Any, form: _Form | None = None) -> Tensor:
+    if isinstance(array, np.ndarray):  # It is an input's memory.
+        array = jnp.array(array)
     tensor = torch.from_dlpack(jax.device_put(array, jax.devices("cpu")[0]))
     if form is None:
         return tensor
@@ -184,17 +188,16 @@ class _Compiled(torch.autograd.Function):
         with jax.enable_x64():
             key = _next_key(tensors) if passes.draws else None
             results = jax.block_until_ready(passes.forward(list(map(_array_on, tensors)), key))
-        roots = []
-        for array, form in zip(results.outputs, program.description.roots, strict=True):
-            roots.append(_tensor_of(array, form))
+            roots = list(map(_tensor_of, results.outputs, program.description.roots))
+            written = {place: _tensor_of(array) for place, array in results.written.items()}
+            saved, ctx.saved_structure = jax.tree.flatten(results.saved)
+            ctx.save_for_backward(*map(_tensor_of, saved))
         inputs = list(tensors)
-        for place, array in results.written.items():
+        for place, new in written.items():
             if any(ctx.needs_input_grad):
                 inputs[place] = tensors[place].clone()
-            tensors[place].copy_(_tensor_of(array))
+            tensors[place].copy_(new)
 
-        saved, ctx.saved_structure = jax.tree.flatten(results.saved)
-        ctx.save_for_backward(*map(_tensor_of, saved))
         # Which of these the backward pass reads is known only then, and the others may be written.
         ctx.inputs = [(tensor.detach(), private.version_of(tensor)) for tensor in inputs]
         ctx.passes, ctx.key = passes, key
@@ -222,9 +225,8 @@ class _Compiled(torch.autograd.Function):
                 list(map(_array_on, used.values())),
             )
             gradients = jax.block_until_ready(backward(*given))
-        by_place = {
-            i: ascend.on_device(_tensor_of(g), inputs[i].device) for i, g in gradients.items()
-        }
+            by_place = {i: _tensor_of(array) for i, array in gradients.items()}
+        by_place = {i: ascend.on_device(grad, inputs[i].device) for i, grad in by_place.items()}
         return None, *map(by_place.get, range(len(inputs)))
 
 

@@ -31,9 +31,10 @@ class Functions(TorchFunctionMode):
         kernels: Kernels | None,
     ) -> None:
         super().__init__()
-        self.is_forward = True
+        self.is_forward, self.may_need_npu = True, False
         self._recorder, self._history = recorder, history
         self._twins, self._kernels = twins, kernels
+        self._refusal: Exception | None = None
         self._own: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys(_READERS, self._read),
             **dict.fromkeys([torch.tensor, torch.as_tensor], self._tensor),
@@ -43,14 +44,32 @@ class Functions(TorchFunctionMode):
             Tensor.backward: self._differentiate,
             Tensor.__getitem__: lambda f, *args: subscripts.get_item(*args),
             Tensor.__setitem__: lambda f, *args: subscripts.set_item(*args),
+            Tensor.__deepcopy__: lambda f, x, memo: (
+                x.detach().clone().requires_grad_(x.requires_grad)
+            ),
+            **dict.fromkeys([F.embedding, F.embedding_bag], self._with_dense_gradient),
+            F.one_hot: self._one_hot,
             F.multi_head_attention_forward: self._see_into,
             F.scaled_dot_product_attention: self._plain_attention,
         }
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._call(f, args, kwargs or {})
+        except (RefusalError, *tracing.NEEDS_A_VALUE, tracing.NEEDS_A_SHAPE) as error:
+            self._refusal = error
+            raise
+
+    def require_no_refusal(self) -> None:
+        """A module that caught one has taken a branch that it would not take with real tensors."""
+        if self._refusal:
+            raise self._refusal
+
+    def _call(self, f: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(map(self._has_a_real_tensor, (*args, *kwargs.values()))):
             args, kwargs = tree_map_only(Tensor, self._twin_of, (args, kwargs))
+        if self.may_need_npu:
+            ascend.require_no_npu(f, args, kwargs)
         name = name_of(f)
         self._history.before(name, args)
         has_kernels = self._kernels and not tracing.is_under_torch_func()
@@ -102,6 +121,15 @@ class Functions(TorchFunctionMode):
     def _see_into(self, f: Any, *args: Any, **kwargs: Any) -> Any:
         with self:
             return tracing.seen_into(f)(*args, **kwargs)
+
+    def _with_dense_gradient(self, f: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return f(*args, **kwargs | {"sparse": False})
+
+    def _one_hot(self, f: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
+        """PyTorch checks the classes of a real tensor alone."""
+        if num_classes >= 0:
+            tracing.assert_all((tensor >= 0) & (tensor < num_classes))
+        return f(tensor, num_classes)
 
     def _plain_attention(self, f: Any, *args: Any, **kwargs: Any) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH):

@@ -69,7 +69,7 @@ def apart_from_the_caller() -> Iterator[None]:
             stack.callback(npu.set_rng_state_all, npu.get_rng_state_all())
             npu.manual_seed_all(0)
         for module, names in _OTHER_DRAWS.items():
-            refusing = {name: _refusing(module, name) for name in names}
+            refusing: dict[str, Any] = {name: _refusing(module, name) for name in names}
             stack.enter_context(mock.patch.multiple(module, **refusing))
         yield
 

@@ -202,7 +202,7 @@ class Kernels:
             with self._recorder.paused():
                 drawn = self._recorder.next_key()
                 extras["dropout_key"] = self._recorder.tape.new_tensor(drawn, like.new_empty(0))
-        settings = {
+        settings: dict[str, Any] = {
             "scale": options.get("scale"),
             "is_causal": is_causal,
             "dropout_rate": dropout_p,
@@ -211,7 +211,7 @@ class Kernels:
 
         def attend(*arrays: jax.Array) -> jax.Array:
             by_token = [array.swapaxes(1, 2) for array in arrays[:3]]
-            named = dict(zip(names, arrays[3:], strict=True))
+            named: dict[str, Any] = dict(zip(names, arrays[3:], strict=True))
             return npujax.attention(*by_token, **named, **settings).swapaxes(1, 2).reshape(shape)
 
         return self._in_jax("attention", attend, like, query, key, value, *extras.values())
@@ -233,12 +233,10 @@ class Kernels:
     ) -> Any:
         """`offs` has the end of each group of rows."""
         is_by_rows = input.ndim == 2 and mat2.ndim == 3 and offs is not None
-        if not is_by_rows or bias is not None or out_dtype not in (None, input.dtype):
+        is_plain = bias is None and mat2.dtype == input.dtype and out_dtype in (None, input.dtype)
+        if not (is_by_rows and is_plain):
             return NotImplemented
-        like = self._result_of(torch.mm, input, mat2.detach()[0])
-        if input.dtype != mat2.dtype or like.dtype != input.dtype:
-            like = self._result_of(Tensor.to, like, mat2.dtype)
-            input = input.to(mat2.dtype)
+        like = self._result_of(Tensor.new_empty, input, (len(input), mat2.shape[2]))
 
         def product(rows: jax.Array, weights: jax.Array, ends: jax.Array) -> jax.Array:
             sizes = jnp.diff(ends, prepend=np.zeros(1, ends.dtype))

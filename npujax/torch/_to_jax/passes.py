@@ -33,9 +33,12 @@ class Results(NamedTuple):
 class Passes:
     """Without `retrace` there is no backward pass, and nothing is saved for one."""
 
-    def __init__(self, program: Program, retrace: Retrace | None) -> None:
+    def __init__(
+        self, program: Program, retrace: Retrace | None, *, gives_written: bool = False
+    ) -> None:
         self.program, self._retrace = program, retrace
-        results = [*program.outputs, *program.written.values(), program.has_failed]
+        self._written = program.written if gives_written else {}
+        results = [*program.outputs, *self._written.values(), program.has_failed]
         self._steps = steps.steps_for(filter(None, results))
         steps.require_rules(self._steps)
         self.draws = any(step.name == "key" for step in self._steps)
@@ -74,7 +77,7 @@ class Passes:
         saved = {i: program.traced[i] for i in program.saved if self._retrace}
         results = Results(
             outputs=list(map(output, program.outputs)),
-            written={place: wide.narrowed(arrays[v]) for place, v in program.written.items()},
+            written={place: wide.narrowed(arrays[v]) for place, v in self._written.items()},
             saved={i: jax.tree.map(kept, arrays[v]) for i, v in saved.items() if v in arrays},
         )
         return results, list(map(overflow, program.outputs))

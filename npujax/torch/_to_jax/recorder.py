@@ -32,6 +32,10 @@ from npujax.torch._to_jax.tape import Layout, Tape, memory_of
 _aten: Any = torch.ops.aten
 _DEVICE_OF = torch.ops.prim.device.default
 _READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+_COLLECTIVE = (
+    "a collective inside the module is not implemented. Convert the model of one device, and shard"
+    " it with JAX"
+)
 # These read only the shape of their first tensor. So `x.new_ones(2)` is a constant.
 _WITHOUT_FIRST = {
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
@@ -87,6 +91,8 @@ class Recorder(tracing.DispatchMode):
         before_operator: Called for each operator of the module's, and not for its parts.
     """
 
+    supports_higher_order_operators = True  # So that they get this mode's error.
+
     def __init__(self, tape: Tape, handlers: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__()
         self.tape, self.handlers = tape, handlers
@@ -107,6 +113,8 @@ class Recorder(tracing.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._is_paused or op is _DEVICE_OF:
             return op(*args, **(kwargs or {}))
+        if not isinstance(op, OpOverload):
+            raise RefusalError(f"npujax has no JAX form of {op}", NotImplementedError)
         with tracing.without_function_modes():
             if not self._decomposing.total():
                 self.before_operator()
@@ -118,6 +126,8 @@ class Recorder(tracing.DispatchMode):
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op.namespace in self.handlers:
             return self.handlers[op.namespace](self, op, *args)
+        if "c10d" in op.namespace:
+            raise RefusalError(_COLLECTIVE, NotImplementedError)
         operator = _described(op)
         if operator.name in _SPECIAL:
             result = _SPECIAL[operator.name](self, op, *args, **kwargs)
@@ -301,6 +311,15 @@ def _assertion(recorder: Recorder, op: OpOverload, condition: Any, *_: Any) -> N
     recorder.tape.conditions.append(recorder.tape.apply("all", holds, out, condition))
 
 
+def _true_or_failed(recorder: Recorder, op: OpOverload, conditions: Tensor) -> Any:
+    """`torch.distributions` checks its arguments so."""
+    if recorder.tape.is_constant(conditions):
+        return NotImplemented
+    _assertion(recorder, op, conditions)
+    with recorder:
+        return conditions.new_ones(())
+
+
 def _against_a_draw(recorder: Recorder, op: OpOverload, x: Any, bound: Any = None, **_: Any) -> Any:
     """`torch.rand([]) < 0` is false. A model asks so whether to drop a layer, at a rate of 0."""
     if op not in (_aten.lt.Scalar, _aten.ge.Scalar) or type(bound) not in (int, float) or bound > 0:
@@ -348,8 +367,11 @@ def _conjugate(recorder: Recorder, op: OpOverload, x: Any) -> Any:
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "_local_scalar_dense": _number_of,
     **dict.fromkeys(["_assert_async", "_assert_scalar"], _assertion),
+    "_is_all_true": _true_or_failed,
     **dict.fromkeys(["lt", "ge"], _against_a_draw),
-    **dict.fromkeys(["index", "index_put", "_index_put_impl"], _with_masks),
+    "index": _with_masks,
+    "index_put": _with_masks,
+    "_index_put_impl": _with_masks,
     "histc": _counted,
     "_conj": _conjugate,
 }

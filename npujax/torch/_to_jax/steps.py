@@ -80,8 +80,8 @@ def steps_for(
 def require_rules(steps: Iterable[Step]) -> None:
     lines = {step.name: step.line for step in steps if step.compute is None}
     if lines:
-        listed = "".join(f"\n{name}{line}" for name, line in lines.items())
-        raise NotImplementedError(f"npujax has no JAX form of {', '.join(sorted(lines))}:{listed}")
+        names, places = ", ".join(sorted(lines)), "".join(dict.fromkeys(lines.values()))
+        raise NotImplementedError(f"npujax has no JAX form of {names}{places}")
 
 
 def run(steps: Iterable[Step], arrays: dict[Value, Any]) -> None:

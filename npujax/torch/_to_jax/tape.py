@@ -19,7 +19,7 @@ from torch import Tensor
 from npujax.torch._private import tracing
 from npujax.torch._private.operators import tree_flatten, tree_leaves
 from npujax.torch._to_jax import errors, numbers, steps
-from npujax.torch._to_jax.arrays import array_of, numpy_dtype, tensor_of
+from npujax.torch._to_jax.arrays import array_of, numpy_dtype, overlap, tensor_of
 from npujax.torch._to_jax.aten import views
 from npujax.torch._to_jax.aten.table import Out, Rule
 from npujax.torch._to_jax.errors import RefusalError
@@ -28,6 +28,10 @@ from npujax.torch._to_jax.steps import CONSTANT, Compute, Source, Step, Value
 _NOT_REGISTERED = (
     "the module writes a tensor that is neither its parameter nor its buffer, so the write would"
     " be lost. Register the tensor with register_buffer"
+)
+_A_VIEW_OF_STATE = (
+    "the module reads a parameter or a buffer through a view that it made earlier, which would keep"
+    " the old values. Make the view in forward"
 )
 _LEFT_BEHIND = (
     "the module reads a tensor that has no values. If an earlier call left it in an attribute or"
@@ -96,9 +100,13 @@ def memory_of(tensor: Tensor) -> Memory | None:
 
 
 class Tape:
-    """Its methods are for code that runs below the recorder, or while that is paused."""
+    """Its methods are for code that runs below the recorder, or while that is paused.
 
-    def __init__(self) -> None:
+    `state` has the module's own tensors, for which traced ones stand.
+    """
+
+    def __init__(self, state: Sequence[Tensor]) -> None:
+        self._state = state
         self.fake_mode = tracing.new_fake_mode()
         self.steps: list[Step] = []
         self.key = Value(None, Source.KEY)
@@ -205,6 +213,8 @@ class Tape:
         identity = id(tensor), tracing.version_of(tensor)
         if identity not in self._constants:
             with tracing.on_real_tensors():
+                if any(overlap(tensor, own) for own in self._state):
+                    raise RefusalError(_A_VIEW_OF_STATE)
                 self._constants[identity] = tensor, self.constant(array_of(tensor).copy())
         return self.new_tensor(self._constants[identity][1], tensor, _NOT_REGISTERED)
 
@@ -264,6 +274,7 @@ class Tape:
 
     def _written(self, memory: Memory, layout: Layout, new: Value) -> Value:
         """The base's value, once the view holds `new`."""
+        operands: tuple[Any, ...]
         chain, link = [], layout
         while link in memory.views and views.VIEWS[memory.views[link].name].write:
             chain.append(memory.views[link])

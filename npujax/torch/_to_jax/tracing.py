@@ -36,6 +36,7 @@ class Given(NamedTuple):
         like: A tensor of its shape, dtype and strides, which may have no values.
         refusal: Why the function may not write it, if it may not.
         original: The module's tensor, for which it stands.
+        may_move: Whether the caller would trace again with it on `npu`.
     """
 
     like: Tensor
@@ -44,6 +45,7 @@ class Given(NamedTuple):
     requires_grad: bool
     refusal: str | None = None
     original: Tensor | None = None
+    may_move: bool = False
 
 
 class Returned(NamedTuple):
@@ -122,7 +124,8 @@ def _trace(
 
 class _Tracer:
     def __init__(self, given: Sequence[Given], *, has_backward: bool, has_kernels: bool) -> None:
-        self.given, self.tape = given, Tape()
+        self.given = given
+        self.tape = Tape([each.original for each in given if each.original is not None])
         self.inputs = [Value(Layout.of(each.like).out, each.source) for each in given]
         self.recorder = Recorder(self.tape, {ascend.NAMESPACE: ascend.record})
         self.history = History(self.tape)
@@ -143,10 +146,12 @@ class _Tracer:
             functions = stack.enter_context(
                 Functions(self.recorder, self.history, twins, self.kernels)
             )
+            functions.may_need_npu = any(each.may_move for each in self.given)
             stack.callback(self.history.clear)
 
             before = self._values_of(tensors)
             outputs, description = stack.enter_context(function(tensors))
+            functions.require_no_refusal()
             starts = {i: _Start.of(x) for i, x in enumerate(outputs) if x.requires_grad}
             output_values, after = self._values_of(outputs), self._values_of(tensors)
             outputs.clear()

@@ -30,11 +30,11 @@ def is_wide(dtype: Any) -> bool:
 
 
 def _is_too_wide(dtype: Any) -> bool:
-    return is_wide(dtype) and not jax.config.jax_enable_x64
+    return is_wide(dtype) and not jax.enable_x64.value
 
 
 def with_x64(f: Callable[..., Any], *operands: Any) -> Any:
-    if jax.config.jax_enable_x64:
+    if jax.enable_x64.value:
         return f(*operands)
     with jax.enable_x64():
         jaxpr, results = jax.make_jaxpr(f, return_shape=True)(*operands)

@@ -1,4 +1,7 @@
-"""A small Flux and a small UNet: their outputs and a gradient of each, on `npu` or on the CPU."""
+"""A small Flux and a small UNet: the output and a gradient of each, on `npu` or on the CPU.
+
+Given "jax", it checks all their gradients through `to_jax` against the CPU's.
+"""
 
 import json
 import sys
@@ -11,6 +14,14 @@ device = sys.argv[1]
 
 
 def outcome(model, inputs, dtype):
+    if device == "jax":
+        from tests.to_jax.helpers import assert_trains_alike
+
+        def loss(output):
+            return (output.sample**2).mean()
+
+        return len(assert_trains_alike(model, loss=loss, tolerance=1e-4, **inputs))
+
     def moved(tensor):
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 

@@ -118,7 +118,8 @@ def _cdist(out: Out, a: jax.Array, b: jax.Array, p: float, *_: Any) -> jax.Array
 def _cdist_backward(
     out: Out, grad: jax.Array, a: jax.Array, b: jax.Array, p: float, norms: jax.Array
 ) -> jax.Array:
-    return _norms_backward(grad, a[..., :, None, :] - b[..., None, :, :], p, norms).sum(-2)
+    terms = _norms_backward(grad, a[..., :, None, :] - b[..., None, :, :], p, norms).sum(-2)
+    return terms if terms.size else jnp.zeros(out.shape, out.dtype)
 
 
 @rule("_pdist_forward")
