@@ -83,7 +83,10 @@ class _Call(torch.nn.Module):
             first, args, kwargs = tree.unflatten(filled)
             results = pytree.tree_leaves(op(first, *args, **kwargs))
             if op.name in _UP_TO_SIGNS:
-                results = [result.abs() for result in results]
+                rank = min(first.shape[-2:])  # Any vectors past it are arbitrary altogether.
+                results = [
+                    (r[..., :rank, :rank] if r.ndim == first.ndim else r).abs() for r in results
+                ]
             return [result for result in results if isinstance(result, torch.Tensor)], results
 
         self.forward = forward

@@ -1,7 +1,7 @@
 """Operators in terms of others, where PyTorch has no such form, or none that serves."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -70,6 +70,46 @@ def _randomized_relu(
     if not training:
         return F.leaky_relu(x, (low + high) / 2)
     return x * slopes.copy_(torch.where(x <= 0, torch.empty_like(x).uniform_(low, high), 1))
+
+
+@cache
+def _transposes_before_factoring(name: str) -> bool:
+    """PyTorch may do so to spare a copy, and its backward pass then counts on it."""
+    with tracing.on_real_tensors():
+        a = torch.tensor([[4.0, 1.0], [2.0, 3.0]], dtype=torch.float32, device="cpu")
+        results = getattr(_aten, name)(*[a] * (2 if "solve" in name else 1))
+        factors = [result for result in results if result.ndim == 2][-1]
+        return not torch.allclose(factors, torch.linalg.lu_factor(a).LU)
+
+
+def _factored(name: str, a: Tensor) -> tuple[bool, Any]:
+    """Whether it is the transpose that is factored, and the factors, the pivots and `info`."""
+    is_transposed = a.is_contiguous() and not a.is_complex() and _transposes_before_factoring(name)
+    return is_transposed, torch.linalg.lu_factor_ex(a.mT if is_transposed else a)
+
+
+def _sign_and_diagonal(name: str, a: Tensor) -> tuple[Tensor, Tensor, Any]:
+    _, (factors, pivots, _) = _factored(name, a)
+    swaps = (pivots != torch.arange(1, a.shape[-1] + 1, device=a.device)).sum(-1)
+    return 1 - 2 * (swaps % 2), factors.diagonal(0, -2, -1), (factors, pivots)
+
+
+def _determinant(a: Tensor) -> Any:
+    sign, diagonal, factorization = _sign_and_diagonal("_linalg_det", a)
+    return sign * diagonal.prod(-1), *factorization
+
+
+def _log_determinant(a: Tensor) -> Any:
+    sign, diagonal, factorization = _sign_and_diagonal("_linalg_slogdet", a)
+    return sign * diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1), *factorization
+
+
+def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False) -> Any:
+    is_transposed, (factors, pivots, info) = _factored("_linalg_solve_ex", a)
+    are_vectors = b.ndim == 1 or b.shape == a.shape[:-1]
+    columns = b[..., None] if are_vectors else b
+    solved = torch.linalg.lu_solve(factors, pivots, columns, left=left, adjoint=is_transposed)
+    return solved, factors, pivots, info
 
 
 _MEAN, _MAX = 1, 2  # The modes of `embedding_bag`, beside the sum.
@@ -181,6 +221,10 @@ _PADS = [f"replication_pad{rank}d" for rank in "123"]
 _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{f"{n}_backward": partial(_resize_backward, getattr(_aten, n).default) for n in _RESIZES},
     **{f"{n}_backward": partial(_pad_backward, getattr(_aten, n).default) for n in _PADS},
+    "linalg_lu": lambda a, pivot=True: torch.lu_unpack(*torch.linalg.lu_factor_ex(a)[:2]),
+    "_linalg_det": _determinant,
+    "_linalg_slogdet": _log_determinant,
+    "_linalg_solve_ex": _solve,
     "as_strided_scatter": _as_strided_scatter,
     "cholesky": lambda a, upper=False: torch.linalg.cholesky(a, upper=upper),
     "grid_sampler_2d_backward": _grid_sampler_backward,

@@ -48,6 +48,7 @@ class Functions(TorchFunctionMode):
                 x.detach().clone().requires_grad_(x.requires_grad)
             ),
             **dict.fromkeys([F.embedding, F.embedding_bag], self._with_dense_gradient),
+            **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], self._split_at),
             F.one_hot: self._one_hot,
             F.multi_head_attention_forward: self._see_into,
             F.scaled_dot_product_attention: self._plain_attention,
@@ -124,6 +125,12 @@ class Functions(TorchFunctionMode):
 
     def _with_dense_gradient(self, f: Any, *args: Any, **kwargs: Any) -> Tensor:
         return f(*args, **kwargs | {"sparse": False})
+
+    def _split_at(self, f: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch would read the memory of a tensor of places."""
+        x, *others = args
+        others = [other.tolist() if isinstance(other, Tensor) else other for other in others]
+        return f(x, *others, **kwargs)
 
     def _one_hot(self, f: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
         """PyTorch checks the classes of a real tensor alone."""

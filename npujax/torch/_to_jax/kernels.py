@@ -210,9 +210,10 @@ class Kernels:
         names, shape = list(extras), tuple(like.shape)
 
         def attend(*arrays: jax.Array) -> jax.Array:
-            by_token = [array.swapaxes(1, 2) for array in arrays[:3]]
+            query, key, value = (array.swapaxes(1, 2) for array in arrays[:3])
             named: dict[str, Any] = dict(zip(names, arrays[3:], strict=True))
-            return npujax.attention(*by_token, **named, **settings).swapaxes(1, 2).reshape(shape)
+            by_token = npujax.attention(query, key, value, **named, **settings)
+            return by_token.swapaxes(1, 2).reshape(shape)
 
         return self._in_jax("attention", attend, like, query, key, value, *extras.values())
 

@@ -40,7 +40,8 @@ _COLLECTIVE = (
 _WITHOUT_FIRST = {
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
-    *("zero", "fill", "copy", "bernoulli", "uniform", "normal_functional", "random", "exponential"),
+    *("zero", "fill", "copy", "bernoulli", "geometric"),
+    *("uniform", "normal_functional", "random", "exponential"),
 }
 # A decomposition that has come back to its own operator this often has no end.
 _MOST_NESTED = 8

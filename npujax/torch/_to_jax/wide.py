@@ -72,6 +72,12 @@ _x64_p = new_primitive(
 )
 
 
+def in_float64(f: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """For a function whose terms cancel, and which PyTorch computes so too."""
+    wide = np.complex128 if jnp.iscomplexobj(x) else np.float64
+    return with_x64(lambda x: f(x.astype(wide)).astype(x.dtype), x)
+
+
 def widened(array: Any, dtype: np.dtype) -> Any:
     """An array from the caller, in the dtype that it stands for."""
     return array if array.dtype == dtype else with_x64(lambda x: x.astype(dtype), array)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import linalg
 
-from npujax.torch._to_jax.aten.table import Out, rule
+from npujax.torch._to_jax.aten.table import Out, rule, widened
 
 
 def _normalized(x: jax.Array, shape: Sequence[int], dims: Sequence[int], how: int) -> jax.Array:
@@ -95,20 +95,21 @@ def _inverse(out: list[Out], a: jax.Array, **options: Any) -> Any:
     return inverse, _failures(out[1], inverse)
 
 
-def _factored(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """LAPACK counts its pivots from 1."""
-    factors, pivots, _ = lax.linalg.lu(a)
-    return factors, pivots + 1
-
-
-def _is_singular(factors: jax.Array) -> jax.Array:
-    return jnp.any(jnp.diagonal(factors, axis1=-2, axis2=-1) == 0, -1)
-
-
 @rule("linalg_lu_factor_ex")
 def _lu_factor(out: list[Out], a: jax.Array, **options: Any) -> Any:
-    factors, pivots = _factored(a)
-    return factors, pivots, _is_singular(factors)
+    """LAPACK counts its pivots from 1."""
+    factors, pivots, _ = lax.linalg.lu(a)
+    is_singular = jnp.any(jnp.diagonal(factors, axis1=-2, axis2=-1) == 0, -1)
+    return factors, pivots + 1, is_singular
+
+
+@rule("lu_unpack")
+def _lu_unpack(out: list[Out], factors: jax.Array, pivots: jax.Array, *_: Any) -> Any:
+    rows, rank = factors.shape[-2], min(factors.shape[-2:])
+    order = lax.linalg.lu_pivots_to_permutation(pivots.astype(jnp.int32) - 1, rows)
+    permutation = order[..., None, :] == jnp.arange(rows)[:, None]
+    lower = jnp.tril(factors[..., :rank], -1) + jnp.eye(rows, rank, dtype=factors.dtype)
+    return _those_asked_for(out, permutation, lower, jnp.triu(factors[..., :rank, :]))
 
 
 @rule("linalg_lu_solve")
@@ -116,14 +117,18 @@ def _lu_solve(
     out: Out, factors: Any, pivots: Any, b: Any, left: bool = True, adjoint: bool = False
 ) -> jax.Array:
     if left:
-        return linalg.lu_solve((factors, pivots - 1), _with_one_batch(factors, b)[1], 2 * adjoint)
+        factors, b = _with_one_batch(factors, b)
+        pivots = jnp.broadcast_to(pivots, factors.shape[:-1])
+        return linalg.lu_solve((factors, pivots - 1), b, 2 * adjoint) if b.size else b
     return _lu_solve(out, factors, pivots, b.mT.conj(), adjoint=not adjoint).mT.conj()
 
 
 @rule("linalg_pinv")
 def _pseudo_inverse(
-    out: Out, a: jax.Array, atol: Any = None, rtol: Any = None, **options: Any
+    out: Out, a: jax.Array, atol: Any = None, rtol: Any = None, hermitian: bool = False
 ) -> Any:
+    if hermitian:  # PyTorch then reads the lower triangle alone.
+        a = jnp.tril(a) + jnp.tril(a, -1).mT.conj()
     atol = jnp.asarray(0.0 if atol is None else atol)
     if rtol is None:
         rtol = jnp.where(atol > 0, 0, jnp.finfo(a.dtype).eps * max(a.shape[-2:]))
@@ -132,25 +137,6 @@ def _pseudo_inverse(
     is_kept = values > jnp.maximum(atol, rtol * largest)[..., None]
     inverses = jnp.where(is_kept, 1 / values, 0).astype(a.dtype)
     return jnp.matmul(vh.mT.conj() * inverses[..., None, :], u.mT.conj(), precision="highest")
-
-
-@rule("_linalg_solve_ex")
-def _solve(out: list[Out], a: jax.Array, b: jax.Array, left: bool = True, **options: Any) -> Any:
-    are_vectors = b.ndim == 1 or b.shape == a.shape[:-1]
-    columns = b[..., None] if are_vectors else b
-    solved = jnp.linalg.solve(a, columns) if left else jnp.linalg.solve(a.mT, columns.mT).mT
-    factors, pivots = _factored(a)
-    return solved.reshape(out[0].shape), factors, pivots, _is_singular(factors)
-
-
-@rule("_linalg_det")
-def _determinant(out: list[Out], a: jax.Array) -> Any:
-    return jnp.linalg.det(a), *_factored(a)
-
-
-@rule("_linalg_slogdet")
-def _log_determinant(out: list[Out], a: jax.Array) -> Any:
-    return *jnp.linalg.slogdet(a), *_factored(a)
 
 
 def _those_asked_for(out: list[Out], *results: jax.Array) -> list[jax.Array]:
@@ -176,4 +162,4 @@ def _eigh(out: list[Out], a: jax.Array, triangle: str = "L", *_: Any) -> Any:
 
 @rule("linalg_matrix_exp")
 def _matrix_exponential(out: Out, a: jax.Array) -> jax.Array:
-    return linalg.expm(a) if a.size else a
+    return linalg.expm(widened(a)) if a.size else a

@@ -97,6 +97,7 @@ DRAWS: dict[str, Rule] = {
     ),
     "randperm": lambda out, key, count, **options: jax.random.permutation(key, count),
     "exponential": _exponential,
+    "geometric": lambda out, key, like, p, **options: jax.random.geometric(key, p, out.shape),
     "multinomial": _multinomial,
     "poisson": lambda out, key, rates, *_: jax.random.poisson(key, widened(rates)),
     "_standard_gamma": lambda out, key, shapes, *_: jax.random.gamma(key, widened(shapes)),

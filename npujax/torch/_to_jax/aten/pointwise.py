@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import torch
 from jax import lax
 from jax.scipy import special
 
+from npujax.torch._to_jax import wide
 from npujax.torch._to_jax.arrays import numpy_dtype, torch_dtype
 from npujax.torch._to_jax.aten.table import RULES, Out, cast, is_float, rule, wide_dtype, widened
 
@@ -158,14 +159,18 @@ def _power(out: Out, base: Any, exponent: Any) -> jax.Array:
 
 @rule("polygamma")
 def _polygamma(out: Out, order: int, x: jax.Array) -> jax.Array:
-    """JAX's is wrong below 0, and so that half comes from the reflection formula."""
     x = cast(x, wide_dtype(out.dtype))
-    if order == 0:
-        return _digamma(x)
-    of_cotangent: Function = lambda x: jnp.pi / jnp.tan(jnp.pi * x)  # noqa: E731
-    for _ in range(order):
-        of_cotangent = jax.grad(of_cotangent)
-    poles = jnp.vectorize(of_cotangent)(x - jnp.round(x))
+    return wide.in_float64(partial(_derivative_of_digamma, order), x) if order else _digamma(x)
+
+
+def _derivative_of_digamma(order: int, x: jax.Array) -> jax.Array:
+    """JAX's is wrong below 0, and so that half comes from the reflection formula."""
+
+    def of_poles(x: jax.Array) -> jax.Array:
+        return jnp.pi * jnp.cos(jnp.pi * x) / jnp.sin(jnp.pi * x)
+
+    derivative = reduce(lambda f, _: jax.grad(f), range(order), of_poles)
+    poles = jnp.vectorize(derivative)(x - jnp.round(x))
     reflected = (-1) ** order * special.polygamma(order, 1 - x) - poles
     return jnp.where(x < 0, reflected, special.polygamma(order, x))
 

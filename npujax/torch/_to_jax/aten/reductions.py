@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from npujax.torch._to_jax import wide
 from npujax.torch._to_jax.aten.table import RULES, Out, cast, is_float, rule, wide_dtype, widened
 
 Dims = int | Sequence[int] | None
@@ -82,6 +83,10 @@ def _variance_and_mean(out: list[Out], x: jax.Array, dim: Dims = None, **options
     return _variance(out[0], x, dim, **options), _arithmetic(jnp.mean, out[1], x, dim)
 
 
+def _running_log_sum(x: jax.Array, axis: int) -> jax.Array:
+    return wide.in_float64(partial(lax.cumlogsumexp, axis=axis), x)
+
+
 def _along_one(f: Function, out: Out, x: jax.Array, dim: int, *_: Any, **options: Any) -> Any:
     """For an operator that keeps the shape."""
     if x.size == 0:
@@ -93,7 +98,7 @@ def _along_one(f: Function, out: Out, x: jax.Array, dim: int, *_: Any, **options
 RULES |= {
     "cumsum": partial(_along_one, jnp.cumsum),
     "cumprod": partial(_along_one, jnp.cumprod),
-    "logcumsumexp": partial(_along_one, lax.cumlogsumexp),
+    "logcumsumexp": partial(_along_one, _running_log_sum),
     "_softmax": partial(_along_one, jax.nn.softmax),
     "_log_softmax": partial(_along_one, jax.nn.log_softmax),
 }

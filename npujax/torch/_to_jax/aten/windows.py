@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from npujax.torch._to_jax.aten.table import RULES, Out, wide_dtype, widened
+from npujax.torch._to_jax.aten.table import RULES, Out, is_float, wide_dtype, widened
 
 Numbers = Sequence[int]
 
@@ -116,7 +116,10 @@ def _average_pool(
     divides_by = "one" if divisor else "padded" if counts_padding else "inside"
     sizes, counts = x.shape[-rank:], out.shape[-rank:]
     windows = _sliding(sizes, counts, kernel, stride, padding, divides_by=divides_by)
-    return _weighted(x, windows) / (divisor or 1)
+    if is_float(x.dtype):
+        return _weighted(x, windows) / (divisor or 1)
+    # The mean of integers is cut towards zero, so a whole one must not fall just short.
+    return jnp.round(_weighted(x.astype(float), windows) / (divisor or 1), 6)
 
 
 def _adaptive_average_pool(rank: int, out: Out, x: jax.Array, *_: Any) -> jax.Array:
