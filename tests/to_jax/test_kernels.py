@@ -54,6 +54,10 @@ def without_gradient(x, w):
     return activated * x
 
 
+def by_experts(rows, weights):
+    return F.grouped_mm(rows / 4, weights, offs=torch.tensor([10, 10, 48], dtype=torch.int32))
+
+
 def labels(x):
     return (torch.arange(x[:, 0].numel()) % 4).view_as(x[:, 0])
 
@@ -82,6 +86,11 @@ CASES = {
     "attention with five axes": (
         lambda x, w: sdpa(x[:, None], x[None], x[None], CAUSAL.T),
         "attention",
+    ),
+    "experts": (lambda x, w: by_experts(x.flatten(0, 2), x.view(3, 8, 16)), "grouped_matmul"),
+    "transposed experts": (
+        lambda x, w: by_experts(x.flatten(0, 2), x.view(3, 16, 8).mT),
+        "grouped_matmul",
     ),
     "MultiheadAttention": (
         lambda x, w: HEADS(x[0], x[1], x[1], need_weights=False)[0],

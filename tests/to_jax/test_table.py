@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from scipy import stats
 
+from npujax.torch import to_jax
 from npujax.torch._to_jax import decompositions
 from npujax.torch._to_jax.aten.draws import DRAWS
 from npujax.torch._to_jax.aten.table import RULES
 from npujax.torch._to_jax.aten.views import VIEWS
 from tests.helpers import ROOT
 from tests.to_jax import opinfo
-from tests.to_jax.helpers import assert_close, converted, random
+from tests.to_jax.helpers import assert_close, converted, of_function, random
 
 PARTS = 16
 # The operators of which `to_jax` may refuse a sample.
@@ -70,6 +71,20 @@ def test_each_expert_gets_its_own_bin():
         return torch.histc(ids.float(), bins=160, min=0, max=159)
 
     np.testing.assert_array_equal(converted(counts, torch.arange(160)), 1)
+
+
+def test_a_cpu_solves_one_matrix_at_a_time():
+    """Two batches at once hang JAX on two cores, and Qwen3-Next solves two."""
+
+    def solve(a, b):
+        return torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True)
+
+    a, b = random(2, 3, 4, 4), random(2, 3, 4, 5)
+    assert_close(converted(solve, a, b), solve(a, b))
+    apply, *state = to_jax(of_function(solve))
+    lines = jax.jit(apply).lower(*state, a.numpy(), b.numpy()).as_text().splitlines()
+    (call,) = [line for line in lines if "lapack" in line]
+    assert call.endswith("tensor<4x5xf32>")
 
 
 N = 20_000

@@ -267,8 +267,19 @@ def test_jit_returns_the_modules_structure_and_takes_it_back():
         lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 2, 2)),
         lambda: nn.utils.spectral_norm(nn.Linear(4, 2)),
         lambda: nn.Sequential(nn.ConvTranspose1d(3, 6, 3, 2, groups=3), nn.GroupNorm(2, 6)),
+        lambda: nn.Conv1d(3, 6, 2, stride=2, padding=3, dilation=2, groups=3),
+        lambda: nn.Sequential(nn.Conv2d(2, 4, 1), nn.Conv2d(4, 6, 2, groups=2)),
     ],
-    ids=["LSTM", "GRU", "transformer", "weight_norm", "spectral_norm", "convolution"],
+    ids=[
+        "LSTM",
+        "GRU",
+        "transformer",
+        "weight_norm",
+        "spectral_norm",
+        "transposed",
+        "depthwise",
+        "groups",
+    ],
 )
 @pytest.mark.slow
 def test_pytorchs_own_layers(make):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,15 @@ from npujax._ops.matmul import formula, passes
 _Rows = tuple[jax.Array, jax.Array]  # `lhs` and the groups' sizes.
 _Weights = tuple[jax.Array, jax.Array | None]  # `rhs` and the bias.
 _Inputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
+
+
+class _How(NamedTuple):
+    precision: lax.PrecisionLike
+    transposed: bool = False
+
+    @property
+    def output_axis(self) -> int:
+        return 1 if self.transposed else 2
 
 
 @takes_wrapped_arrays
@@ -70,7 +80,13 @@ def grouped_matmul(
     if bias is not None:
         checks.floats(bias=bias)
         checks.shape("bias", bias, (groups, columns), "[G, N]", rhs=rhs)
-    return _jitted_grouped_matmul(lhs, rhs, sizes, bias, resolve_precision(precision))
+    return _jitted_grouped_matmul(lhs, rhs, sizes, bias, _How(resolve_precision(precision)))
+
+
+def by_transposes(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`grouped_matmul` of checked arrays, for matrices that lie as `[G, N, K]`, as PyTorch's do."""
+    how = _How(resolve_precision(None), transposed=True)
+    return _jitted_grouped_matmul(lhs, rhs, sizes, None, how)
 
 
 @jax.jit
@@ -86,26 +102,26 @@ def _jitted_grouped_matmul(
     rhs: jax.Array,
     sizes: jax.Array,
     bias: jax.Array | None,
-    precision: lax.PrecisionLike,
+    how: _How,
 ) -> jax.Array:
     if bias is not None:
         bias = bias.astype(checks.compute_dtype(lhs, bias))
-    return _with_shared_weights(precision, (lhs, sizes), (rhs, bias))
+    return _with_shared_weights(how, (lhs, sizes), (rhs, bias))
 
 
-def _with_shared_weights(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) -> jax.Array:
-    of_one, of_a_batch = partial(_of_one, precision), partial(_of_a_batch, precision)
+def _with_shared_weights(how: _How, rows: _Rows, weights: _Weights) -> jax.Array:
+    of_one, of_a_batch = partial(_of_one, how), partial(_of_a_batch, how)
     return with_shared_parameters(of_one, rows, weights, of_a_batch)
 
 
-def _of_one(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) -> jax.Array:
+def _of_one(how: _How, rows: _Rows, weights: _Weights) -> jax.Array:
     (lhs, sizes), (rhs, bias) = rows, weights
-    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:1], spec_of(rhs)[2]))
+    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:1], spec_of(rhs)[how.output_axis]))
     inputs = vary_alike((lhs, rhs, sizes, bias))
-    return automatically_sharded(partial(_grouped, precision), spec, inputs)
+    return automatically_sharded(partial(_grouped, how), spec, inputs)
 
 
-def _of_a_batch(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) -> jax.Array:
+def _of_a_batch(how: _How, rows: _Rows, weights: _Weights) -> jax.Array:
     """For `[B, M, K]` rows and `[B, G]` sizes: one product, of all the rows sorted by group."""
 
     def sorted_product(rows: _Rows, weights: _Weights) -> jax.Array:
@@ -117,12 +133,12 @@ def _of_a_batch(precision: lax.PrecisionLike, rows: _Rows, weights: _Weights) ->
         order = jnp.argsort(group_of_row.ravel())
         all_rows = _reordered(lax.collapse(lhs, 0, 2), order)
         all_sizes = groups.lengths.sum(0, dtype=jnp.int32)
-        out = _with_shared_weights(precision, (all_rows, all_sizes), weights)
+        out = _with_shared_weights(how, (all_rows, all_sizes), weights)
         by_example = _reordered(out, jnp.argsort(order)).reshape(batch, row_count, out.shape[1])
         return spoiled(by_example, jax.vmap(lambda own: own.bad_rows(row_count))(groups))
 
     (lhs, _), (rhs, _) = rows, weights
-    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:2], spec_of(rhs)[2]))
+    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:2], spec_of(rhs)[how.output_axis]))
     return automatically_sharded(sorted_product, spec, rows, weights)
 
 
@@ -130,20 +146,24 @@ def _reordered(matrix: jax.Array, order: jax.Array) -> jax.Array:
     return matrix.at[order].get(mode="promise_in_bounds", unique_indices=True)
 
 
-def _forward(precision: lax.PrecisionLike, inputs: _Inputs) -> jax.Array:
-    return passes.grouped_rows(*inputs, transposed=False, precision=precision)
+def _forward(how: _How, inputs: _Inputs) -> jax.Array:
+    return passes.grouped_rows(*inputs, transposed=how.transposed, precision=how.precision)
 
 
-def _forward_and_save(precision: lax.PrecisionLike, inputs: _Inputs) -> tuple[jax.Array, _Inputs]:
-    return _forward(precision, inputs), inputs
+def _forward_and_save(how: _How, inputs: _Inputs) -> tuple[jax.Array, _Inputs]:
+    return _forward(how, inputs), inputs
 
 
-def _backward(precision: lax.PrecisionLike, inputs: _Inputs, grad: jax.Array) -> tuple:
+def _backward(how: _How, inputs: _Inputs, grad: jax.Array) -> tuple:
     lhs, rhs, sizes, bias = inputs
-    dlhs = passes.grouped_rows(grad, rhs, sizes, None, transposed=True, precision=precision)
+    precision, transposed = how
+    dlhs = passes.grouped_rows(
+        grad, rhs, sizes, None, transposed=not transposed, precision=precision
+    )
     # Each product copies an operand on a GPU. One after the other, the copies share their memory.
     dlhs, lhs = lax.optimization_barrier((dlhs, lhs))
-    drhs = passes.grouped_outer(lhs, grad, sizes, precision=precision)
+    factors = (grad, lhs) if transposed else (lhs, grad)
+    drhs = passes.grouped_outer(*factors, sizes, precision=precision)
     dbias = None if bias is None else formula.group_sums(grad.astype(bias.dtype), sizes)
     return ((dlhs, drhs, None, dbias),)
 

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import npujax
+from npujax._ops.matmul import grouped
 from npujax.torch._private.operators import tree_map_only
 from npujax.torch._to_jax import idioms
 from npujax.torch._to_jax.history import History
@@ -237,10 +238,15 @@ class Kernels:
         is_plain = bias is None and mat2.dtype == input.dtype and out_dtype in (None, input.dtype)
         if not (is_by_rows and is_plain):
             return NotImplemented
+        if mat2.shape[:2] != (len(offs), input.shape[1]) or input.dtype not in _FLOATS:
+            return NotImplemented
         like = self._result_of(Tensor.new_empty, input, (len(input), mat2.shape[2]))
+        is_transposed = mat2.stride(1) < mat2.stride(2)
 
         def product(rows: jax.Array, weights: jax.Array, ends: jax.Array) -> jax.Array:
             sizes = jnp.diff(ends, prepend=np.zeros(1, ends.dtype))
+            if is_transposed:  # XLA then cancels the two transposes.
+                return grouped.by_transposes(rows, weights.mT, sizes)
             return npujax.grouped_matmul(rows, weights, sizes)
 
         return self._in_jax("grouped_matmul", product, like, input, mat2, offs.int())

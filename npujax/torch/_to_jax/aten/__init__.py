@@ -2,6 +2,7 @@
 
 from npujax.torch._to_jax.aten import (
     algebra,
+    convolution,
     draws,
     indexing,
     pointwise,
@@ -14,6 +15,7 @@ from npujax.torch._to_jax.aten import (
 
 __all__ = [
     "algebra",
+    "convolution",
     "draws",
     "indexing",
     "pointwise",

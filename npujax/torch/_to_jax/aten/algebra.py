@@ -5,7 +5,8 @@ infinity.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -53,6 +54,24 @@ def _inverse_real_fft(out: Out, x: jax.Array, dims: Sequence[int], how: int, siz
     return _normalized(signal, out.shape, dims, how)
 
 
+def _of_each(f: Callable[..., Any], a: jax.Array, *others: jax.Array) -> Any:
+    """`f` of each matrix in `a`, and of its part of the others, which have the same batch.
+
+    On a CPU, JAX gives a batch to its threads and waits for them in one of those. Two such calls at
+    once can take every thread, and then hang. So there the matrices go one at a time.
+    """
+    batch = a.shape[:-2]
+    if math.prod(batch) <= 1:
+        return f(a, *others)
+
+    def in_turn(*arrays: jax.Array) -> Any:
+        flat = [lax.collapse(array, 0, len(batch)) for array in arrays]
+        results = lax.map(lambda parts: f(*parts), flat)
+        return jax.tree.map(lambda result: result.reshape(batch + result.shape[1:]), results)
+
+    return lax.platform_dependent(a, *others, cpu=in_turn, default=f)
+
+
 def _failures(out: Out, result: jax.Array) -> jax.Array:
     """PyTorch's `info`, which is 0 for each matrix that gave no trouble."""
     return ~jnp.isfinite(result).all(range(len(out.shape), result.ndim))
@@ -74,31 +93,31 @@ def _solve_triangular(
 ) -> jax.Array:
     a, b = _with_one_batch(a, b)
     options = {"left_side": left, "lower": not upper, "unit_diagonal": unitriangular}
-    return lax.linalg.triangular_solve(a, b, **options)
+    return _of_each(partial(lax.linalg.triangular_solve, **options), a, b)
 
 
 @rule("linalg_cholesky_ex")
 def _cholesky(out: list[Out], a: jax.Array, upper: bool = False, **options: Any) -> Any:
-    factor = jnp.linalg.cholesky(a, upper=upper, symmetrize_input=False)
+    factor = _of_each(partial(jnp.linalg.cholesky, upper=upper, symmetrize_input=False), a)
     return factor, _failures(out[1], factor)
 
 
 @rule("cholesky_solve")
 def _cholesky_solve(out: Out, b: jax.Array, factor: jax.Array, upper: bool = False) -> jax.Array:
     factor, b = _with_one_batch(factor, b)
-    return linalg.cho_solve((factor, not upper), b)
+    return _of_each(lambda factor, b: linalg.cho_solve((factor, not upper), b), factor, b)
 
 
 @rule("linalg_inv_ex")
 def _inverse(out: list[Out], a: jax.Array, **options: Any) -> Any:
-    inverse = jnp.linalg.inv(a)
+    inverse = _of_each(jnp.linalg.inv, a)
     return inverse, _failures(out[1], inverse)
 
 
 @rule("linalg_lu_factor_ex")
 def _lu_factor(out: list[Out], a: jax.Array, **options: Any) -> Any:
     """LAPACK counts its pivots from 1."""
-    factors, pivots, _ = lax.linalg.lu(a)
+    factors, pivots, _ = _of_each(lax.linalg.lu, a)
     is_singular = jnp.any(jnp.diagonal(factors, axis1=-2, axis2=-1) == 0, -1)
     return factors, pivots + 1, is_singular
 
@@ -116,11 +135,15 @@ def _lu_unpack(out: list[Out], factors: jax.Array, pivots: jax.Array, *_: Any) -
 def _lu_solve(
     out: Out, factors: Any, pivots: Any, b: Any, left: bool = True, adjoint: bool = False
 ) -> jax.Array:
-    if left:
-        factors, b = _with_one_batch(factors, b)
-        pivots = jnp.broadcast_to(pivots, factors.shape[:-1])
-        return linalg.lu_solve((factors, pivots - 1), b, 2 * adjoint) if b.size else b
-    return _lu_solve(out, factors, pivots, b.mT.conj(), adjoint=not adjoint).mT.conj()
+    if not left:
+        return _lu_solve(out, factors, pivots, b.mT.conj(), adjoint=not adjoint).mT.conj()
+
+    def solve(factors: jax.Array, pivots: jax.Array, b: jax.Array) -> jax.Array:
+        return linalg.lu_solve((factors, pivots - 1), b, 2 * adjoint)
+
+    factors, b = _with_one_batch(factors, b)
+    pivots = jnp.broadcast_to(pivots, factors.shape[:-1])
+    return _of_each(solve, factors, pivots, b) if b.size else b
 
 
 @rule("linalg_pinv")
@@ -132,7 +155,7 @@ def _pseudo_inverse(
     atol = jnp.asarray(0.0 if atol is None else atol)
     if rtol is None:
         rtol = jnp.where(atol > 0, 0, jnp.finfo(a.dtype).eps * max(a.shape[-2:]))
-    u, values, vh = jnp.linalg.svd(a, full_matrices=False)
+    u, values, vh = _of_each(partial(jnp.linalg.svd, full_matrices=False), a)
     largest = values.max(-1, initial=0)
     is_kept = values > jnp.maximum(atol, rtol * largest)[..., None]
     inverses = jnp.where(is_kept, 1 / values, 0).astype(a.dtype)
@@ -147,19 +170,22 @@ def _those_asked_for(out: list[Out], *results: jax.Array) -> list[jax.Array]:
 
 @rule("linalg_qr")
 def _qr(out: list[Out], a: jax.Array, mode: str = "reduced") -> Any:
-    return _those_asked_for(out, *lax.linalg.qr(a, full_matrices=mode == "complete"))
+    return _those_asked_for(
+        out, *_of_each(partial(lax.linalg.qr, full_matrices=mode == "complete"), a)
+    )
 
 
 @rule("_linalg_svd")
 def _svd(out: list[Out], a: jax.Array, full_matrices: bool = False, *_: Any, **options: Any) -> Any:
-    return _those_asked_for(out, *jnp.linalg.svd(a, full_matrices))
+    return _those_asked_for(out, *_of_each(partial(jnp.linalg.svd, full_matrices=full_matrices), a))
 
 
 @rule("_linalg_eigh")
 def _eigh(out: list[Out], a: jax.Array, triangle: str = "L", *_: Any) -> Any:
-    return _those_asked_for(out, *jnp.linalg.eigh(a, triangle.upper(), symmetrize_input=False))
+    decompose = partial(jnp.linalg.eigh, UPLO=triangle.upper(), symmetrize_input=False)
+    return _those_asked_for(out, *_of_each(decompose, a))
 
 
 @rule("linalg_matrix_exp")
 def _matrix_exponential(out: Out, a: jax.Array) -> jax.Array:
-    return linalg.expm(widened(a)) if a.size else a
+    return _of_each(linalg.expm, widened(a)) if a.size else a

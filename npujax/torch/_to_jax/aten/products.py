@@ -1,13 +1,11 @@
-"""Matrix products, convolutions and distances."""
+"""Matrix products and distances."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from npujax._core.products import resolve_precision
 from npujax.torch._to_jax.aten.table import Out, cast, rule, wide_dtype, widened
@@ -46,54 +44,6 @@ def _trilinear(out: Out, *arguments: Any) -> jax.Array:
         operands += [widened(array), [axis for axis in axes if axis not in lacked]]
     kept = [axis for axis in axes if axis not in summed]
     return jnp.einsum(*operands, kept, precision=resolve_precision(None))
-
-
-class _Convolution(NamedTuple):
-    """The arguments after the bias. One number in a list stands for every axis."""
-
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    transposed: bool
-    output_padding: Sequence[int]
-    groups: int
-
-    def apply(self, x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
-        rank = x.ndim - 2
-        lists = self.stride, self.padding, self.dilation, self.output_padding
-        stride, padding, dilation, extra = (np.broadcast_to(numbers, rank) for numbers in lists)
-        before, after, spacing = padding, padding, np.ones(rank, int)
-        if self.transposed:  # It is a convolution of the spaced input with the mirrored weight.
-            before = dilation * (np.array(weight.shape[2:]) - 1) - padding
-            after = before + extra
-            spacing, stride = stride, spacing
-            in_groups = weight.reshape(self.groups, -1, *weight.shape[1:])
-            weight = jnp.flip(lax.collapse(in_groups.swapaxes(1, 2), 0, 2), range(2, x.ndim))
-        return lax.conv_general_dilated(
-            x,
-            weight,
-            window_strides=stride.tolist(),
-            padding=list(zip(before.tolist(), after.tolist(), strict=True)),
-            lhs_dilation=spacing.tolist(),
-            rhs_dilation=dilation.tolist(),
-            feature_group_count=self.groups,
-            precision=resolve_precision(None),
-            preferred_element_type=dtype,
-        )
-
-
-@rule("convolution", "_convolution")
-def _convolution(out: Out, x: jax.Array, weight: jax.Array, bias: Any, *options: Any) -> jax.Array:
-    y = _Convolution(*options[:6]).apply(x, weight, wide_dtype(out.dtype))
-    return y if bias is None else y + widened(bias).reshape(-1, *[1] * (x.ndim - 2))
-
-
-@rule("convolution_backward")
-def _convolution_backward(
-    out: list[Out], grad: jax.Array, x: jax.Array, weight: jax.Array, _: Any, *options: Any
-) -> Any:
-    _, pull = jax.vjp(_Convolution(*options[:6]).apply, x, weight)
-    return *pull(grad), widened(grad).sum((0, *range(2, grad.ndim)))
 
 
 def _norms(differences: jax.Array, p: float) -> jax.Array:
