@@ -16,10 +16,10 @@ from tests.to_jax.models import inputs_for, model_of
 OPTIMIZER = npujax.optim.adamw(1e-2)
 
 
-@cache
 def converted(family):
     model = model_of(family)
     model.config.output_router_logits = False  # That loss is of the whole batch, and not a mean.
+    model.config.use_cache = False
     return to_jax(model)
 
 
@@ -30,7 +30,10 @@ def losses(family, place=lambda tree: tree, wrap=lambda step: step, mean=lambda 
         loss, grads = jax.value_and_grad(lambda p: mean(apply(p, buffers, **batch)[0].loss))(params)
         return *OPTIMIZER.step(grads, state, params), loss
 
-    params, batch = place((params, arrays(inputs_for(family, batch=4))))
+    inputs = inputs_for(family, batch=4)
+    if family == "llama":  # Its mask is then a constant, which is computed as it is traced.
+        del inputs["attention_mask"]
+    params, batch = place((params, arrays(inputs)))
     state, jitted, found = OPTIMIZER.init(params), jax.jit(wrap(step)), []
     for _ in range(3):
         params, state, loss = jitted(params, state, batch)

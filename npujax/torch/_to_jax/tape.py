@@ -6,7 +6,8 @@ then read again.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -97,6 +98,18 @@ class Memory:
 
 def memory_of(tensor: Tensor) -> Memory | None:
     return getattr(tensor.untyped_storage(), "traced_memory", None)
+
+
+@contextmanager
+def _here_and_now() -> Iterator[None]:
+    """JAX computes at once and on the CPU, whatever it is tracing and for whichever devices."""
+    with (
+        jax.core.eval_context(),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.default_device("cpu"),
+        jax.enable_x64(),
+    ):
+        yield
 
 
 class Tape:
@@ -310,7 +323,7 @@ class Tape:
         arrays = self._evaluated
         needed = steps.steps_for([value], arrays.__contains__)
         steps.require_rules(needed)
-        with tracing.on_real_tensors(), jax.core.eval_context(), jax.enable_x64():
+        with tracing.on_real_tensors(), _here_and_now():
             given, read = given or {}, {value, *(v for step in needed for v in step.operands)}
             arrays = arrays | {v: jnp.array(array_of(given[v])) for v in read if v in given}
             steps.run(needed, arrays)
