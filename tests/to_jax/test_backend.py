@@ -130,3 +130,9 @@ def test_gradients_that_are_equal_do_not_share_memory():
         f(*weights).backward(cotangent)
     assert_close([w.grad for w in weights], [2 * cotangent] * 2)
     assert cotangent.eq(1).all()
+
+
+def test_a_graph_that_only_writes():
+    x = X.clone()
+    compiled(lambda x: (x.mul_(2), None)[1], fullgraph=True)(x)
+    assert_close(x, 2 * X)

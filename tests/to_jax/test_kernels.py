@@ -68,6 +68,10 @@ CASES = {
     "rms_norm": (lambda x, w: F.rms_norm(x, (8,), w), "rms_norm"),
     "rms_norm with no weight": (lambda x, w: nn.RMSNorm((6, 8), 0.1, False)(x), "rms_norm"),
     "loss": (lambda x, w: F.cross_entropy(x, labels(x), w[:4].detach().abs()), "cross_entropy"),
+    "widened loss": (
+        lambda x, w: F.cross_entropy(x.bfloat16().float().view(2, 4, -1), labels(x).flatten(1)),
+        "cross_entropy",
+    ),
     "smoothed loss": (
         lambda x, w: F.cross_entropy(x, labels(x), None, None, 2, None, "none", 0.1),
         "cross_entropy",

@@ -84,6 +84,16 @@ def test_one_error_names_all_the_operators_that_are_missing():
     assert "x.mode(0)" in details
 
 
+def test_a_custom_operator_is_not_taken_for_its_namesake():
+    @torch.library.custom_op("custom::transpose", mutates_args=())
+    def transpose(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    transpose.register_fake(torch.empty_like)
+    with pytest.raises(NotImplementedError, match=r"no JAX form of custom\.transpose"):
+        converted(transpose, X)
+
+
 def test_a_constant_may_be_read():
     def f(x):
         places = torch.arange(3)

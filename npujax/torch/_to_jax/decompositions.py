@@ -246,4 +246,5 @@ def definition_of(op: OpOverload) -> Callable[..., Any] | None:
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     """What gives the values of its results. Their strides are the operator's own."""
-    return _DECOMPOSITIONS.get(name_of(op)) or tracing.decomposition_of(op)
+    own = _DECOMPOSITIONS.get(name_of(op)) if op.namespace == "aten" else None
+    return own or tracing.decomposition_of(op)

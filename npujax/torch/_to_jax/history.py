@@ -16,7 +16,8 @@ _SPELLINGS = {
     **dict.fromkeys(["pow", "__pow__"], "pow"),
     **dict.fromkeys(["neg", "__neg__"], "neg"),
     **dict.fromkeys(["to", "float", "type_as"], "cast"),
-    **{name: name for name in ("mean", "rsqrt", "silu", "cat", "expand", "reshape", "__getitem__")},
+    **dict.fromkeys(["reshape", "view", "flatten"], "reshape"),
+    **{name: name for name in ("mean", "rsqrt", "silu", "cat", "expand", "__getitem__")},
 }
 _HOOKS = "register_hook", "retain_grad", "grad_fn"
 

@@ -114,6 +114,18 @@ def _is_index(call: Call, *expected: Any) -> bool:
     return is_plain and repr(index) == repr(expected)
 
 
+def before_widening(history: History, logits: Tensor) -> Tensor:
+    """`x.float().view(...)` as `x.view(...)`, for a loss that widens each value as it reads it."""
+    reshaping = history.call_of(logits, "reshape")
+    widening = history.call_of(reshaping.args[0] if reshaping else logits, "cast")
+    x = widening.args[0] if widening else logits
+    is_narrow = x.dtype in (torch.float16, torch.bfloat16) and x.device == logits.device
+    if not (widening and is_narrow and widening.result.dtype == logits.dtype == torch.float32):
+        return logits
+    history.bypass(reshaping, widening)
+    return x.reshape(logits.shape)
+
+
 def without_repeated_heads(history: History, *tensors: Tensor) -> tuple[Tensor, ...]:
     """Each `x[:, :, None, :, :].expand(...).reshape(...)` as `x`, if all repeat their heads so."""
     calls, sources = [], []
@@ -126,7 +138,7 @@ def without_repeated_heads(history: History, *tensors: Tensor) -> tuple[Tensor, 
         x, repeats = split.args[0], expanded.result.shape[2]
         if x.ndim != 4 or expanded.result.shape != (*x.shape[:2], repeats, *x.shape[2:]):
             return tensors
-        if y.shape != (len(x), x.shape[1] * repeats, *x.shape[2:]):
+        if y.dtype != x.dtype or y.shape != (len(x), x.shape[1] * repeats, *x.shape[2:]):
             return tensors
         calls += [merged, expanded, split]
         sources.append(x)

@@ -19,7 +19,7 @@ from npujax.torch._private import tracing
 from npujax.torch._to_jax import ascend
 from npujax.torch._to_jax.errors import RefusalError
 from npujax.torch._to_jax.steps import CONSTANT, Source, Value
-from npujax.torch._to_jax.tape import Tape, memory_of
+from npujax.torch._to_jax.tape import Layout, Tape, memory_of
 
 # For each type of device on which autocast is on, its dtype.
 Autocasts = tuple[tuple[str, torch.dtype], ...]
@@ -115,8 +115,14 @@ def replace_survivors(tape: Tape, originals: Mapping[Value, Tensor | None]) -> S
             continue
         sources = memory.value.sources
         has_values = not sources or (sources in _STATE and has_state and not fake.requires_grad)
-        if has_values and tape.can_evaluate(memory.value):
-            real = tape.as_real(fake, known).to(fake.device)
+        is_at_a_known_place = isinstance(fake.storage_offset(), int)
+        if has_values and is_at_a_known_place and tape.can_evaluate(memory.value):
+            is_own = memory.value in known and Layout.of(fake) == memory.base
+            real = (
+                known[memory.value].detach()
+                if is_own
+                else tape.as_real(fake, known).to(fake.device)
+            )
             left_behind |= sources
         else:
             real = torch.empty(fake.shape, dtype=fake.dtype, device="meta")

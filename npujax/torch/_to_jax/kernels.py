@@ -169,8 +169,9 @@ class Kernels:
             return losses.astype(dtype).reshape(shape)
 
         shape, dtype = Layout.of(like).out
+        logits = idioms.before_widening(self._history, input)
         labels = target.clamp(-(2**31), 2**31 - 1).int()
-        return self._in_jax("cross_entropy", loss, like, input, labels, *weights)
+        return self._in_jax("cross_entropy", loss, like, logits, labels, *weights)
 
     def attention(
         self,

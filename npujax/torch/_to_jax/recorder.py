@@ -23,7 +23,7 @@ from npujax.torch._private.operators import (
 from npujax.torch._to_jax import decompositions, errors, steps
 from npujax.torch._to_jax.arrays import array_of
 from npujax.torch._to_jax.aten.draws import DRAWS
-from npujax.torch._to_jax.aten.table import RULES, Out, Rule
+from npujax.torch._to_jax.aten.table import RULES, Out
 from npujax.torch._to_jax.aten.views import VIEWS
 from npujax.torch._to_jax.errors import RefusalError
 from npujax.torch._to_jax.steps import Value
@@ -43,6 +43,8 @@ _WITHOUT_FIRST = {
     *("zero", "fill", "copy", "bernoulli", "geometric"),
     *("uniform", "normal_functional", "random", "exponential"),
 }
+# Their schemas do not say that they are views.
+_OTHER_VIEWS = "_unsafe_view", "set", "resize", "resize_as"
 # A decomposition that has come back to its own operator this often has no end.
 _MOST_NESTED = 8
 
@@ -66,6 +68,9 @@ class _Operator(NamedTuple):
 def _described(op: OpOverload) -> _Operator:
     schema, name = schema_of(op), name_of(op)
     targets = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    has_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+    if op.namespace != "aten":
+        return _Operator(str(op), targets, False, has_tensors)
     if targets and name.endswith("_") and not name.endswith("__"):
         name = "normal_functional" if name == "normal_" else name.removesuffix("_")
     elif targets and name.startswith("__i"):
@@ -73,11 +78,8 @@ def _described(op: OpOverload) -> _Operator:
     with_overload = f"{name}.{schema.overload_name or 'default'}"
     if any(with_overload in table for table in (RULES, DRAWS, VIEWS)):
         name = with_overload
-    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in VIEWS
-    has_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-    if op.namespace != "aten":
-        name = str(op)
-    return _Operator(name, targets, is_view or name in ("set", "resize", "resize_as"), has_tensors)
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in _OTHER_VIEWS
+    return _Operator(name, targets, is_view, has_tensors)
 
 
 def _out_of(result: Any) -> Out | None:
@@ -88,7 +90,8 @@ class Recorder(tracing.DispatchMode):
     """The fake mode must be on below it.
 
     Attributes:
-        handlers: By its namespace, what records an operator that is not PyTorch's.
+        handlers: By an operator's name or namespace, what records it first. That takes the
+            recorder, the operator and its arguments, and may return `NotImplemented`.
         before_operator: Called for each operator of the module's, and not for its parts.
     """
 
@@ -125,13 +128,11 @@ class Recorder(tracing.DispatchMode):
             return self._record(op, args, kwargs)
 
     def _record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if op.namespace in self.handlers:
-            return self.handlers[op.namespace](self, op, *args)
         if "c10d" in op.namespace:
             raise RefusalError(_COLLECTIVE, NotImplementedError)
         operator = _described(op)
-        if operator.name in _SPECIAL:
-            result = _SPECIAL[operator.name](self, op, *args, **kwargs)
+        if handler := self.handlers.get(operator.name) or self.handlers.get(op.namespace):
+            result = handler(self, op, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         definition = decompositions.definition_of(op)
@@ -200,9 +201,9 @@ class Recorder(tracing.DispatchMode):
         if part is None or 0 in out.shape:
             return self.tape.apply("zeros", RULES["zeros"], out)
         value = self.tape.value_of(part)
-        return (
-            value if value.out == out else self.tape.apply("view", VIEWS["view"].read, out, value)
-        )
+        if value.out == out:
+            return value
+        return self.tape.apply("view", VIEWS["view"].read, out, value)
 
     def holding(self, result: Any, values: Any) -> Any:
         """Fake results, each with its value, in a storage of its own."""
@@ -222,6 +223,8 @@ class Recorder(tracing.DispatchMode):
         if name.startswith("resize"):
             self.tape.resized(result)
         elif isinstance(result, Tensor) and not memory_of(result):
+            if result.numel():  # Otherwise it is `set_()`, which gives a new and empty storage.
+                raise RefusalError(f"npujax has no JAX form of {op}", NotImplementedError)
             self.tape.hold(result, self._as(Layout.of(result).out, None))
         elif name in VIEWS:
             self.tape.add_view(result, parent, name, args[1:])
@@ -235,9 +238,8 @@ class Recorder(tracing.DispatchMode):
         is_in_place = operator.targets == [schema.arguments[0].name]
         if is_in_place and (operator.name in RULES or operator.name in DRAWS):
             result = self._on_fakes(op, args, kwargs)
-            self.tape.write(
-                args[0], self._values(op, operator.name, _out_of(args[0]), args, kwargs)
-            )
+            new = self._values(op, operator.name, _out_of(args[0]), args, kwargs)
+            self.tape.write(args[0], new)
             return result
         functional = getattr(_aten, operator.name.partition(".")[0], None)
         are_outs = all(name in kwargs for name in operator.targets)
@@ -246,9 +248,7 @@ class Recorder(tracing.DispatchMode):
             missing = self.tape.apply(str(op), None, outs, *args, **kwargs)
             for target, value in zip(targets, missing, strict=True):
                 self.tape.write(target, value)
-            result = self._on_fakes(op, args, kwargs)
-            steps.require_rules(self.tape.steps)
-            return result
+            return self._on_fakes(op, args, kwargs)
 
         def compute_and_copy(*args: Any, **kwargs: Any) -> None:
             results = tree_leaves(functional(*args, **kwargs))
@@ -285,94 +285,3 @@ class Recorder(tracing.DispatchMode):
         (key,) = self.tape.add("key", folded, [self.tape.key], [None], [number])
         self.tape.steps[-1].line = errors.current_line()
         return key
-
-
-def _number_of(recorder: Recorder, op: OpOverload, x: Tensor) -> Any:
-    tape = recorder.tape
-    value = tape.value_of(x)
-    if not value.sources:
-        return NotImplemented
-    if x.is_complex():
-        raise RefusalError(errors.NEEDS_A_VALUE)
-    step = value.step
-    if step and step.name == "add" and len(step.operands) == 1 and x.dtype == torch.int64:
-        (first,), offsets = step.operands, step.options
-        if first in tape.numbers and len(offsets) == 1:
-            return tape.numbers[first] + offsets[0]
-    if value not in tape.numbers:  # One symbol for each, so that `n + 4 - n` is known to be 4.
-        tape.numbers[value] = tracing.new_number(tape.fake_mode, x.dtype)
-        (symbol,) = tracing.formula_of(tape.numbers[value]).free_symbols
-        tape.symbols[symbol] = value
-    return tape.numbers[value]
-
-
-def _assertion(recorder: Recorder, op: OpOverload, condition: Any, *_: Any) -> None:
-    out = Out((), jnp.dtype(bool))
-    holds: Rule = lambda out, condition: jnp.all(jnp.asarray(condition))  # noqa: E731
-    recorder.tape.conditions.append(recorder.tape.apply("all", holds, out, condition))
-
-
-def _true_or_failed(recorder: Recorder, op: OpOverload, conditions: Tensor) -> Any:
-    """`torch.distributions` checks its arguments so."""
-    if recorder.tape.is_constant(conditions):
-        return NotImplemented
-    _assertion(recorder, op, conditions)
-    with recorder:
-        return conditions.new_ones(())
-
-
-def _against_a_draw(recorder: Recorder, op: OpOverload, x: Any, bound: Any = None, **_: Any) -> Any:
-    """`torch.rand([]) < 0` is false. A model asks so whether to drop a layer, at a rate of 0."""
-    if op not in (_aten.lt.Scalar, _aten.ge.Scalar) or type(bound) not in (int, float) or bound > 0:
-        return NotImplemented
-    step = recorder.tape.value_of(x).step
-    if not step or step.name not in ("rand", "rand_like"):
-        return NotImplemented
-    with recorder:
-        return torch.full_like(x, op is _aten.ge.Scalar, dtype=torch.bool)
-
-
-def _with_masks(recorder: Recorder, op: OpOverload, x: Tensor, places: Any, *rest: Any) -> Any:
-    """A mask among indices stands for the places where it is true."""
-
-    def is_mask(index: Tensor | None) -> bool:
-        return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-    if not any(map(is_mask, places)):
-        return NotImplemented
-    given = [index for index in places if index is not None]
-    if rest and len(given) == 1 and given[0].dtype == torch.bool and rest[0].numel() == 1:
-        return NotImplemented
-    with recorder:
-        parts = [index.nonzero().unbind(1) if is_mask(index) else [index] for index in places]
-        return op(x, [index for part in parts for index in part], *rest)
-
-
-def _counted(recorder: Recorder, op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Unlike a card, the CPU's `histc` takes no integers."""
-    if x.is_floating_point() or kwargs:
-        return NotImplemented
-    with recorder:
-        return op(x.float(), *args).to(x.dtype)
-
-
-def _conjugate(recorder: Recorder, op: OpOverload, x: Any) -> Any:
-    """A factor that autograd saved may arrive as a Python number."""
-    if isinstance(x, Tensor):
-        return NotImplemented
-    with recorder:
-        return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
-
-
-# Each may decline with `NotImplemented`.
-_SPECIAL: dict[str, Callable[..., Any]] = {
-    "_local_scalar_dense": _number_of,
-    **dict.fromkeys(["_assert_async", "_assert_scalar"], _assertion),
-    "_is_all_true": _true_or_failed,
-    **dict.fromkeys(["lt", "ge"], _against_a_draw),
-    "index": _with_masks,
-    "index_put": _with_masks,
-    "_index_put_impl": _with_masks,
-    "histc": _counted,
-    "_conj": _conjugate,
-}

@@ -21,6 +21,7 @@ from npujax.torch._to_jax.functions import Functions
 from npujax.torch._to_jax.history import History, PlainAutogradError
 from npujax.torch._to_jax.kernels import Kernels
 from npujax.torch._to_jax.recorder import Recorder
+from npujax.torch._to_jax.special_cases import SPECIAL_CASES
 from npujax.torch._to_jax.steps import CONSTANT, Source, Value
 from npujax.torch._to_jax.tape import Layout, Tape, memory_of
 
@@ -127,7 +128,7 @@ class _Tracer:
         self.given = given
         self.tape = Tape([each.original for each in given if each.original is not None])
         self.inputs = [Value(Layout.of(each.like).out, each.source) for each in given]
-        self.recorder = Recorder(self.tape, {ascend.NAMESPACE: ascend.record})
+        self.recorder = Recorder(self.tape, SPECIAL_CASES | {ascend.NAMESPACE: ascend.record})
         self.history = History(self.tape)
         self.kernels = Kernels(self.recorder, self.history, has_backward) if has_kernels else None
 
