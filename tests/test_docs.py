@@ -61,7 +61,7 @@ def test_a_docstring_has_the_arguments_result_errors_and_an_example(name):
     assert ">>> " in section(f, "Examples")
     if not name.startswith("npujax.reference."):  # They refer to the operators for the rest.
         assert section(f, "Raises") or name == "npujax.products_saveable"
-        returns_nothing = inspect.isclass(f) or inspect.signature(f).return_annotation is None
+        returns_nothing = inspect.isclass(f) or inspect.signature(f).return_annotation == "None"
         assert section(f, "Returns") or returns_nothing
 
 

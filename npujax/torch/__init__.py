@@ -5,6 +5,8 @@
 the first `import torch_npu`.
 """
 
+from __future__ import annotations
+
 import importlib
 import importlib.util
 import os
@@ -88,7 +90,7 @@ def install(
 
 
 def to_jax(
-    module: "torch.nn.Module", *, returns_params: bool = False
+    module: torch.nn.Module, *, returns_params: bool = False
 ) -> tuple[Callable[..., Any], dict[str, jax.Array], dict[str, jax.Array]]:
     """A PyTorch module as a pure JAX function, and copies of its tensors.
 
@@ -134,7 +136,7 @@ def to_jax(
 
 
 def load_from_jax(
-    module: "torch.nn.Module", params: Mapping[str, Any], buffers: Mapping[str, Any]
+    module: torch.nn.Module, params: Mapping[str, Any], buffers: Mapping[str, Any]
 ) -> None:
     """Copies arrays into the module's own tensors, which keep their dtypes, devices and ties.
 
