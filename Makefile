@@ -131,7 +131,7 @@ $(BIN)/pip:
 
 # The build tools are installed here, pinned like the rest, so that a rebuild compiles only what changed.
 .venv/build-tools: constraints.txt | $(BIN)/pip
-	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt cmake jaxlib ninja scikit-build-core
+	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt cmake jaxlib ninja scikit-build-core setuptools
 	touch $@
 
 # The stem is the name of an extra in pyproject.toml.
