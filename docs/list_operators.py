@@ -16,6 +16,7 @@ DOCS = Path(__file__).parent
 # The families under each heading. One that is not here gets a heading of its own.
 HEADINGS = {
     "Attention": ["attention"],
+    "Linear attention": ["recurrent"],
     "Norms, activations and positions": ["norm", "activation", "rotary"],
     "Matrix products and embeddings": ["matmul", "renorm"],
     "Losses": ["loss"],

@@ -24,6 +24,8 @@ from npujax._ops.moe.api import moe_permute, moe_unpermute
 from npujax._ops.moe.gating import moe_gate
 from npujax._ops.norm.api import add_rms_norm, rms_norm
 from npujax._ops.quantization.api import quantize
+from npujax._ops.recurrent.conv import causal_conv1d
+from npujax._ops.recurrent.delta import gated_delta_rule
 from npujax._ops.renorm.api import embedding_renorm
 from npujax._ops.rotary.api import rotary_embedding, rotary_mul
 from npujax._ops.sampling.api import top_k_top_p
@@ -37,12 +39,14 @@ __all__ = [
     "apply_adam_w",
     "attention",
     "bert_apply_adam",
+    "causal_conv1d",
     "clipped_swiglu",
     "compat",
     "cross_entropy",
     "embedding_renorm",
     "explain",
     "fast_gelu",
+    "gated_delta_rule",
     "geglu",
     "grouped_matmul",
     "index_top_k",

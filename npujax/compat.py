@@ -79,6 +79,16 @@ from npujax._ascend.rearranging import (
     npu_sign_bits_unpack,
     npu_transpose_batchmatmul,
 )
+from npujax._ascend.recurrent.delta import (
+    npu_chunk_gated_delta_rule,
+    npu_recurrent_gated_delta_rule,
+    npu_recurrent_gated_delta_rule_functional,
+)
+from npujax._ascend.recurrent.fused_conv import npu_fused_causal_conv1d
+from npujax._ascend.recurrent.masked_conv import (
+    npu_masked_causal_conv1d,
+    npu_masked_causal_conv1d_backward,
+)
 from npujax._ascend.renorm import embedding_renorm_
 from npujax._ascend.rotary.mul import npu_rotary_mul
 from npujax._ascend.rotary.positions import (
@@ -104,6 +114,7 @@ __all__ = [
     "npu_apply_rotary_pos_emb",
     "npu_attention_update",
     "npu_bert_apply_adam",
+    "npu_chunk_gated_delta_rule",
     "npu_clipped_swiglu",
     "npu_confusion_transpose",
     "npu_cross_entropy_loss",
@@ -112,6 +123,7 @@ __all__ = [
     "npu_dynamic_mx_quant_with_dual_axis",
     "npu_dynamic_quant",
     "npu_fast_gelu",
+    "npu_fused_causal_conv1d",
     "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_v2",
     "npu_fusion_attention",
@@ -130,6 +142,8 @@ __all__ = [
     "npu_lightning_indexer",
     "npu_linear",
     "npu_linear_backward",
+    "npu_masked_causal_conv1d",
+    "npu_masked_causal_conv1d_backward",
     "npu_mhc_post",
     "npu_mhc_post_backward",
     "npu_mhc_pre",
@@ -144,6 +158,8 @@ __all__ = [
     "npu_prompt_flash_attention",
     "npu_quant_matmul",
     "npu_quantize",
+    "npu_recurrent_gated_delta_rule",
+    "npu_recurrent_gated_delta_rule_functional",
     "npu_rms_norm",
     "npu_rms_norm_backward",
     "npu_rotary_mul",

@@ -14,6 +14,7 @@ from npujax._ops.mhc.reference import mhc_head, mhc_post, mhc_pre, mhc_sinkhorn
 from npujax._ops.moe.reference import moe_gate, moe_permute, moe_unpermute
 from npujax._ops.norm.reference import add_rms_norm, rms_norm
 from npujax._ops.quantization.reference import quantize
+from npujax._ops.recurrent.reference import causal_conv1d, gated_delta_rule
 from npujax._ops.renorm.reference import embedding_renorm
 from npujax._ops.rotary.reference import rotary_embedding, rotary_mul
 from npujax._ops.sampling.reference import top_k_top_p
@@ -25,10 +26,12 @@ __all__ = [
     "apply_adam_w",
     "attention",
     "bert_apply_adam",
+    "causal_conv1d",
     "clipped_swiglu",
     "cross_entropy",
     "embedding_renorm",
     "fast_gelu",
+    "gated_delta_rule",
     "geglu",
     "grouped_matmul",
     "index_top_k",

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import checks
+from npujax._core.bits import on_bits
 from npujax._core.segments import segments
 from npujax._core.spoiling import spoiled
 
@@ -28,6 +29,9 @@ class Tiles:
         most = 2 * group_count - 1
         if checks.is_static(rows):
             self.height = min(self.height, tallest or rows)
+        elif tallest:
+            self.height = tallest
+        if checks.is_static(self.height):
             most = (rows + group_count * (self.height - 1)) // self.height
         height = jnp.asarray(self.height, jnp.int32)
         self.groups = segments(sizes, rows)
@@ -43,6 +47,11 @@ class Tiles:
     def split(self, array: jax.Array) -> jax.Array:
         """`[rows, ...]` as `[tiles, height, ...]`, with zeros for padding."""
         return _or_zeros(self.is_row, array.at[self._source].get(mode="clip"))
+
+    def one_tile(self, number: jax.Array, array: jax.Array) -> jax.Array:
+        """`split(array)[number]`, for a loop that is not to keep a copy of all the rows."""
+        rows = on_bits(lambda source, a: a.at[source].get(mode="clip"), self._source[number], array)
+        return _or_zeros(self.is_row[number], rows)
 
     def join(self, tiled: jax.Array) -> jax.Array:
         """The reverse of `split`. Rows of no group are zero, and those of a bad one are spoiled."""

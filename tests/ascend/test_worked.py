@@ -16,6 +16,8 @@ each_row = pytest.mark.parametrize("row", WORKED, ids=lambda row: row.name)
 ONE_OF_EACH = {row.name: row for row in reversed(WORKED)}
 WITHOUT_EFFECT = {"inner_precise", "padding_mask", "workspace", "expert_capacity", "tuning_config"}
 WITHOUT_EFFECT |= {"restore_shape"}
+IGNORED_BY_THE_CONVOLUTION = {"initial_state_mode", "bias", "activation", "run_mode"}
+IGNORED_BY_THE_CONVOLUTION |= {"max_query_len", "block_size"}
 
 
 def arrays_of(arguments):
@@ -59,7 +61,8 @@ def test_refs_are_written(name):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_spoiled_argument_is_named_and_nothing_is_written(name):
     f, row = getattr(compat, name), ONE_OF_EACH[name]
-    for key in inspect.signature(f).parameters.keys() - WITHOUT_EFFECT:
+    ignored = IGNORED_BY_THE_CONVOLUTION if name == "npu_fused_causal_conv1d" else WITHOUT_EFFECT
+    for key in inspect.signature(f).parameters.keys() - ignored:
         for junk in ("junk", np.ones((2, 1, 1, 1, 1, 3), np.complex64), {"a": 1}):
             arguments = row.arguments() | {key: junk}
             with pytest.raises((TypeError, ValueError, NotImplementedError)) as caught:

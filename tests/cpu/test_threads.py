@@ -26,6 +26,8 @@ for name in ("bert_apply_adam", "mhc_post", "mhc_pre", "mhc_head", "mhc_sinkhorn
     show_both_ways(name, OPERATORS[name], *OPERATORS[name].arrays(tokens=70_001))
 heads = [normal(seed, (500, count, 24)) for seed, count in enumerate((4, 2, 2))]
 show_both_ways("attention", lambda *a: npujax.attention(*a, local_window_size=(150, 7)), *heads)
+for name in ("gated_delta_rule", "causal_conv1d"):
+    show_both_ways(name, OPERATORS[name], *OPERATORS[name].arrays(tokens=30_001))
 lhs, rhs = normal(0, (900, 1000)), normal(1, (2, 1000, 300))
 show_both_ways("grouped", lambda *a: npujax.grouped_matmul(*a, [799, 101]), lhs, rhs)
 show_both_ways("linear", npujax.linear, lhs, rhs[0].T)

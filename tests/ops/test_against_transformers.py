@@ -90,3 +90,26 @@ def test_index_top_k_is_the_indexer_of_deepseek_v32(ours):
     key, weights = indexer.k_norm(indexer.wk(hidden))[:, :, None], indexer.weights_proj(hidden)
     indices, _ = ours.index_top_k(query.numpy(), key.numpy(), weights.numpy(), 5)
     assert_array_equal(np.sort(indices), np.sort(expected.numpy()))
+
+
+def test_the_convolution_and_the_delta_rule_are_qwen3_nexts_layer(ours):
+    from transformers.models.qwen3_next import modeling_qwen3_next as qwen
+
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    widths = {"hidden_size": 16, "linear_key_head_dim": 6, "linear_value_head_dim": 5}
+    layer = qwen.Qwen3NextGatedDeltaNet(qwen.Qwen3NextConfig(**heads, **widths), layer_idx=0)
+    hidden = torch.randn(2, 150, 16)
+    projections = layer.in_proj_qkvz(hidden), layer.in_proj_ba(hidden)
+    *mixed, gate, beta, rate = layer.fix_query_key_value_ordering(*projections)
+    log_decay = -layer.A_log.exp() * torch.nn.functional.softplus(rate + layer.dt_bias)
+
+    x = torch.cat([part.flatten(2) for part in mixed], -1).numpy()
+    y, _ = ours.causal_conv1d(x, layer.conv1d.weight[:, 0].T.numpy())
+    y = np.float32(y) / (1 + np.exp(-np.float32(y)))
+    query, key = (part.reshape(2, 150, 2, 6) for part in (y[..., :12], y[..., 12:24]))
+    query, key = (a / np.sqrt((a * a).sum(-1, keepdims=True) + 1e-6) for a in (query, key))
+    value = y[..., 24:].reshape(2, 150, 4, 5)
+    out, _ = ours.gated_delta_rule(query, key, value, log_decay.numpy(), beta.sigmoid().numpy())
+
+    normed = layer.norm(torch.tensor(np.float32(out)).reshape(-1, 5), gate.reshape(-1, 5))
+    assert_near(layer.out_proj(normed.reshape(2, 150, 20)).numpy(), f64(layer(hidden)), 64)

@@ -48,8 +48,10 @@ def check(row, wrap, monkeypatch):
     versions = [tensor._version for tensor in written]
     f = getattr(torch_npu, row.name)
     results = wrap(lambda arguments: f(**arguments))(arguments)
-    assert (results is None) == operator.schema.returns_none
-    results = written if results is None else jax.tree.leaves(results)
+    results = jax.tree.leaves(results)
+    if not operator.schema.returns_written:
+        assert len(results) == len(operator.schema.results)
+        results = [*written, *results]
     for tensor, version, result in zip(written, versions, results, strict=False):
         assert result is tensor and tensor._version > version
     given = {leaf.data_ptr() for leaf in jax.tree.leaves(arguments) if torch.is_tensor(leaf)}

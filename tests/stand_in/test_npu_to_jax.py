@@ -58,6 +58,11 @@ def packed():
     return half(3, 1, 4), half(3, 1, 4, seed=1), half(3, 1, 4, seed=2)
 
 
+def delta_rule_on_a_pool():
+    where = {"actual_seq_lengths": ints(2, 1), "ssm_state_indices": ints(3, 0, 1), "scale": 0.5}
+    return *(tensor.to(BF16) for tensor in packed()), npu(4, 1, 4, 4, dtype=BF16), where
+
+
 # The arguments of the operators that `PADDED` lacks. A dictionary at the end holds the keywords.
 UNPADDED = {
     "npu_apply_adam": lambda: (0.9, 0.99, 0.1, 0.9, 0.99, 1e-8, npu(5), False, False, moments()),
@@ -84,6 +89,12 @@ UNPADDED = {
     "npu_gather_pa_kv_cache": lambda: (*caches(), ints([1, 0]), ints(2), *rows()),
     "npu_scatter_nd_update_": lambda: (npu(4, 3), ints([2], [0]), npu(2, 3)),
     "npu_scatter_nd_update": lambda: (npu(4, 3), ints([2], [0]), npu(2, 3)),
+    "npu_recurrent_gated_delta_rule": delta_rule_on_a_pool,
+    "npu_recurrent_gated_delta_rule_functional": delta_rule_on_a_pool,
+    "npu_fused_causal_conv1d": lambda: (
+        *(half(5, 4), half(3, 4, seed=1), half(3, 2, 4, seed=2)),
+        {"query_start_loc": ints(0, 1, 5), "cache_indices": ints(2, 0)},
+    ),
     "npu_trans_quant_param": lambda: (npu(4),),
     "npu_moe_gating_top_k_softmax": lambda: (npu(3, 8), None, 2),
     "npu_moe_init_routing_v2": lambda: (

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from npujax._core.checks import Array, flag, is_traced, require_array, whole
+from npujax._core.checks import Array, flag, is_traced, naturals, rank, require_array, whole
 
 _ZERO = np.float32(0)
 
@@ -44,6 +44,13 @@ def out_of_scope(**arguments: Any) -> None:
             raise NotImplementedError(f"{name} is not implemented in npujax, and must be None")
 
 
+def required(**arguments: Any) -> None:
+    """Arguments that Ascend's signature lets be None, and its operator does not."""
+    for name, value in arguments.items():
+        if value is None:
+            raise TypeError(f"{name} is required, and must not be None")
+
+
 def optional_flag(name: str, value: Any) -> bool:
     """Upstream's flags may be None, which is false."""
     return value is not None and flag(name, value)
@@ -57,3 +64,13 @@ def between_ends(name: str, ends: Array) -> Array:
     if (lengths < 0).any():
         raise ValueError(f"{name} holds cumulative ends, which must not fall, got {ends}")
     return lengths
+
+
+def between_starts(name: str, value: Any) -> Array:
+    """The same from running totals that begin with 0. A traced one that does not gives all -1."""
+    starts = naturals(name, value)
+    rank(name, starts, "B + 1")
+    if starts.size == 0 or (not is_traced(starts) and starts[0] != 0):
+        raise ValueError(f"{name} holds running totals, and must start with 0, got {starts}")
+    lengths = between_ends(name, starts[1:])
+    return jnp.where(starts[0] == 0, lengths, -1) if is_traced(starts) else lengths

@@ -28,7 +28,8 @@ class Schema:
         overloads: For each further overload's name, the `types` that differ in it.
         out_names: The names of the tensors in `out`, if it has that argument.
         has_out_overload: Whether `.out(..., workspace=None, out=[...])` copies its results there.
-        returns_none: Whether it returns nothing, though its function returns what it wrote.
+        returns_written: Whether it returns what it wrote, as its function does, or only its
+            results, of which there may be none.
         namespace: The one of `torch.ops` that has it.
         is_pytorchs: Whether PyTorch itself defines it, and so has its schema and its autograd.
     """
@@ -40,7 +41,7 @@ class Schema:
     overloads: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     out_names: Sequence[str] = ()
     has_out_overload: bool = False
-    returns_none: bool = False
+    returns_written: bool = True
     namespace: str = "npu"
     is_pytorchs: bool = False
 
@@ -81,6 +82,8 @@ class Execution:
         from_formats: Given the format of each tensor that it names, more arguments for `computes`.
         computes: Runs in place of the function, if `padding` or `from_formats` adds an argument
             that the latter lacks. If the operator both writes and has results, it gives just those.
+        finds_rows: For an operator whose results depend on what it overwrites. Then `computes` runs
+            first, and after the results gives the numbers of the rows to write, and their values.
     """
 
     padding: Callable[..., Padding | None] | None = None
@@ -89,6 +92,7 @@ class Execution:
     draws: Callable[..., bool] | None = None
     from_formats: Callable[..., dict[str, Any]] | None = None
     computes: Callable[..., Any] | None = None
+    finds_rows: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

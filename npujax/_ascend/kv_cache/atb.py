@@ -285,7 +285,7 @@ def _update_limits(lse: list[Any], local_out: list[Any]) -> None:
 def _atb_operator(
     function: Callable[..., Any], limits: Callable[..., None], lengths: str
 ) -> Operator:
-    schema = Schema(namespace="atb", returns_none=True)
+    schema = Schema(namespace="atb", returns_written=False)
     return Operator(function, schema, CardRules(limits, on_cpu=[lengths]), autograd=NO_BACKWARD)
 
 

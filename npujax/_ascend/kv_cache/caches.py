@@ -6,11 +6,10 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card, out
-from npujax._ascend.common.ascend_checks import between_ends, out_of_scope
+from npujax._ascend.common.ascend_checks import between_starts, out_of_scope
 from npujax._ascend.common.description import (
     NO_BACKWARD,
     CardRules,
@@ -220,14 +219,11 @@ def npu_gather_pa_kv_cache(
     *caches, block_tables, seq_lens, seq_offset = read(
         key_cache, value_cache, block_tables, seq_lens, seq_offset
     )
-    lengths = checks.naturals("seq_lens", seq_lens)
-    checks.rank("seq_lens", lengths, "B")
     if checks.flag("is_seq_lens_cumsum", is_seq_lens_cumsum):
-        if lengths.size == 0 or (not checks.is_traced(lengths) and lengths[0] != 0):
-            raise ValueError(f"with is_seq_lens_cumsum, seq_lens must start with 0, got {lengths}")
-        start, lengths = lengths[0], between_ends("seq_lens", lengths[1:])
-        if checks.is_traced(start):
-            lengths = jnp.where(start == 0, lengths, -1)
+        lengths = between_starts("seq_lens", seq_lens)
+    else:
+        lengths = checks.naturals("seq_lens", seq_lens)
+        checks.rank("seq_lens", lengths, "B")
     if seq_offset is not None:
         seq_offset = checks.naturals("seq_offset", seq_offset)
         checks.shape("seq_offset", seq_offset, lengths.shape, "one for each sequence")
@@ -358,20 +354,20 @@ def _refuse_tiles(key_cache: int, value_cache: int) -> dict[str, Any]:
 OPERATORS = [
     Operator(
         _npu_reshape_and_cache,
-        Schema(namespace="atb", returns_none=True),
+        Schema(namespace="atb", returns_written=False),
         CardRules(adapted(_slot_limits, slot_mapping=None)),
         Execution(from_formats=_is_tiled, computes=_reshape_and_cache),
         NO_BACKWARD,
     ),
     Operator(
         npu_scatter_pa_kv_cache,
-        Schema(returns_none=True),
+        Schema(returns_written=False),
         CardRules(adapted(_slot_limits, slot_indices=None)),
         autograd=NO_BACKWARD,
     ),
     Operator(
         npu_gather_pa_kv_cache,
-        Schema(returns_none=True),
+        Schema(returns_written=False),
         execution=Execution(from_formats=_refuse_tiles),
         autograd=NO_BACKWARD,
     ),

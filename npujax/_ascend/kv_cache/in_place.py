@@ -10,6 +10,7 @@ import numpy as np
 from npujax._ascend.common import out
 from npujax._ascend.common.out import Written
 from npujax._core import checks
+from npujax._core.bits import on_bits
 from npujax._ops.kv_cache.pages import write_pages
 
 
@@ -47,6 +48,27 @@ def in_tiles(target: Written, slots: Any, values: Any) -> Rows:
     is_in_cache = (slot >= 0) & (page < count)
     places = xp.where(is_in_cache, (page * tiles + tile) * page_size + row, -1)
     return Rows(target, places.ravel(), values.reshape(places.size, width))
+
+
+def check_places(name: str, places: Any, target_name: str, count: int) -> None:
+    """Concrete places must be among the target's `count` rows."""
+    if checks.is_traced(places):
+        return
+    for place in np.asarray(places).tolist():
+        if not 0 <= place < count:
+            raise IndexError(f"{name} holds {place}, but {target_name} has {count} rows")
+
+
+def read_rows(target: Written, places: Any) -> Any:
+    """`target[places]`, where a place outside it stands for the nearest."""
+    if isinstance(target, np.ndarray) and not checks.is_traced(places):
+        return target[np.clip(np.asarray(places), 0, len(target) - 1)]
+    return _read_rows(target, places)
+
+
+@jax.jit
+def _read_rows(target: Any, places: jax.Array) -> jax.Array:
+    return on_bits(lambda places, array: array.at[places].get(mode="clip"), places, target[...])
 
 
 def write(**writes: Rows) -> tuple[Written, ...]:

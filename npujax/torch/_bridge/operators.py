@@ -146,14 +146,26 @@ def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
     call, written, others = _split_written(schema.name, arguments, marked)
     if operator.autograd.differentiable == 0:
         dispatch.stop_gradients(schema.name, written, others)
+    results = _write(call, written, others)
+    returned = [*written, *results] if operator.schema.returns_written else results
+    if not returned:
+        return None
+    return tuple(returned) if len(returned) > 1 else returned[0]
+
+
+def _write(call: Call, written: list[Tensor], others: list[Tensor]) -> list[Any]:
+    """Runs an operator that writes in place, and gives the results that it has besides."""
+    if call.operator.execution.finds_rows:
+        *results, places, rows = dispatch.results_of(call, [*written, *others], None)
+        arguments = {"self": written[0], "indices": places[:, None], "updates": rows}
+        scatter, written, others = _split_written("npu_scatter_nd_update_", arguments, ["self"])
+        _write(scatter._replace(is_inner=True), written, others)
+        return results
     with torch.no_grad():
         torch.ops.npujax.update(call.text(), written, others)
-    results = list(written)
-    if operator.schema.results:
-        results += dispatch.results_of(call._replace(is_inner=True), [*written, *others], None)
-    if operator.schema.returns_none:
-        return None
-    return tuple(results) if len(results) > 1 else results[0]
+    if not call.operator.schema.results:
+        return []
+    return dispatch.results_of(call._replace(is_inner=True), [*written, *others], None)
 
 
 def _from_the_cpu(operator: str, name: str, tensor: Tensor, device: torch.device) -> Tensor:

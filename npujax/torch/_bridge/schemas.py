@@ -40,7 +40,9 @@ def schemas(operator: Operator) -> list[str]:
         name: f"Tensor({letter}!)"
         for letter, name in zip("abc", written_names(operator.function), strict=False)
     }
-    returned = "" if operator.schema.returns_none else ", ".join([*written.values(), *results])
+    returned = ", ".join(
+        [*written.values(), *results] if operator.schema.returns_written else results
+    )
     overloads: dict[str, Mapping[str, str]] = {"": {}}
     overloads |= {f".{name}": types for name, types in operator.schema.overloads.items()}
     texts = []

@@ -1,0 +1,150 @@
+// `conv_formula.py`'s passes. `z` is a sequence's state and then its tokens.
+#include "npujax/_cpu/segments.h"
+
+namespace npujax {
+namespace {
+
+constexpr int64_t kTileRows = 4, kMostBlockChannels = 1024;
+
+struct Problem {
+  int64_t channels, taps;
+  const float *weight, *bias;
+  Segments sequences;
+
+  explicit Problem(const Call& call)
+      : channels(call.Size("channels")),
+        taps(call["weight"].size / channels),
+        weight(call["weight"].As<float>()),
+        bias(call.Optional("bias").As<float>()),
+        sequences(call["lengths"], call["x"].size / channels) {}
+
+  // Row `j` of a sequence's `z`, or of an array that is split as that is.
+  template <class T>
+  T* Row(T* state, T* x, int64_t sequence, int64_t j) const {
+    const int64_t history = taps - 1;
+    if (j < history) return state + (sequence * history + j) * channels;
+    return x + (sequences.starts[sequence] + j - history) * channels;
+  }
+
+  // The results that no good sequence has written.
+  void FillRemainders(const Array& of_tokens, const Array& of_states) const {
+    FillFrom(of_tokens, sequences.Total() * channels, sequences.Remainder());
+    FillFrom(of_states, sequences.Count() * (taps - 1) * channels, kNan);
+  }
+};
+
+// `kRows` rows of `y`, which share their loads of the weight. `z` starts at the first one's window.
+template <int64_t kRows, class T>
+void Tile(const Problem& problem, const T* const* z, T* y) {
+  const int64_t channels = problem.channels, taps = problem.taps;
+  const float *weight = problem.weight, *bias = problem.bias;
+  ForVectors(0, channels, [=](int64_t c, int64_t count) {
+    Vec sums[kRows], window[kRows];
+    UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r] = bias ? Load(bias + c, count) : Vec{};
+    UNROLL for (int64_t r = 1; r < kRows; ++r) window[r] = Load(z[r - 1] + c, count);
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      UNROLL for (int64_t r = 1; r < kRows; ++r) window[r - 1] = window[r];
+      window[kRows - 1] = Load(z[tap + kRows - 1] + c, count);
+      const Vec factor = Load(weight + tap * channels + c, count);
+      UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r] = MultiplyAdd(factor, window[r], sums[r]);
+    }
+    UNROLL for (int64_t r = 0; r < kRows; ++r) Store(y + r * channels + c, count, sums[r]);
+  });
+}
+
+template <class T>
+void Forward(const Call& call, const T* x) {
+  const Problem problem(call);
+  const Segments& sequences = problem.sequences;
+  const int64_t channels = problem.channels, history = problem.taps - 1;
+  const T* state = call["state"].As<T>();
+  T *y = call["y"].As<T>(), *new_state = call["new_state"].As<T>();
+
+  const auto convolve = [&](int64_t row, int64_t end) {
+    std::vector<const T*> z(history + kTileRows);
+    while (row < end) {
+      const auto next = std::upper_bound(sequences.starts.begin(), sequences.starts.end(), row);
+      const int64_t sequence = next - sequences.starts.begin() - 1;
+      const int64_t position = row - sequences.starts[sequence];
+      const int64_t rows = std::min({kTileRows, end - row, *next - row});
+      for (int64_t j = 0; j < history + rows; ++j) {
+        z[j] = problem.Row(state, x, sequence, position + j);
+      }
+      WithCount<kTileRows>(
+          rows, [&](auto count) { Tile<count()>(problem, z.data(), y + row * channels); });
+      row += rows;
+    }
+  };
+  const auto keep_last_rows = [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t sequence = row / history, j = sequences.Length(sequence) + row % history;
+      std::copy_n(problem.Row(state, x, sequence, j), channels, new_state + row * channels);
+    }
+  };
+  call.threads.ForChunks(sequences.Total(), kTileRows * ItemsPerChunk(channels), convolve);
+  call.threads.ForChunks(sequences.Count() * history, ItemsPerChunk(channels), keep_last_rows);
+  problem.FillRemainders(call["y"], call["new_state"]);
+}
+
+// A task is a block of the channels, so that each sum over the tokens runs in their order.
+template <class T>
+void Backward(const Call& call, const T* x) {
+  const Problem problem(call);
+  const int64_t channels = problem.channels, taps = problem.taps;
+  const T *state = call["state"].As<T>(), *dy = call["dy"].As<T>();
+  const T* dnew_state = call["dnew_state"].As<T>();
+  T *dx = call["dx"].As<T>(), *dstate = call["dstate"].As<T>();
+  float *dweight = call["dweight"].As<float>(), *dbias = call.Optional("dbias").As<float>();
+  const float* weight = problem.weight;
+
+  // Row `j` of `z` met tap `i` at token `j - i`, and may also be part of the new state.
+  const auto pull_back_row = [&](int64_t sequence, int64_t j, int64_t begin, int64_t end) {
+    const int64_t start = problem.sequences.starts[sequence];
+    const int64_t length = problem.sequences.Length(sequence);
+    const int64_t first_tap = std::max<int64_t>(j - length + 1, 0);
+    const int64_t last_tap = std::min(j, taps - 1);
+    const T* z = problem.Row(state, x, sequence, j);
+    T* dz = problem.Row(dstate, dx, sequence, j);
+    const T* kept = j < length ? nullptr : problem.Row(dnew_state, x, sequence, j - length);
+    const int64_t ahead = j >= taps && j + 2 < length ? 2 * channels : 0;
+    ForVectors(begin, end, [=](int64_t c, int64_t count) {
+      if (ahead) {
+        Prefetch(z + ahead + c);
+        Prefetch(dz + ahead + c);
+        Prefetch(dy + (start + j) * channels + ahead + c);
+      }
+      const Vec value = Load(z + c, count);
+      Vec sum = kept ? Load(kept + c, count) : Vec{};
+      for (int64_t tap = first_tap; tap <= last_tap; ++tap) {
+        const Vec grad = Load(dy + (start + j - tap) * channels + c, count);
+        float* total = dweight + tap * channels + c;
+        sum = MultiplyAdd(Load(weight + tap * channels + c, count), grad, sum);
+        Store(total, count, MultiplyAdd(value, grad, Load(total, count)));
+        if (dbias && tap == 0) Store(dbias + c, count, Load(dbias + c, count) + grad);
+      }
+      Store(dz + c, count, sum);
+    });
+  };
+  FillFrom(call["dweight"], 0, problem.sequences.Remainder());
+  FillFrom(call.Optional("dbias"), 0, problem.sequences.Remainder());
+  const int64_t share = 64 * CeilDiv(channels, 64 * call.threads.count);
+  const int64_t least = 64 * ItemsPerChunk(64 * (call["x"].size / channels));
+  const int64_t block = std::min(std::max(share, least), kMostBlockChannels);
+  call.threads.ForChunks(channels, block, [&](int64_t begin, int64_t end) {
+    for (int64_t sequence = 0; sequence < problem.sequences.Count(); ++sequence) {
+      const int64_t rows = problem.sequences.Length(sequence) + taps - 1;
+      for (int64_t j = 0; j < rows; ++j) pull_back_row(sequence, j, begin, end);
+    }
+  });
+  problem.FillRemainders(call["dx"], call["dstate"]);
+}
+
+const Kernel kForward("causal_conv_forward", [](const Call& call) {
+  WithData(call["x"], [&](auto* x) { Forward(call, x); });
+});
+const Kernel kBackward("causal_conv_backward", [](const Call& call) {
+  WithData(call["x"], [&](auto* x) { Backward(call, x); });
+});
+
+}  // namespace
+}  // namespace npujax
