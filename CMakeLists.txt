@@ -18,14 +18,14 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0] + '/include')"
   OUTPUT_VARIABLE XLA_HEADERS OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-# XLA's headers are slow to compile, so the one file that needs them is compiled once.
-add_library(entry OBJECT npujax/_cpu/entry.cc)
+# These need no instruction set, and XLA's headers are slow to compile, so they are compiled once.
+add_library(entry OBJECT npujax/_cpu/entry.cc npujax/_cpu/threads.cc)
 target_include_directories(entry SYSTEM PRIVATE ${XLA_HEADERS})
 
 # The libraries are separate because a linker merges the copies of an inline function, and the one
 # that it keeps could hold instructions that the CPU lacks.
 file(GLOB KERNELS CONFIGURE_DEPENDS npujax/_cpu/gemm.cc npujax/_cpu/matrix.cc
-  npujax/_ops/*/cpu.cc npujax/_ops/*/cpu/*.cc)
+  npujax/_cpu/quantized_matrix.cc npujax/_ops/*/cpu.cc npujax/_ops/*/cpu/*.cc)
 # clang-tidy cannot read GCC's precompiled headers, and checks each instruction set on this file.
 set_source_files_properties(npujax/_cpu/matrix.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 function(add_kernels instruction_set)

@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 
 from common import checkpoints, command, corpus
 from llm import chat, decoding, lora
+from llm.layout import BITS
 from llm.pretrained import Pretrained
 from llm.tuning import folders, loop
 from llm.tuning.data import Data, of_conversations, of_text
@@ -39,6 +40,7 @@ class Settings:
     batch: int
     length: int
     lora_rank: int | None
+    weights: str | None
     lr: float
     seed: int
     out: Path | None
@@ -58,11 +60,14 @@ def parse() -> tuple[Settings, File]:
     add("--batch", type=count, help="times --length is a step; default: 2, or 1 for conversations")
     add("--length", type=count, help="tokens in a window (256), or most in a conversation (1024)")
     add("--lora-rank", type=count, help="train adapters of this rank, and freeze the model")
+    add("--weights", choices=BITS, help="keep the frozen layers so, beside --lora-rank")
     add("--lr", type=rate, help="the peak learning rate; default: 2e-4, or 1e-3 for adapters")
     add("--seed", type=command.SEED, default=0)
     add("--out", type=Path, help=f"folder to write to; default: {folders.USUAL}, or the next free")
     add("--save-minutes", type=command.POSITIVE, default=3, help="between checkpoints; default: 3")
     given = parser.parse_args()
+    if given.weights and not given.lora_rank:
+        parser.error("--weights needs --lora-rank, since quantized weights cannot be trained")
     if given.out:
         folders.check_free(given.out)
     file = File(given.text)
@@ -77,7 +82,7 @@ def start(settings: Settings, model: Pretrained, steps: int) -> tuple[Trainer, l
         return Trainer(model.config, model.load(dtype), WHOLE_MODEL, steps, settings.lr), model.save
     if model.lora and model.lora.rank != rank:
         raise ValueError(f"--lora-rank must be {model.lora.rank}, as that of {model.source} is")
-    frozen, adapters = model.load_apart(dtype)
+    frozen, adapters = model.load_apart(dtype, BITS[settings.weights] if settings.weights else None)
     lora.check_trainable(model.layout, adapters)
     own = model.lora
     if own is None:
@@ -89,7 +94,7 @@ def start(settings: Settings, model: Pretrained, steps: int) -> tuple[Trainer, l
 
 def identity(settings: Settings, steps: int, model: Pretrained, file: File) -> checkpoints.Json:
     """What a checkpoint must have in common with a run that resumes from it."""
-    names = "dtype", "batch", "length", "lora_rank", "lr", "seed"
+    names = "dtype", "batch", "length", "lora_rank", "weights", "lr", "seed"
     digests = {"model": model.digest(), "text": file.digest()}
     return {name: getattr(settings, name) for name in names} | {"steps": steps} | digests
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from common import command
 from llm import chat, decoding, llama
+from llm.layout import BITS
 from llm.pretrained import Pretrained
 from llm.streaming import stream
 
@@ -38,7 +39,7 @@ def parse() -> Settings:
     add = parser.add_argument
     add("prompts", nargs="*", help="they run as one batch; default: standard input")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder, or a hub's name")
-    add("--weights", choices=("bfloat16", "float32", "int8"), default="bfloat16")
+    add("--weights", choices=("bfloat16", "float32", *BITS), default="bfloat16")
     add("--tokens", type=command.COUNT, default=256, help="the most in an answer")
     add("--temperature", type=temperature, help="0 takes the likeliest token")
     add("--top-k", type=command.COUNT, help="draw from at most so many tokens")
@@ -48,8 +49,9 @@ def parse() -> Settings:
 
 
 def load(model: Pretrained, kind: str) -> llama.Weights:
-    weights = model.load(jnp.float32 if kind == "float32" else jnp.bfloat16)
-    return llama.in_int8(weights) if kind == "int8" else weights
+    if kind not in BITS:
+        return model.load(jnp.dtype(kind))
+    return llama.with_quantized_head(model.load(jnp.bfloat16, BITS[kind]), BITS[kind])
 
 
 def answer(model: Pretrained, kind: str, rules: decoding.Rules, texts: list[str]) -> None:

@@ -24,6 +24,7 @@ from npujax._ops.moe.api import moe_permute, moe_unpermute
 from npujax._ops.moe.gating import moe_gate
 from npujax._ops.norm.api import add_rms_norm, rms_norm
 from npujax._ops.quantization.api import quantize
+from npujax._ops.quantization.weight import QuantizedWeight, quantize_weight
 from npujax._ops.recurrent.conv import causal_conv1d
 from npujax._ops.recurrent.delta import gated_delta_rule
 from npujax._ops.renorm.api import embedding_renorm
@@ -34,6 +35,7 @@ from npujax._ops.sparse.api import index_top_k, sparse_attention
 __version__ = "0.4.0"
 
 __all__ = [
+    "QuantizedWeight",
     "add_rms_norm",
     "apply_adam",
     "apply_adam_w",
@@ -66,6 +68,7 @@ __all__ = [
     "paged_attention",
     "products_saveable",
     "quantize",
+    "quantize_weight",
     "quantized_matmul",
     "read_pages",
     "reference",

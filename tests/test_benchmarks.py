@@ -105,8 +105,9 @@ def test_instruction_tuning_takes_the_same_steps(trains, standard_promotion):
 def test_decoding_and_generation_check_their_contenders_and_time_them(standard_promotion):
     from benchmarks.studies import generation
 
-    rows = run_study("decoding", 0.005, 1) + generation.rows_of("bfloat16", 1, 0.005, 1)
-    assert len(rows) == 11 and all(len(row["seconds"]) >= 2 and row["ratio"] > 0 for row in rows)
+    rows = run_study("decoding", 0.005, 1) + generation.rows_of("int4", 1, 0.005, 1)
+    rows += run_study("recurrent", 0.005, 1)
+    assert len(rows) == 23 and all(len(row["seconds"]) >= 2 and row["ratio"] > 0 for row in rows)
 
 
 def test_an_unknown_case_is_refused():

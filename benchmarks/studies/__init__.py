@@ -11,6 +11,7 @@ STUDIES = [
     "instruction_tuning",
     "flax_model",
     "fused_loss",
+    "recurrent",
     "decoding",
     "generation",
     "skipped_work",

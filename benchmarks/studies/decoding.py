@@ -36,37 +36,62 @@ def _row(name: str, runs: dict[str, Run], rounds: int, calls: int = 8) -> dict[s
     return study_row(f"decoding/{name}", seconds, max(median_ratio(ours, t) for t in others))
 
 
+def _on_copies(f: Callable[..., Any], small: Any, large: Any, scale: float) -> Run:
+    jitted = jax.jit(f)
+
+    def on_one_copy() -> Run:
+        return partial(jitted, small, *jax.tree.map(jnp.copy, large))
+
+    return _in_rotation(on_one_copy, nbytes(large), scale)
+
+
 def _beside_reading(
     name: str, f: Callable[..., Any], small: Any, large: Any, scale: float, rounds: int
 ) -> dict[str, Any]:
-    jitted, size = jax.jit(f), nbytes(large)
-
-    def ours() -> Run:
-        return partial(jitted, small, *map(jnp.copy, large))
-
-    makers: dict[str, Any] = {"npujax": ours, "reading": partial(reader, size)}
-    return _row(
-        name, {key: _in_rotation(make, size, scale) for key, make in makers.items()}, rounds
-    )
+    reading = _in_rotation(partial(reader, nbytes(large)), nbytes(large), scale)
+    return _row(name, {"npujax": _on_copies(f, small, large, scale), "reading": reading}, rounds)
 
 
 def _int8(*shape: int) -> jax.Array:
     return npujax.quantize(normal(shape, BF16), jnp.int8, block=(None, None))[0]
 
 
-def _few_rows(scale: float, rounds: int) -> Rows:
+def _products(scale: float, rounds: int) -> Rows:
+    """A weight of 8192 by 2048 in each of its forms."""
     outputs = count(scale, 8192, 8192)
-    weight, scales = normal((outputs, 2048), BF16), normal((1, outputs), jnp.float32)
-    quantized = _int8(2048, outputs)
+    weight, integers = normal((outputs, 2048), BF16), _int8(2048, outputs)
 
-    def by_int8(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return npujax.quantized_matmul(x, weight, None, scales, dtype=BF16)
+    def by_int8(x: jax.Array, weight: jax.Array, scales: jax.Array) -> jax.Array:
+        block = 2048 // len(scales), 1
+        return npujax.quantized_matmul(x, weight, None, scales, dtype=BF16, rhs_block=block)
 
-    products = ("linear", npujax.linear, weight), ("int8_weight", by_int8, quantized)
+    forms: dict[str, Any] = {
+        "linear": (npujax.linear, [weight]),
+        "int8_weight": (by_int8, [integers, normal((1, outputs), jnp.float32)]),
+        "int8_weight_in_groups": (by_int8, [integers, normal((16, outputs), jnp.float32)]),
+        "8_bits": (npujax.linear, [npujax.quantize_weight(weight, 8)]),
+        "4_bits": (npujax.linear, [npujax.quantize_weight(weight, 4)]),
+    }
+
+    def beside_reading(name: str, rows: int) -> dict[str, Any]:
+        f, arrays = forms[name]
+        x = normal((rows, 2048), BF16)
+        return _beside_reading(f"{name}/{rows}", f, x, arrays, scale, rounds)
+
+    def beside_another(name: str, other: str, rows: int) -> dict[str, Any]:
+        x, pair = normal((rows, 2048), BF16), {key: forms[key] for key in (name, other)}
+        runs = {key: _on_copies(f, x, arrays, scale) for key, (f, arrays) in pair.items()}
+        return _row(f"{name}/{rows}", runs, rounds, calls=32 if rows == 1 else 2)
+
     return [
-        _beside_reading(f"{name}/{rows}", f, normal((rows, 2048), BF16), [array], scale, rounds)
-        for name, f, array in products
-        for rows in (1, 4)
+        *(beside_reading(name, rows) for name in ("linear", "int8_weight") for rows in (1, 4)),
+        beside_another("int8_weight_in_groups", "int8_weight", 1),
+        beside_another("int8_weight_in_groups", "linear", 512),
+        *(
+            beside_another(name, "linear", rows)
+            for name in ("8_bits", "4_bits")
+            for rows in (1, 8, 512)
+        ),
     ]
 
 
@@ -83,23 +108,23 @@ def _int8_by_int8(scale: float, rounds: int) -> dict[str, Any]:
 
 
 def _paged(scale: float, rounds: int) -> Rows:
-    query, random = normal((8, 32, 128), BF16), np.random.default_rng(0)
+    query, random = normal((16, 32, 128), BF16), np.random.default_rng(0)
 
     def call(capacity: int, keys: int) -> tuple[Callable[..., Any], Any, list[jax.Array]]:
-        pages = 8 * -(-capacity // 16)
-        table = jnp.array(random.permutation(pages).reshape(8, -1))
+        pages = 16 * -(-capacity // 16)
+        table = jnp.array(random.permutation(pages).reshape(16, -1))
 
         def attend(small: Any, *cache: jax.Array) -> jax.Array:
             return npujax.paged_attention(small[0], *cache, *small[1:])
 
         cache = [normal((pages, 16, 8, 128), BF16) for _ in range(2)]
-        return attend, (query, table, jnp.full(8, keys)), cache
+        return attend, (query, table, jnp.full(16, keys)), cache
 
     def short(capacity: int) -> Run:
         attend, small, cache = call(capacity, 16)
         return Jitted(attend, small, *cache)
 
-    keys = count(scale, 2048, 2048)
+    keys = count(scale, 4096, 4096)
     by_capacity = {"8192": short(64 + count(scale, 8128, 8128)), "64": short(64)}
     return [
         _beside_reading("paged_attention", *call(keys, keys), scale, rounds),
@@ -134,5 +159,5 @@ def _quantize(scale: float, rounds: int) -> dict[str, Any]:
 
 
 def study(scale: float, rounds: int) -> Rows:
-    rows = [*_few_rows(scale, rounds), _int8_by_int8(scale, rounds), *_paged(scale, rounds)]
+    rows = [*_products(scale, rounds), _int8_by_int8(scale, rounds), *_paged(scale, rounds)]
     return [*rows, _write(scale, rounds), _quantize(scale, rounds)]

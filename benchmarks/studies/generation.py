@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import torch
+from tqdm import tqdm
 
+import npujax
 from benchmarks.case import Run, nbytes, on_gpu
 from benchmarks.measure import Rows, apart, check_agreement, median_ratio, study_row, take_turns
 from benchmarks.studies import language_model
@@ -19,11 +21,12 @@ from benchmarks.studies.decoding import reader
 from benchmarks.studies.language_model import Settings
 from llm import decoding
 from llm.config import config_of
-from llm.layout import layout_of
-from llm.llama import Weights, in_int8
+from llm.layout import BITS, layout_of
+from llm.llama import Weights, quantized, with_quantized_head
 from llm.sampling import Sampling
 
 PROMPT, STEPS = 512, 16
+_IN_LLAMA_CPP = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 class Contender(NamedTuple):
@@ -113,24 +116,34 @@ def _llama_cpp(settings: Settings, kind: str, prompt: np.ndarray, flash: bool) -
     )
 
 
+def _has_llama_cpp() -> bool:
+    return all(map(importlib.util.find_spec, ["gguf", "llama_cpp"]))
+
+
 def rows_of(weights: str, count: int, scale: float, rounds: int) -> Rows:
     settings = language_model.settings_of(scale)
-    params = language_model.params_of(settings, "bfloat16")
-    params = in_int8(params) if weights == "int8" else params
+    params = floats = language_model.params_of(settings, "bfloat16")
+    if weights in BITS:
+        params = with_quantized_head(quantized(floats, BITS[weights]), BITS[weights])
     prompts = np.random.default_rng(0).integers(settings.vocab_size, size=(count, PROMPT))
     contenders = {"npujax": _ours(settings, params, prompts)}
     contenders["transformers"] = _transformers(settings, prompts)
-    if count == 1 and not on_gpu() and all(map(importlib.util.find_spec, ["gguf", "llama_cpp"])):
-        kind = "Q8_0" if weights == "int8" else "BF16"
+    if count == 1 and not on_gpu() and _has_llama_cpp():
         for name, flash in (("llama.cpp", False), ("llama.cpp_flash", True)):
-            contenders[name] = _llama_cpp(settings, kind, prompts[0], flash)
+            contenders[name] = _llama_cpp(settings, _IN_LLAMA_CPP[weights], prompts[0], flash)
     for contender in contenders.values():
         contender.read()
-    # Thirty layers of random weights make much of each rounding.
-    check_agreement({name: contender.scores for name, contender in contenders.items()}, 0.25)
+    # Thirty layers of random weights make much of each rounding. With 4 bits they leave nothing to
+    # compare, so there ours is held against the same rounded weights as floats.
+    if weights == "int4":
+        restored = _ours(settings, _dequantized(params), prompts)
+        restored.read()
+        check_agreement({"npujax": contenders["npujax"].scores, "floats": restored.scores}, 0.25)
+    else:
+        check_agreement({name: contender.scores for name, contender in contenders.items()}, 0.25)
 
     def row(name: str, seconds: dict[str, list[float]]) -> dict[str, Any]:
-        peers = [times for peer, times in seconds.items() if peer not in ("npujax", "reading")]
+        peers = [times for peer, times in seconds.items() if peer in contenders.keys() - {"npujax"}]
         ratio = max(median_ratio(seconds["npujax"], times) for times in peers)
         return study_row(f"generation/{name}", seconds, ratio)
 
@@ -141,13 +154,27 @@ def rows_of(weights: str, count: int, scale: float, rounds: int) -> Rows:
         name: [t / STEPS for t in times] for name, times in take_turns(steps, rounds).items()
     }
     rows = [row(f"step/{weights}/{count}", each_step)]
-    if (weights, count) == ("bfloat16", 1):
+    if count == 1:
         reads = {name: contender.read for name, contender in contenders.items()}
-        rows.append(row(f"prompt/{weights}", take_turns(reads, max(1, rounds // 3))))
+        if weights in BITS:
+            reads["npujax_bfloat16"] = _ours(settings, floats, prompts).read
+        rows.append(row(f"prompt/{weights}", take_turns(reads, rounds)))
     return rows
+
+
+def _dequantized(params: Weights) -> Weights:
+    def is_quantized(node: Any) -> bool:
+        return isinstance(node, npujax.QuantizedWeight)
+
+    def as_floats(node: Any) -> Any:
+        return node.dequantize() if is_quantized(node) else node
+
+    return jax.tree.map(as_floats, params, is_leaf=is_quantized)
 
 
 def study(scale: float, rounds: int) -> Rows:
     """The ratio is npujax's time over the fastest peer's. "reading" only reads the weights."""
-    runs = ("bfloat16", 1), ("int8", 1), ("bfloat16", 8)
+    if not on_gpu() and not _has_llama_cpp():
+        tqdm.write("llama.cpp is left out. docs/speed.md says how to install it.")
+    runs = ("bfloat16", 1), ("int8", 1), ("int4", 1), ("bfloat16", 8)
     return [row for weights, count in runs for row in apart(rows_of, weights, count, scale, rounds)]

@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 from transformers import PreTrainedConfig
 
 from llm.config import GEMMA, head_dim_of
-from llm.llama import Attention, Experts, Layer, Linear, Mlp, Weights
+from llm.llama import Attention, Experts, Layer, Linear, Mlp, Weights, quantized
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+BITS = {"int8": 8, "int4": 4}  # Of the quantized kinds of weights.
 
 Tensors = dict[str, np.ndarray]  # By their names in a checkpoint.
 
@@ -42,15 +43,26 @@ class Stored:
 
 
 def weights_from(
-    layout: Weights, tensor: Callable[[str, tuple[int, ...]], np.ndarray], dtype: DTypeLike
+    layout: Weights,
+    tensor: Callable[[str, tuple[int, ...]], np.ndarray],
+    dtype: DTypeLike,
+    bits: int | None = None,
 ) -> Weights:
-    """`tensor` gives the checkpoint's tensor of a name and a shape."""
+    """`tensor` gives the checkpoint's tensor of a name and a shape.
+
+    With `bits` each layer is quantized as it is read, so that their floats never add up.
+    """
 
     def array(stored: Stored) -> jax.Array:
         parts = [tensor(name, stored.shape) for name in stored.names]
         return jnp.array(stored.join(parts).astype(dtype, copy=False))
 
-    return jax.tree.map(array, layout)
+    def read_layer(stored: Layer) -> Layer:
+        layer = jax.tree.map(array, stored)
+        return layer if bits is None else jax.block_until_ready(quantized(layer, bits))
+
+    others = jax.tree.map(array, layout._replace(layers=[]))
+    return others._replace(layers=list(map(read_layer, layout.layers)))
 
 
 def tensors_from(layout: Weights, weights: Weights) -> Tensors:

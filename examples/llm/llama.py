@@ -38,9 +38,8 @@ class Adapter(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: jax.Array  # `[out, in]`, or `[in, out]` if it is quantized.
+    weight: Any  # `[out, in]`: an array, or a `npujax.QuantizedWeight`.
     bias: jax.Array | None = None
-    scale: jax.Array | None = None  # Of a quantized weight.
     adapters: tuple[Adapter, ...] = ()  # One for each of the layers that this one joins.
 
 
@@ -60,8 +59,8 @@ class Mlp(NamedTuple):
 
 class Experts(NamedTuple):
     router: jax.Array
-    gate_up: jax.Array  # Both are `[experts, in, out]`.
-    down: jax.Array
+    gate_up: Any  # Both are `[experts, in, out]`, and may be quantized.
+    down: Any
 
 
 class Layer(NamedTuple):
@@ -100,9 +99,6 @@ class Pack(NamedTuple):
 
 
 def linear(layer: Linear, x: jax.Array) -> jax.Array:
-    if layer.scale is not None:
-        weight, bias, scale, _ = layer
-        return npujax.quantized_matmul(x, weight, None, scale, bias, dtype=x.dtype)
     y = npujax.linear(x, layer.weight, layer.bias)
     if layer.adapters:
         updates = [npujax.linear(npujax.linear(x, a), b) for a, b in layer.adapters]
@@ -230,11 +226,22 @@ def map_linears(f: Callable[..., Linear], tree: Any, *others: Any) -> Any:
     return jax.tree.map(mapped, tree, *others, is_leaf=is_linear)
 
 
-def in_int8(weights: Weights) -> Weights:
-    """Each output of a linear layer gets a scale. The embedding and any experts are left alone."""
+def quantized(part: Any, bits: int) -> Any:
+    """The linear layers and the experts in a part of the weights get so many bits."""
 
-    def quantized(layer: Linear) -> Linear:
-        weight, scale = npujax.quantize(layer.weight, jnp.int8, block=(1, None))
-        return Linear(weight.T, layer.bias, scale.T)
+    def of_node(node: Any) -> Any:
+        if isinstance(node, Linear):
+            return node._replace(weight=npujax.quantize_weight(node.weight, bits))
+        if isinstance(node, Experts):
+            stacks = (
+                npujax.quantize_weight(w, bits, input_axis=-2) for w in (node.gate_up, node.down)
+            )
+            return Experts(node.router, *stacks)
+        return node
 
-    return map_linears(quantized, weights._replace(head=weights.output_layer()))
+    return jax.tree.map(of_node, part, is_leaf=lambda node: isinstance(node, Linear | Experts))
+
+
+def with_quantized_head(weights: Weights, bits: int) -> Weights:
+    """The embedding stays as it is, since a token reads only one row of that."""
+    return weights._replace(head=quantized(weights.output_layer(), bits))

@@ -96,14 +96,16 @@ class Pretrained:
                 hashed.update(hashlib.file_digest(opened, "sha256").digest())
         return hashed.hexdigest()[:16]
 
-    def load(self, dtype: DTypeLike) -> Weights:
-        """With any adapters added in."""
+    def load(self, dtype: DTypeLike, bits: int | None = None) -> Weights:
+        """With any adapters added in. With `bits`, the layers are then quantized."""
         tensors, adapters = self._read()
-        return self._joined(tensors, adapters, dtype)
+        return self._joined(tensors, adapters, dtype, bits)
 
-    def load_apart(self, dtype: DTypeLike) -> tuple[Weights, lora.Adapters]:
+    def load_apart(
+        self, dtype: DTypeLike, bits: int | None = None
+    ) -> tuple[Weights, lora.Adapters]:
         tensors, adapters = self._read()
-        return self._joined(tensors, {}, dtype), adapters
+        return self._joined(tensors, {}, dtype, bits), adapters
 
     def _weight_files(self) -> list[Path]:
         folder = _fetch(self.base, "model*.safetensors", INDEX)
@@ -125,7 +127,9 @@ class Pretrained:
         stored_adapters = _tensors(self._adapter_file()) if self.lora else {}
         return tensors, lora.from_tensors(stored_adapters, tensors)
 
-    def _joined(self, tensors: Tensors, adapters: lora.Adapters, dtype: DTypeLike) -> Weights:
+    def _joined(
+        self, tensors: Tensors, adapters: lora.Adapters, dtype: DTypeLike, bits: int | None
+    ) -> Weights:
         """It empties `tensors` as it goes, so that the model is never in memory twice."""
 
         def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -137,7 +141,7 @@ class Pretrained:
                 return lora.added(tensors.pop(name), self.lora.scale, adapter)
             return tensors.pop(name)
 
-        return weights_from(self.layout, take, dtype)
+        return weights_from(self.layout, take, dtype, bits)
 
     def save(self, weights: Weights, folder: Path) -> None:
         stored = self._stored_config | {"dtype": weights.embedding.dtype.name}

@@ -7,7 +7,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,16 @@ FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.fl
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _ARRAYS = jax.Array, np.ndarray, np.generic
 FLOAT_NAMES = "float32, float16, bfloat16 or float64"
+
+
+class Shaped(Protocol):
+    """An array, or a value that stands for one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def ndim(self) -> int: ...
 
 
 class Default(float):
@@ -98,7 +108,9 @@ def float_dtype(name: str, value: Any) -> np.dtype:
     raise TypeError(f"{name} must be {FLOAT_NAMES}, got {value!r}")
 
 
-def shape(name: str, value: Array, expected: tuple[int, ...], why: str, /, **given: Array) -> None:
+def shape(
+    name: str, value: Shaped, expected: tuple[int, ...], why: str, /, **given: Shaped
+) -> None:
     """`given` holds the arrays from which `expected` follows."""
     if value.shape != expected:
         shapes = " and ".join(f"{other} of shape {array.shape}" for other, array in given.items())
@@ -115,7 +127,7 @@ def alike(**arrays: Any) -> None:
             shape(name, value, arrays[first].shape, f"that of {first}")
 
 
-def rank(name: str, value: Array, *axes: str) -> None:
+def rank(name: str, value: Shaped, *axes: str) -> None:
     """`axes` names each axis. A first one of "..." stands for any number of them."""
     fits = value.ndim >= len(axes) - 1 if axes[0] == "..." else value.ndim == len(axes)
     if not fits:

@@ -80,6 +80,9 @@ struct Call {
 // left to that kind, on which they were measured.
 bool IsAmdWithBFloat16();
 
+// Whether this CPU has AVX-512's dot product of bytes.
+bool HasVnni();
+
 // A global one of these makes `run` callable by `name`.
 struct Kernel {
   Kernel(std::string_view name, void (*run)(const Call&)) noexcept;

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <system_error>
+#include <thread>
 
 #include "npujax/_cpu/call.h"
 #include "xla/ffi/api/ffi.h"
@@ -168,6 +169,16 @@ bool IsAmdWithBFloat16() {
   return false;
 #endif
 }
+
+bool HasVnni() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+EXPORT bool npujax_has_vnni() { return HasVnni(); }
 
 EXPORT bool npujax_is_amd_with_bfloat16() { return IsAmdWithBFloat16(); }
 

@@ -7,7 +7,8 @@ namespace {
 
 constexpr int64_t kMostRows = 768, kPassingRows = 48;
 constexpr int64_t kBlockFloats = 768 * int64_t{192};  // The most in a block of `right`.
-constexpr bool kCanPair = kLanes == 16;
+constexpr bool kCanPack = kLanes == 16;
+constexpr int64_t kBandRows = 16;        // Of a quantized matrix, which are widened together.
 constexpr int64_t kLeastWork = 1 << 20;  // The multiplications that are worth another thread.
 
 int64_t WorkOf(const Gemm& product) {
@@ -22,17 +23,22 @@ int64_t PieceSize(int64_t size, int64_t count, int64_t unit) {
   return size == 0 ? unit : CeilDiv(CeilDiv(size, count), unit) * unit;
 }
 
-// The values along `inner` that a float of scratch holds: 2 if they are multiplied in pairs.
-int64_t PackingOf(const Gemm& product) {
-  const bool is_bfloat16 = product.left.slice.array.dtype == Dtype::kBFloat16 &&
-                           product.right.slice.array.dtype == Dtype::kBFloat16;
-  return kCanPair && is_bfloat16 && IsAmdWithBFloat16() ? 2 : 1;
+Packing PackingOf(const Gemm& product) {
+  const Dtype left = product.left.slice.array.dtype, right = product.right.slice.array.dtype;
+  if (left == Dtype::kInt8) return Packing::kQuads;
+  const bool fit = left == Dtype::kBFloat16 && (right == left || right == Dtype::kInt8);
+  return kCanPack && fit && IsAmdWithBFloat16() ? Packing::kPairs : Packing::kSingle;
+}
+
+// How many floats of scratch hold so many values along `inner`.
+int64_t FloatsFor(int64_t values, Packing packing) {
+  return CeilDiv(values, static_cast<int64_t>(packing));
 }
 
 // The rows of `right` in a block.
 int64_t StepOf(const Gemm& product) {
-  const int64_t most = PackingOf(product) * kBlockFloats / MostColumns(product);
-  return PieceSize(product.inner, CeilDiv(product.inner, most), 16);
+  const int64_t floats = FloatsFor(product.inner, PackingOf(product));
+  return PieceSize(product.inner, CeilDiv(floats, kBlockFloats / MostColumns(product)), 16);
 }
 
 // The shape of a product's pieces. If they are few, their number is a multiple of `threads`.
@@ -48,7 +54,8 @@ Shape PieceShape(const Gemm& product, int64_t threads) {
 
 Operand From(Operand operand, int64_t row, int64_t column) {
   if (operand.transposed) std::swap(row, column);
-  return {operand.slice.From(row, column), operand.transposed};
+  operand.slice = operand.slice.From(row, column);
+  return operand;
 }
 
 Gemm PieceOf(const Gemm& whole, int64_t row, int64_t column, Shape most) {
@@ -59,27 +66,18 @@ Gemm PieceOf(const Gemm& whole, int64_t row, int64_t column, Shape most) {
   piece.left = From(whole.left, row, 0);
   piece.right = From(whole.right, 0, column);
   if (whole.bias) piece.bias += column;
+  if (whole.scales.data) piece.scales.data += column;
   return piece;
 }
 
-// `inner` is the way in which the operand's summed axis runs.
-void ReadOperand(Operand operand, Shape shape, Neighbours inner, bool in_pairs, Matrix to) {
-  if (operand.transposed) {
-    shape = {shape.columns, shape.rows};
-    inner = inner == Neighbours::kInRow ? Neighbours::kInColumn : Neighbours::kInRow;
+// `shape` is that of the slice, and `inner` the way in which the summed axis runs there.
+void ReadSlice(Slice slice, Shape shape, bool transposes, [[maybe_unused]] Neighbours inner,
+               [[maybe_unused]] Packing packing, Matrix to) {
+  if constexpr (kCanPack) {
+    if (packing == Packing::kPairs) return ReadPairs(slice, shape, inner, transposes, to);
+    if (packing == Packing::kQuads) return ReadQuads(slice, shape, inner, to);
   }
-  if constexpr (kCanPair) {
-    if (in_pairs) return ReadPairs(operand.slice, shape, inner, operand.transposed, to);
-  }
-  (operand.transposed ? ReadTransposed : Read)(operand.slice, shape, to);
-}
-
-void Product(Matrix sums, Shape shape, Strided left, Matrix right, int64_t inner, bool in_pairs,
-             bool adds) {
-  if constexpr (kCanPair) {
-    if (in_pairs) return ProductOfPairs(sums, shape, left, right, CeilDiv(inner, 2), adds);
-  }
-  (adds ? AddProduct : SetProduct)(sums, shape, left, right, inner);
+  (transposes ? ReadTransposed : Read)(slice, shape, to);
 }
 
 void AddBias(Matrix sums, Shape shape, const float* bias) {
@@ -92,27 +90,32 @@ void AddBias(Matrix sums, Shape shape, const float* bias) {
 
 class Worker {
  public:
+  // `most_step` counts floats.
   Worker(Shape most, int64_t most_step)
       : sums_(most.rows, most.columns),
         right_(most_step, most.columns),
-        left_(kPassingRows, most_step) {}
+        left_(kPassingRows, most_step),
+        band_(kBandRows, std::max(most_step, most.columns)),
+        factors_(1, most.columns) {}
 
   void Run(const Gemm& task) {
     const int64_t columns = task.shape.columns, step = StepOf(task);
-    const bool is_in_place = task.out.array.dtype == Dtype::kFloat32 && columns % kLanes == 0;
-    const bool in_pairs = PackingOf(task) == 2;
+    Slice whole_out = task.out;
+    // The sums of int8 are only ever copied as floats, which keeps their bits.
+    if (whole_out.array.dtype == Dtype::kInt32) whole_out.array.dtype = Dtype::kFloat32;
+    const bool is_in_place = whole_out.array.dtype == Dtype::kFloat32 && columns % kLanes == 0;
+    packing_ = PackingOf(task);
     for (int64_t k = 0; k == 0 || k < task.inner; k += step) {
       const int64_t inner = std::min(step, task.inner - k);
-      ReadOperand(From(task.right, k, 0), {inner, columns}, Neighbours::kInColumn, in_pairs,
-                  right_);
+      ReadOperand(From(task.right, k, 0), {inner, columns}, Neighbours::kInColumn, right_);
       for (int64_t row = 0; row < task.shape.rows; row += kPassingRows) {
         const Shape shape{std::min(kPassingRows, task.shape.rows - row), columns};
-        const Strided left = Left(From(task.left, row, k), {shape.rows, inner}, in_pairs);
-        const Slice out = task.out.From(row, 0);
+        const Strided left = Left(From(task.left, row, k), {shape.rows, inner});
+        const Slice out = whole_out.From(row, 0);
         // Sums that are finished in one step can all use the same scratch.
         const Matrix sums = is_in_place ? Matrix{out.array.As<float>() + out.offset, out.stride}
                                         : sums_.From(inner < task.inner ? row : 0, 0);
-        Product(sums, shape, left, right_, inner, in_pairs, k > 0);
+        AddStep(sums, shape, left, task.scales, k, k + inner);
         if (k + inner < task.inner) continue;
         if (task.bias) AddBias(sums, shape, task.bias);
         if (!is_in_place) Write(sums, shape, out);
@@ -121,15 +124,55 @@ class Worker {
   }
 
  private:
-  Strided Left(Operand left, Shape shape, bool in_pairs) const {
+  // The terms from `begin` to `end`. Each group's are summed before they are scaled.
+  void AddStep(Matrix sums, Shape shape, Strided left, GroupScales scales, int64_t begin,
+               int64_t end) const {
+    int64_t k = begin;
+    do {
+      const int64_t group_end = scales.GroupEnd(k, end), first = FloatsFor(k - begin, packing_);
+      if (scales.data) std::copy_n(scales.OfRow(k), shape.columns, factors_.data);
+      const Finish finish{k > 0, scales.data ? factors_.data : nullptr};
+      PackedProduct(packing_, sums, shape, left.From(0, first), right_.From(first, 0),
+                    FloatsFor(group_end - k, packing_), finish);
+      k = group_end;
+    } while (k < end);
+  }
+
+  Strided Left(Operand left, Shape shape) const {
     if (!left.transposed && left.slice.array.dtype == Dtype::kFloat32) {
       return {left.slice.array.As<float>() + left.slice.offset, left.slice.stride, 1};
     }
-    ReadOperand(left, shape, Neighbours::kInRow, in_pairs, left_);
+    ReadOperand(left, shape, Neighbours::kInRow, left_);
     return left_.AsLeft();
   }
 
-  Block sums_, right_, left_;
+  // `inner` is the way in which the operand's summed axis runs.
+  void ReadOperand(Operand operand, Shape shape, Neighbours inner, Matrix to) const {
+    if (operand.transposed) {
+      shape = {shape.columns, shape.rows};
+      inner = inner == Neighbours::kInRow ? Neighbours::kInColumn : Neighbours::kInRow;
+    }
+    if (operand.quantized) return ReadQuantized(operand, shape, inner, to);
+    ReadSlice(operand.slice, shape, operand.transposed, inner, packing_, to);
+  }
+
+  // For a right operand, as it lies.
+  void ReadQuantized(Operand right, Shape shape, Neighbours inner, Matrix to) const {
+    const Dtype dtype = packing_ == Packing::kPairs ? Dtype::kBFloat16 : Dtype::kFloat32;
+    const Slice band{{"band", band_.data, 0, dtype}, 0, band_.stride * static_cast<int>(packing_)};
+    const int64_t top = right.slice.offset / right.slice.stride;
+    const int64_t column = right.slice.offset % right.slice.stride;
+    for (int64_t row = 0; row < shape.rows; row += kBandRows) {
+      const Shape own{std::min(kBandRows, shape.rows - row), shape.columns};
+      Dequantize(*right.quantized, top + row, column, own, band);
+      const Matrix place =
+          right.transposed ? to.From(0, row) : to.From(FloatsFor(row, packing_), 0);
+      ReadSlice(band, own, right.transposed, inner, packing_, place);
+    }
+  }
+
+  Block sums_, right_, left_, band_, factors_;
+  Packing packing_ = Packing::kSingle;
 };
 
 }  // namespace
@@ -150,7 +193,7 @@ void Multiply(const Threads& threads, const std::vector<Gemm>& products) {
       }
     }
     largest = {std::max(largest.rows, piece.rows), std::max(largest.columns, piece.columns)};
-    most_step = std::max(most_step, StepOf(product) / PackingOf(product));
+    most_step = std::max(most_step, FloatsFor(StepOf(product), PackingOf(product)));
   }
   // The small tasks come last, so that the threads end together.
   std::sort(tasks.begin(), tasks.end(),

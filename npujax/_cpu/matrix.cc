@@ -13,20 +13,25 @@ constexpr int kTileWidth = 4;
 constexpr int kTileWidth = 2;
 #endif
 
-template <bool kPairs>
+// The dot products are in assembly, so that the library is not built for their extensions.
+template <Packing kPacking>
 INLINE void MultiplyAdd(Vec& sum, float factor, Vec values) {
 #if defined(__AVX512F__)
-  if constexpr (kPairs) {  // In assembly, so that the library is not built for this extension.
+  if constexpr (kPacking == Packing::kPairs) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(factor)), "v"(values));
+    return;
+  }
+  if constexpr (kPacking == Packing::kQuads) {  // The bytes of `values` are unsigned.
+    asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(_mm512_set1_ps(factor)), "v"(values));
     return;
   }
 #endif
   sum += factor * values;
 }
 
-template <bool kPairs, int kHeight, int kWidth>
+template <Packing kPacking, int kHeight, int kWidth>
 __attribute__((noinline)) void Tile(Matrix out, Strided left, Matrix right, int64_t inner,
-                                    bool adds) {
+                                    Finish finish) {
   Vec sums[kHeight][kWidth];
   UNROLL for (int i = 0; i < kHeight; ++i) {
     UNROLL for (int v = 0; v < kWidth; ++v) {
@@ -40,40 +45,46 @@ __attribute__((noinline)) void Tile(Matrix out, Strided left, Matrix right, int6
     UNROLL for (int v = 0; v < kWidth; ++v) values[v] = Load(right[k] + v * kLanes, kLanes);
     UNROLL for (int i = 0; i < kHeight; ++i) {
       const float factor = left.data[i * left.row_stride + k * left.column_stride];
-      UNROLL for (int v = 0; v < kWidth; ++v) MultiplyAdd<kPairs>(sums[i][v], factor, values[v]);
+      UNROLL for (int v = 0; v < kWidth; ++v) MultiplyAdd<kPacking>(sums[i][v], factor, values[v]);
     }
   }
-  UNROLL for (int i = 0; i < kHeight; ++i) {
-    UNROLL for (int v = 0; v < kWidth; ++v) {
+  UNROLL for (int v = 0; v < kWidth; ++v) {
+    const Vec factors = finish.factors ? Load(finish.factors + v * kLanes, kLanes) : Splat(1);
+    UNROLL for (int i = 0; i < kHeight; ++i) {
       float* total = out[i] + v * kLanes;
-      Store(total, kLanes, adds ? sums[i][v] + Load(total, kLanes) : sums[i][v]);
+      const Vec before = finish.adds ? Load(total, kLanes) : Vec{};
+      if constexpr (kPacking == Packing::kQuads) {
+        Store(total, kLanes, (Vec)((Bits)before + (Bits)sums[i][v]));
+      } else {
+        Store(total, kLanes, npujax::MultiplyAdd(factors, sums[i][v], before));
+      }
     }
   }
 }
 
 // The tile of that height and width, which are at most these.
-template <bool kPairs, int kHeight = kTileHeight, int kWidth = kTileWidth>
+template <Packing kPacking, int kHeight = kTileHeight, int kWidth = kTileWidth>
 INLINE auto TileOf(int64_t height, int64_t width) {
   if constexpr (kHeight > 1) {
-    if (height < kHeight) return TileOf<kPairs, kHeight - 1, kWidth>(height, width);
+    if (height < kHeight) return TileOf<kPacking, kHeight - 1, kWidth>(height, width);
   }
   if constexpr (kWidth > 1) {
     if (height >= kHeight && width < kWidth) {
-      return TileOf<kPairs, kHeight, kWidth - 1>(kHeight, width);
+      return TileOf<kPacking, kHeight, kWidth - 1>(kHeight, width);
     }
   }
-  return &Tile<kPairs, kHeight, kWidth>;
+  return &Tile<kPacking, kHeight, kWidth>;
 }
 
-template <bool kPairs>
-void Product(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner, bool adds) {
+template <Packing kPacking>
+void Product(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner, Finish finish) {
   const int64_t vectors = CeilDiv(shape.columns, kLanes);
   for (int64_t v = 0, tiles = CeilDiv(vectors, kTileWidth); tiles > 0; --tiles) {
     const int64_t width = CeilDiv(vectors - v, tiles);  // Evenly, since a narrow tile is slow.
+    const Finish own{finish.adds, finish.factors ? finish.factors + v * kLanes : nullptr};
     for (int64_t row = 0; row < shape.rows; row += kTileHeight) {
-      const Strided rows{left.data + row * left.row_stride, left.row_stride, left.column_stride};
-      const auto tile = TileOf<kPairs>(shape.rows - row, width);
-      tile(out.From(row, v * kLanes), rows, right.From(0, v * kLanes), inner, adds);
+      const auto tile = TileOf<kPacking>(shape.rows - row, width);
+      tile(out.From(row, v * kLanes), left.From(row, 0), right.From(0, v * kLanes), inner, own);
     }
     v += width;
   }
@@ -97,7 +108,7 @@ INLINE void TransposeSquare(Vec (&rows)[kLanes]) {
   }
 }
 
-// The three sources of a copy. Each gives a matrix of `Size()` floats, a vector at a time.
+// The sources of a copy. Each gives a matrix of `Size()` floats, a vector at a time.
 template <class T>
 struct Values {
   const T* data;
@@ -111,28 +122,53 @@ struct Values {
   }
 };
 
-struct PairsInRows {
-  Values<BFloat16> values;
+// Neighbours in a row already lie as a float holds them.
+template <class T>
+struct PackedInRows {
+  static constexpr int64_t kCount = sizeof(float) / sizeof(T);
+  Values<T> values;
 
-  Shape Size() const { return {values.shape.rows, CeilDiv(values.shape.columns, 2)}; }
-  const BFloat16* At(int64_t row, int64_t column) const { return values.At(row, 2 * column); }
+  Shape Size() const { return {values.shape.rows, CeilDiv(values.shape.columns, kCount)}; }
+  const T* At(int64_t row, int64_t column) const { return values.At(row, kCount * column); }
   INLINE Vec Get(int64_t row, int64_t column, int64_t count) const {
-    if (2 * (column + count) <= values.shape.columns) return ReadLanes<Vec>(At(row, column), count);
-    Vec pairs{};
-    std::memcpy(&pairs, At(row, column), (2 * count - 1) * sizeof(BFloat16));
-    return pairs;
+    const int64_t remaining = values.shape.columns - kCount * column;
+    if (kCount * count <= remaining) return ReadLanes<Vec>(At(row, column), count);
+    Vec packed{};
+    std::memcpy(&packed, At(row, column), remaining * sizeof(T));
+    return packed;
   }
 };
 
+template <class T>
 struct PairsInColumns {
-  Values<BFloat16> values;
+  Values<T> values;
 
   Shape Size() const { return {CeilDiv(values.shape.rows, 2), values.shape.columns}; }
-  const BFloat16* At(int64_t row, int64_t column) const { return values.At(2 * row, column); }
+  const T* At(int64_t row, int64_t column) const { return values.At(2 * row, column); }
   INLINE Vec Get(int64_t row, int64_t column, int64_t count) const {
     const Bits first = (Bits)values.Get(2 * row, column, count) >> 16;
     if (2 * row + 1 == values.shape.rows) return (Vec)first;
     return (Vec)(first | (Bits)values.Get(2 * row + 1, column, count));
+  }
+};
+
+// Each byte has 128 added, since the dot product takes one of its operands as unsigned.
+constexpr uint32_t kOffsets = 0x80808080;
+
+struct QuadsInColumns {
+  Values<int8_t> values;
+
+  Shape Size() const { return {CeilDiv(values.shape.rows, 4), values.shape.columns}; }
+  const int8_t* At(int64_t row, int64_t column) const { return values.At(4 * row, column); }
+  INLINE Vec Get(int64_t row, int64_t column, int64_t count) const {
+    Bits quads{};
+    UNROLL for (int64_t i = 0; i < 4; ++i) {
+      if (4 * row + i >= values.shape.rows) break;
+      const int8_t* bytes = values.At(4 * row + i, column);
+      Prefetch(bytes + 16 * values.stride);
+      quads |= ((Bits)LoadIntegers(bytes, count) & 0xff) << (8 * i);
+    }
+    return (Vec)(quads ^ kOffsets);
   }
 };
 
@@ -182,11 +218,11 @@ Block::Block(int64_t rows, int64_t columns) : Matrix{nullptr, CeilDiv(columns, 3
 }
 
 void SetProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner) {
-  Product<false>(out, shape, left, right, inner, false);
+  Product<Packing::kSingle>(out, shape, left, right, inner, {false});
 }
 
 void AddProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner) {
-  Product<false>(out, shape, left, right, inner, true);
+  Product<Packing::kSingle>(out, shape, left, right, inner, {true});
 }
 
 void Read(Slice from, Shape shape, Matrix to) {
@@ -225,16 +261,52 @@ void Fill(Matrix matrix, Shape shape, float value) {
 
 #if defined(__AVX512F__)
 void ReadPairs(Slice from, Shape shape, Neighbours neighbours, bool transposes, Matrix to) {
+  if (from.array.dtype == Dtype::kInt8) {
+    return CopyRows(PairsInColumns<int8_t>{ValuesOf(from.array.As<int8_t>(), from, shape)}, to);
+  }
   const auto copy = [=](auto pairs) {
     transposes ? TransposeRows(pairs, to) : CopyRows(pairs, to);
   };
   const Values<BFloat16> values = ValuesOf(from.array.As<BFloat16>(), from, shape);
-  neighbours == Neighbours::kInRow ? copy(PairsInRows{values}) : copy(PairsInColumns{values});
+  if (neighbours == Neighbours::kInRow) return copy(PackedInRows<BFloat16>{values});
+  copy(PairsInColumns<BFloat16>{values});
 }
 
-void ProductOfPairs(Matrix out, Shape shape, Strided left, Matrix right, int64_t pairs, bool adds) {
-  Product<true>(out, shape, left, right, pairs, adds);
+void ReadQuads(Slice from, Shape shape, Neighbours neighbours, Matrix to) {
+  const Values<int8_t> values = ValuesOf(from.array.As<int8_t>(), from, shape);
+  if (neighbours == Neighbours::kInRow) return CopyRows(PackedInRows<int8_t>{values}, to);
+  CopyRows(QuadsInColumns{values}, to);
+}
+
+// Takes from each sum what the offsets of `right` added to it. The rows of `left` are contiguous.
+static void RemoveOffsets(Matrix out, Shape shape, Strided left, int64_t inner) {
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    Bits parts{};
+    ForVectors(0, inner, [&](int64_t k, int64_t count) {
+      const Vec quads = Load(left.From(row, k).data, count);
+      asm("vpdpbusd %1, %2, %0" : "+v"(parts) : "v"(quads), "v"(Bits{} + kOffsets));
+    });
+    uint32_t excess = 0;
+    UNROLL for (int64_t lane = 0; lane < kLanes; ++lane) excess += parts[lane];
+    for (int64_t c = 0; c < shape.columns; c += kLanes) {
+      Store(out[row] + c, kLanes, (Vec)((Bits)Load(out[row] + c, kLanes) - excess));
+    }
+  }
 }
 #endif
+
+void PackedProduct([[maybe_unused]] Packing packing, Matrix out, Shape shape, Strided left,
+                   Matrix right, int64_t inner, Finish finish) {
+#if defined(__AVX512F__)
+  if (packing == Packing::kPairs) {
+    return Product<Packing::kPairs>(out, shape, left, right, inner, finish);
+  }
+  if (packing == Packing::kQuads) {
+    Product<Packing::kQuads>(out, shape, left, right, inner, finish);
+    return RemoveOffsets(out, shape, left, inner);
+  }
+#endif
+  Product<Packing::kSingle>(out, shape, left, right, inner, finish);
+}
 
 }  // namespace npujax

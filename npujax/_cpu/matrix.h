@@ -26,6 +26,9 @@ struct Strided {
   const float* data;
   int64_t row_stride, column_stride;
 
+  Strided From(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
   Strided Transposed() const { return {data, column_stride, row_stride}; }
 };
 
@@ -63,10 +66,23 @@ void Write(Matrix from, Shape shape, Slice to);
 
 void Fill(Matrix matrix, Shape shape, float value);
 
-// For AVX-512's bfloat16 dot product, each float of an operand holds two values that are neighbours
-// along `inner`. An odd one out is paired with a zero. Only the AVX-512 library has these two.
+// For AVX-512's dot products, each float of an operand holds values that are neighbours along
+// `inner`: two of bfloat16, or four of int8, filled up with zeros. Only that library has these.
+enum class Packing : uint8_t { kSingle = 1, kPairs = 2, kQuads = 4 };
 enum class Neighbours : uint8_t { kInRow, kInColumn };
+// Pairs may also be read from int8 that lies in columns. Quads cannot be transposed.
 void ReadPairs(Slice from, Shape shape, Neighbours neighbours, bool transposes, Matrix to);
-void ProductOfPairs(Matrix out, Shape shape, Strided left, Matrix right, int64_t pairs, bool adds);
+void ReadQuads(Slice from, Shape shape, Neighbours neighbours, Matrix to);
+
+// What becomes of a product's sums.
+struct Finish {
+  bool adds;                       // To what `out` holds.
+  const float* factors = nullptr;  // One for each column, by which they are multiplied first.
+};
+
+// The product of operands in any packing, where `inner` counts floats. The sums of quads are
+// exact, and `out` holds their bits as int32.
+void PackedProduct(Packing packing, Matrix out, Shape shape, Strided left, Matrix right,
+                   int64_t inner, Finish finish);
 
 }  // namespace npujax

@@ -80,6 +80,7 @@ def _library(instruction_set: str) -> ctypes.CDLL:
     library.npujax_instruction_sets.restype = ctypes.c_char_p
     library.npujax_multiplies_bfloat16.restype = ctypes.c_bool
     library.npujax_is_amd_with_bfloat16.restype = ctypes.c_bool
+    library.npujax_has_vnni.restype = ctypes.c_bool
     handler = jax.ffi.pycapsule(library.npujax_run_for_xla)
     jax.ffi.register_ffi_target(f"npujax_{instruction_set}", handler, platform="cpu")
     return library
@@ -105,6 +106,11 @@ def multiplies_bfloat16() -> bool:
 def is_amd_with_bfloat16() -> bool:
     """Whether it is also AMD's. There the AVX-512 kernels' products use those instructions."""
     return _library("baseline").npujax_is_amd_with_bfloat16()
+
+
+def has_vnni() -> bool:
+    """Whether it has AVX-512's dot product of bytes, which the AVX-512 kernels then use."""
+    return _library("baseline").npujax_has_vnni()
 
 
 def _given(named: Named | None) -> Named:

@@ -212,17 +212,19 @@ INLINE Vec Load(const Float16* from, int64_t count) {
   return FromFloat16(ReadLanes<Halves>(from, count));
 }
 
-INLINE Vec Load(const int8_t* from, int64_t count) {
+INLINE Ints LoadIntegers(const int8_t* from, int64_t count) {
   Bytes bytes{};
-  std::memcpy(&bytes, from, count);
+  count == kLanes ? std::memcpy(&bytes, from, kLanes) : std::memcpy(&bytes, from, count);
 #if defined(__AVX512F__)
-  const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)bytes);
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)bytes);
 #elif defined(__AVX2__)
-  const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
 #else
-  const Ints wide = __builtin_convertvector(bytes, Ints);
+  return __builtin_convertvector(bytes, Ints);
 #endif
-  return __builtin_convertvector(wide, Vec);
+}
+INLINE Vec Load(const int8_t* from, int64_t count) {
+  return __builtin_convertvector(LoadIntegers(from, count), Vec);
 }
 
 // The lowest byte of each lane.

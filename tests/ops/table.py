@@ -12,3 +12,4 @@ ASCEND = {
 }
 WORKED = [row for family in in_each_family("ascend", "worked") for row in family.WORKED]
 NOT_OPERATORS = {"compat", "explain", "kernels", "optim", "products_saveable", "reference"}
+NOT_OPERATORS |= {"QuantizedWeight", "quantize_weight"}  # They make an argument of the products.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,11 @@ from npujax._core.spoiling import spoiled
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._dispatch.parameters import with_shared_parameters
-from npujax._ops.matmul import formula, passes
+from npujax._ops.matmul import by_quantized_weight, formula, passes
+from npujax._ops.quantization.weight import QuantizedWeight
 
 _Rows = tuple[jax.Array, jax.Array]  # `lhs` and the groups' sizes.
-_Weights = tuple[jax.Array, jax.Array | None]  # `rhs` and the bias.
+_Weights = tuple[jax.Array | QuantizedWeight, jax.Array | None]  # `rhs` and the bias.
 _Inputs = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
@@ -30,15 +31,16 @@ class _How(NamedTuple):
     precision: lax.PrecisionLike
     transposed: bool = False
 
-    @property
-    def output_axis(self) -> int:
-        return 1 if self.transposed else 2
+    def output_spec(self, rhs: jax.Array | QuantizedWeight) -> Any:
+        if isinstance(rhs, QuantizedWeight):
+            return spec_of(rhs.values)[1]
+        return spec_of(rhs)[1 if self.transposed else 2]
 
 
 @takes_wrapped_arrays
 def grouped_matmul(
     lhs: Array,
-    rhs: Array,
+    rhs: Array | QuantizedWeight,
     group_sizes: Indices,
     bias: Array | None = None,
     *,
@@ -49,7 +51,8 @@ def grouped_matmul(
     Args:
         lhs: `[M, K]`.
         rhs: `[G, K, N]`, in the same dtype. That is `lax.ragged_dot`'s layout, and **not**
-            `linear`'s.
+            `linear`'s. It may also be what `quantize_weight` made of one in any dtype, with
+            `input_axis=-2`, and then has no gradient.
         group_sizes: `[G]` counts, which may be 0. If traced ones are negative or total more than
             `M`, the rows are NaN from the group that does not fit onward.
         bias: `[G, N]`, in any float dtype.
@@ -69,12 +72,16 @@ def grouped_matmul(
         >>> print(grouped_matmul(rows, weights, [2, 0, 1]).ravel())
         [10. 20. 90.]
     """
-    checks.floats(lhs=lhs, rhs=rhs)
+    checks.floats(lhs=lhs)
+    if isinstance(rhs, QuantizedWeight):
+        by_quantized_weight.check_weight("rhs", rhs, "grouped_matmul", input_axis=-2)
+    else:
+        checks.floats(rhs=rhs)
+        checks.same_dtype("rhs", rhs, "lhs", lhs)
     checks.rank("lhs", lhs, "M", "K")
     checks.rank("rhs", rhs, "G", "K", "N")
     groups, _, columns = rhs.shape
     checks.shape("rhs", rhs, (groups, lhs.shape[1], columns), "[G, K, N]", lhs=lhs)
-    checks.same_dtype("rhs", rhs, "lhs", lhs)
     sizes = checks.lengths("group_sizes", group_sizes, lhs.shape[0], "lhs")
     checks.shape("group_sizes", sizes, (groups,), "[G]", rhs=rhs)
     if bias is not None:
@@ -99,7 +106,7 @@ def outer(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
 @partial(jax.jit, static_argnums=4)
 def _jitted_grouped_matmul(
     lhs: jax.Array,
-    rhs: jax.Array,
+    rhs: jax.Array | QuantizedWeight,
     sizes: jax.Array,
     bias: jax.Array | None,
     how: _How,
@@ -116,8 +123,11 @@ def _with_shared_weights(how: _How, rows: _Rows, weights: _Weights) -> jax.Array
 
 def _of_one(how: _How, rows: _Rows, weights: _Weights) -> jax.Array:
     (lhs, sizes), (rhs, bias) = rows, weights
-    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:1], spec_of(rhs)[how.output_axis]))
+    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:1], how.output_spec(rhs)))
     inputs = vary_alike((lhs, rhs, sizes, bias))
+    if isinstance(rhs, QuantizedWeight):
+        product = partial(by_quantized_weight.multiply, how.precision)
+        return automatically_sharded(product, spec, *inputs)
     return automatically_sharded(partial(_grouped, how), spec, inputs)
 
 
@@ -138,7 +148,7 @@ def _of_a_batch(how: _How, rows: _Rows, weights: _Weights) -> jax.Array:
         return spoiled(by_example, jax.vmap(lambda own: own.bad_rows(row_count))(groups))
 
     (lhs, _), (rhs, _) = rows, weights
-    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:2], spec_of(rhs)[how.output_axis]))
+    spec = PartitionSpec(*append_axis_spec(spec_of(lhs)[:2], how.output_spec(rhs)))
     return automatically_sharded(sorted_product, spec, rows, weights)
 
 

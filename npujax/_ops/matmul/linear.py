@@ -8,28 +8,43 @@ from typing import Any
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.sharding import PartitionSpec
 
 from npujax._core import checks
 from npujax._core.checks import Array
 from npujax._core.products import Axes, resolve_precision
-from npujax._core.sharding import append_axis_spec, gradient_of, spec_of, varying_axes
+from npujax._core.sharding import (
+    append_axis_spec,
+    automatically_sharded,
+    gradient_of,
+    spec_of,
+    vary_alike,
+    varying_axes,
+)
 from npujax._core.wrapped import takes_wrapped_arrays
 from npujax._dispatch.gradient_rule import with_gradient_rule
 from npujax._dispatch.parameters import with_shared_parameters
+from npujax._ops.matmul import by_quantized_weight
 from npujax._ops.matmul.formula import Operands, Product
 from npujax._ops.matmul.passes import multiply
+from npujax._ops.quantization.weight import QuantizedWeight
 
 
 @takes_wrapped_arrays
 def linear(
-    x: Array, weight: Array, bias: Array | None = None, *, precision: lax.PrecisionLike = None
+    x: Array,
+    weight: Array | QuantizedWeight,
+    bias: Array | None = None,
+    *,
+    precision: lax.PrecisionLike = None,
 ) -> jax.Array:
     """`x @ weight.T + bias`, accumulated in at least float32, as are its gradients.
 
     Args:
         x: `[..., in]`.
-        weight: `[out, in]`, which is PyTorch's layout, in `x`'s dtype.
-        bias: `[out]`, in that dtype. It is added before the one rounding.
+        weight: `[out, in]`, which is PyTorch's layout, in `x`'s dtype. It may also be what
+            `quantize_weight` made of one in any dtype, and then has no gradient.
+        bias: `[out]`, in `x`'s dtype. It is added before the one rounding.
         precision: None means true float32, not a GPU's TF32, unless `jax.default_matmul_precision`
             is set.
 
@@ -37,7 +52,7 @@ def linear(
         `[..., out]`, in `x`'s dtype.
 
     Raises:
-        ValueError: The shapes do not fit one another.
+        ValueError: The shapes do not fit, or a quantized weight's `input_axis` is not -1.
         TypeError: An argument is not an array of floats, or dtypes that must be one differ.
 
     Examples:
@@ -45,6 +60,11 @@ def linear(
         >>> linear(jnp.array([1.0, 2.0]), jnp.array([[3.0, 4.0]]), jnp.array([0.5]))
         Array([11.5], dtype=float32)
     """
+    if isinstance(weight, QuantizedWeight):
+        checks.floats(x=x)
+        by_quantized_weight.check_weight("weight", weight, "linear", input_axis=-1)
+        _check_shapes_and_bias("x", x, weight, bias)
+        return _jitted_quantized_linear(x, weight, bias, resolve_precision(precision))
     check_inputs("x", x, weight, bias)
     return _jitted_linear(x, weight, bias, resolve_precision(precision))
 
@@ -57,10 +77,14 @@ def linear_backward(grad: Array, x: Array, weight: Array) -> tuple[jax.Array, ja
 def check_inputs(name: str, x: Array, weight: Array, bias: Array | None) -> None:
     """`name` is what the caller calls `x`."""
     checks.floats(**{name: x}, weight=weight)
+    _check_shapes_and_bias(name, x, weight, bias)
+    checks.same_dtype("weight", weight, name, x)
+
+
+def _check_shapes_and_bias(name: str, x: Array, weight: Any, bias: Array | None) -> None:
     checks.rank(name, x, "...", "in")
     checks.rank("weight", weight, "out", "in")
     checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), "[out, in]", **{name: x})
-    checks.same_dtype("weight", weight, name, x)
     if bias is not None:
         checks.floats(bias=bias)
         checks.shape("bias", bias, weight.shape[:1], "[out]", weight=weight)
@@ -134,5 +158,18 @@ def _jitted_linear(
 ) -> jax.Array:
     def of_tokens(x: jax.Array, parameters: tuple[jax.Array, jax.Array | None]) -> jax.Array:
         return _linear(precision, x, *parameters)
+
+    return with_shared_parameters(of_tokens, x, (weight, bias))
+
+
+@partial(jax.jit, static_argnums=3)
+def _jitted_quantized_linear(
+    x: jax.Array, weight: QuantizedWeight, bias: jax.Array | None, precision: lax.PrecisionLike
+) -> jax.Array:
+    def of_tokens(x: jax.Array, parameters: tuple[QuantizedWeight, jax.Array | None]) -> jax.Array:
+        weight, bias = parameters
+        spec = PartitionSpec(*append_axis_spec(spec_of(x)[:-1], spec_of(weight.values)[0]))
+        product = partial(by_quantized_weight.multiply, precision)
+        return automatically_sharded(product, spec, *vary_alike((x, weight, None, bias)))
 
     return with_shared_parameters(of_tokens, x, (weight, bias))

@@ -68,10 +68,16 @@ def _linear_declines(
         return None
     if not all(map(_is_large, all_operands, products)):
         return "is slower than XLA with so few rows or columns"
-    if choice.instruction_set == "baseline":
+    return why_xla_is_faster(all_operands[0].left.dtype)
+
+
+def why_xla_is_faster(dtype: Any) -> str | None:
+    """For a large product of floats of this dtype."""
+    instruction_set = switch.current().instruction_set
+    if instruction_set == "baseline":
         return "is slower than XLA with the baseline instruction set"
-    if all_operands[0].left.dtype == jnp.bfloat16 and native.multiplies_bfloat16():
-        uses_them_too = choice.instruction_set == "avx512" and native.is_amd_with_bfloat16()
+    if dtype == jnp.bfloat16 and native.multiplies_bfloat16():
+        uses_them_too = instruction_set == "avx512" and native.is_amd_with_bfloat16()
         if not uses_them_too:
             return "is slower than XLA, which uses this CPU's bfloat16 instructions"
     return None
@@ -149,7 +155,18 @@ grouped_outer = Pass(
     name="grouped_matmul, gradient of rhs",
 )
 
-_MOST_INT8_ROWS = 8  # With more, XLA's product of int8 by int8 is as fast.
+_MOST_INT8_ROWS = 8  # With more, XLA's product of int8 by int8 is as fast, unless ours has VNNI.
+_GROUP_UNIT = 16
+
+
+def _is_exact(lhs: jax.Array, lhs_scale: jax.Array | None, rhs_scale: jax.Array | None) -> bool:
+    """Whether it is a product of int8 by int8, which is summed before it is scaled."""
+    is_lhs_plain = lhs_scale is None or lhs_scale.shape[-1] == 1
+    return lhs.dtype == jnp.int8 and is_lhs_plain and not _has_groups(rhs_scale)
+
+
+def _has_groups(rhs_scale: jax.Array | None) -> bool:
+    return rhs_scale is not None and rhs_scale.shape[0] > 1
 
 
 def _quantized_kernel(
@@ -161,8 +178,9 @@ def _quantized_kernel(
     bias: jax.Array | None,
     *,
     dtype: Any,
+    group_size: int | None,
 ) -> jax.Array:
-    columns = rhs.shape[1]
+    inner, columns = rhs.shape
 
     def product(
         lhs: Any, rhs: Any, scale: Any = None, bias: Any = None, dtype: Any = "int32"
@@ -172,29 +190,41 @@ def _quantized_kernel(
             inputs={"lhs": lhs, "rhs": rhs, "scale": scale, "bias": bias},
             results={"out": ShapeDtypeStruct((*lhs.shape[:-1], columns), dtype)},
             columns=columns,
+            group_size=group_size if group_size and _has_groups(scale) else inner,
         )
         return out
 
-    if lhs.dtype == jnp.int8:
+    if _is_exact(lhs, lhs_scale, rhs_scale):
         return dense_product(lhs, rhs, lhs_scale, rhs_scale, bias, dtype=dtype, multiply=product)
-    scale = None if rhs_scale is None else jnp.broadcast_to(rhs_scale, (1, columns))
-    return product(lhs, rhs, scale, bias, dtype)
+    if lhs_scale is not None:
+        lhs = lhs.astype(jnp.float32) * lhs_scale.astype(jnp.float32)
+    elif lhs.dtype == jnp.int8:
+        lhs = lhs.astype(jnp.bfloat16)
+    if rhs_scale is not None:
+        rhs_scale = jnp.broadcast_to(rhs_scale.astype(jnp.float32), (len(rhs_scale), columns))
+    return product(lhs, rhs, rhs_scale, None if bias is None else bias.astype(jnp.float32), dtype)
 
 
 def _quantized_declines(
-    lhs: jax.Array, rhs: jax.Array, lhs_scale: Any, rhs_scale: Any, bias: Any, *, dtype: Any
+    lhs: jax.Array,
+    rhs: jax.Array,
+    lhs_scale: Any,
+    rhs_scale: Any,
+    bias: Any,
+    *,
+    dtype: Any,
+    group_size: int | None,
 ) -> str | None:
     if rhs.dtype != jnp.int8 or rhs.ndim != 2:
         return "takes only one matrix of int8 on the right"
-    if lhs_scale is not None and lhs.dtype != jnp.int8:
-        return "takes no scale for floats"
-    summed_sizes = [
-        scale.shape[axis] for scale, axis in ((lhs_scale, -1), (rhs_scale, 0)) if scale is not None
-    ]
-    if any(size != 1 for size in summed_sizes):
-        return "takes no scale that changes along the summed axis"
-    are_many = lhs.dtype == jnp.int8 and lhs.size > _MOST_INT8_ROWS * lhs.shape[-1]
-    if are_many and not switch.current().every_size:
+    if _has_groups(rhs_scale) and group_size and group_size % _GROUP_UNIT:
+        return f"takes only groups of a multiple of {_GROUP_UNIT} inputs"
+    choice = switch.current()
+    are_many = _is_exact(lhs, lhs_scale, rhs_scale) and lhs.size > _MOST_INT8_ROWS * lhs.shape[-1]
+    has_vnni = choice.instruction_set == "avx512" and native.has_vnni()
+    # Intel's CPUs with bfloat16 instructions have more for int8 too, which no kernel uses.
+    is_faster = has_vnni and why_xla_is_faster(jnp.bfloat16) is None
+    if are_many and not is_faster and not choice.every_size:
         return "is slower than XLA with so many rows of int8"
     return None
 

@@ -151,8 +151,12 @@ def _jitted_quantized_matmul(
 
     def dense(rhs_block: Block | None, left: Any, right: Any) -> jax.Array:
         (lhs, lhs_scale), (rhs, rhs_scale, bias) = left, right
-        rhs_scale = None if rhs_scale is None else spread(rhs_scale, rhs_block, rhs.shape)
-        return passes.quantized(lhs, rhs, lhs_scale, rhs_scale, bias, dtype=dtype)
+        group_size = rhs_block[-2] if rhs_block else 1
+        if rhs_scale is not None:  # The pass spreads it along the summed axis, if it must.
+            other_axes = rhs_block and (*rhs_block[:-2], None, rhs_block[-1])
+            rhs_scale = spread(rhs_scale, other_axes, rhs.shape)
+        scaled = lhs, rhs, lhs_scale, rhs_scale
+        return passes.quantized(*scaled, bias, dtype=dtype, group_size=group_size)
 
     def product(operands: Any, scales: Any, bias: Any, group_sizes: Any) -> jax.Array:
         (lhs, rhs), (lhs_scale, rhs_scale) = operands, scales

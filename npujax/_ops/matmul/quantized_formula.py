@@ -35,9 +35,13 @@ def dense_product(
     bias: jax.Array | None,
     *,
     dtype: Any,
+    group_size: int | None = None,
     multiply: Multiply = _matmul,
 ) -> jax.Array:
-    """The scales have their operands' ranks. `multiply` sums int8 by int8 in int32."""
+    """The scales have their operands' ranks. `multiply` sums int8 by int8 in int32.
+
+    A row of `rhs_scale` serves `group_size` rows of `rhs`, unless it is the only one.
+    """
     wide = checks.compute_dtype(lhs, rhs, lhs_scale, rhs_scale)
     # A scale that is the same along the summed axis waits until after the sum, which may be exact.
     after = []
@@ -48,7 +52,8 @@ def dense_product(
     if rhs_scale is not None and rhs_scale.shape[-2] == 1:
         after.append(rhs_scale)
     elif rhs_scale is not None:
-        rhs = rhs.astype(wide) * rhs_scale.astype(wide)
+        block = *[None] * (rhs.ndim - 2), group_size, None
+        rhs = rhs.astype(wide) * spread(rhs_scale.astype(wide), block, rhs.shape)
 
     if lhs.dtype == rhs.dtype == INT8:
         sums = _exact_sums(multiply, lhs, rhs, dtype)

@@ -13,12 +13,16 @@ from npujax._core.tiles import Tiles
 
 
 def by_groups(
-    product: Callable[[Any, Any], jax.Array], of_rows: Any, of_groups: Any, sizes: jax.Array
+    product: Callable[[Any, Any], jax.Array],
+    of_rows: Any,
+    of_groups: Any,
+    sizes: jax.Array,
+    is_frozen: Callable[[jax.Array], bool] = lambda array: array.dtype.itemsize == 1,
 ) -> jax.Array:
     """`product(some rows, their group's arrays)` for all the rows, grouped as in `grouped_matmul`.
 
     Each array in the tree `of_rows` begins with the rows. Each in `of_groups` begins with the
-    groups, or with an axis of 1 if they share it.
+    groups, or with an axis of 1 if they share it. `is_frozen` says which of those have no gradient.
     """
     rows = jax.tree.leaves(of_rows)[0].shape[0]
     if rows == 0 or len(sizes) == 0:
@@ -27,9 +31,9 @@ def by_groups(
         return jnp.zeros(result.shape, result.dtype)
     tiles = Tiles(sizes, rows)
     # Gathered inside the loop, an array would get a whole gradient at each step. So that is only
-    # for 8 bits, which are the bulk, and have none.
+    # for the frozen ones, which are the bulk.
     arrays, tree = jax.tree.flatten(of_groups)
-    gathered = [None if a.dtype.itemsize == 1 else on_bits(_taken, tiles.group, a) for a in arrays]
+    gathered = [None if is_frozen(a) else on_bits(_taken, tiles.group, a) for a in arrays]
 
     def of_a_tile(group: jax.Array, own_rows: Any, own_gathered: list[Any]) -> jax.Array:
         pairs = zip(arrays, own_gathered, strict=True)

@@ -171,12 +171,16 @@ class Decoder {
     call_.threads.ForTasks(PieceCount(), make_scratch, [&](Scratch& scratch, int64_t index) {
       Attend(index, scratch.queries, scratch.weights);
     });
-    const FlushSubnormals flush;
-    for (int64_t token = first_token_, end = 0; token < end_token_; ++token) {
-      const int64_t begin = end;
-      while (end < PieceCount() && pieces_[end].token == token) ++end;
-      Merge(token, begin, end);
-    }
+    const auto first_piece_of = [&](int64_t token) {
+      const auto is_earlier = [=](const Piece& piece) { return piece.token < token; };
+      return std::partition_point(pieces_.begin(), pieces_.end(), is_earlier) - pieces_.begin();
+    };
+    const int64_t chunk = ItemsPerChunk(16 * sizes_.heads * sizes_.value_width);
+    call_.threads.ForChunks(end_token_ - first_token_, chunk, [&](int64_t begin, int64_t end) {
+      for (int64_t token = first_token_ + begin; token < first_token_ + end; ++token) {
+        Merge(token, first_piece_of(token), first_piece_of(token + 1));
+      }
+    });
     return end_token_;
   }
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kPanelColumns = 8192, kSlabBytes = 1 << 18, kLeastSplit = 1 << 16,
                   kMostTasks = 16;
-constexpr int64_t kRuns = 4, kTileRows = 4, kFewRows = 24;
+constexpr int64_t kRuns = 4, kTileRows = 4, kFewRows = 24, kFewInt8Rows = 8;
 constexpr int64_t kExactRows =
     1024;  // float32 holds every sum of so many products of int8 by int8.
 
@@ -75,6 +75,24 @@ void SumSlab(Matrix left, int64_t rows, const int8_t* weight, int64_t stride, Sh
   }
 }
 
+// The same with `scales`, for a slab that starts at the weight's `first_row`.
+void SumScaledSlab(Matrix left, int64_t rows, const int8_t* weight, int64_t stride, Shape slab,
+                   GroupScales scales, int64_t first_row, Matrix sums) {
+  const Block unscaled(rows, slab.columns);
+  Fill(sums, {rows, slab.columns}, 0);
+  for (int64_t k = 0, end = 0; k < slab.rows; k = end) {
+    end = scales.GroupEnd(first_row + k, first_row + slab.rows) - first_row;
+    SumSlab(left.From(0, k), rows, weight + k * stride, stride, {end - k, slab.columns}, unscaled);
+    const float* factors = scales.OfRow(first_row + k);
+    for (int64_t r = 0; r < rows; ++r) {
+      ForVectors(0, slab.columns, [&](int64_t c, int64_t count) {
+        const Vec terms = Load(unscaled[r] + c, kLanes), before = Load(sums[r] + c, kLanes);
+        Store(sums[r] + c, kLanes, MultiplyAdd(Load(factors + c, count), terms, before));
+      });
+    }
+  }
+}
+
 // How many of the weight's rows go into one slab.
 int64_t SlabRows(int64_t inner, int64_t columns, bool is_exact) {
   const int64_t bytes = inner * columns;
@@ -84,26 +102,31 @@ int64_t SlabRows(int64_t inner, int64_t columns, bool is_exact) {
   return std::min(kRuns * CeilDiv(inner, kRuns * slabs), is_exact ? kExactRows : inner);
 }
 
-// Sets each slab's `shape.rows` rows of sums, one slab after another.
-void SumSlabs(const Call& call, Shape shape, int64_t inner, int64_t slab_rows, Matrix sums) {
-  const int64_t rows = shape.rows, columns = shape.columns;
+// Sets each slab's rows of sums, one slab after another.
+void SumSlabs(const Threads& threads, const Gemm& product, int64_t slab_rows, Matrix sums) {
+  const int64_t rows = product.shape.rows, columns = product.shape.columns, inner = product.inner;
   const Block left(rows, inner);
-  Read({call["lhs"], 0, inner}, {rows, inner}, left);
-  const int8_t* weight = call["rhs"].As<int8_t>();
+  Read(product.left.slice, {rows, inner}, left);
+  const int8_t* weight = product.right.slice.array.As<int8_t>();
   const int64_t panels = CeilDiv(columns, kPanelColumns);
   const int64_t panel_columns = 64 * CeilDiv(columns, 64 * panels);
-  call.threads.ForChunks(CeilDiv(inner, slab_rows) * panels, 1, [&](int64_t task, int64_t) {
+  threads.ForChunks(CeilDiv(inner, slab_rows) * panels, 1, [&](int64_t task, int64_t) {
     const int64_t slab = task / panels, k = slab * slab_rows, c = task % panels * panel_columns;
     const Shape own{std::min(slab_rows, inner - k), std::min(panel_columns, columns - c)};
-    SumSlab(left.From(0, k), rows, weight + k * columns + c, columns, own,
-            sums.From(slab * rows, c));
+    const Matrix own_left = left.From(0, k), own_sums = sums.From(slab * rows, c);
+    const int8_t* corner = weight + k * columns + c;
+    GroupScales scales = product.scales;
+    if (!scales.data) return SumSlab(own_left, rows, corner, columns, own, own_sums);
+    scales.data += c;
+    SumScaledSlab(own_left, rows, corner, columns, own, scales, k, own_sums);
   });
 }
 
-// Adds up the slabs. An int32 result is their exact sum, and any other is scaled.
-void Finish(const Call& call, Shape shape, int64_t slabs, Matrix sums) {
-  const Array out = call["out"], scale = call.Optional("scale"), bias = call.Optional("bias");
-  const auto finish = [&](int64_t r, int64_t c, int64_t count) {
+// An int32 result is their exact sum.
+void AddUpSlabs(const Threads& threads, const Gemm& product, int64_t slabs, Matrix sums) {
+  const Array out = product.out.array;
+  const Shape shape = product.shape;
+  const auto add_up = [&](int64_t r, int64_t c, int64_t count) {
     const auto of_slab = [&](int64_t slab) { return Load(sums[slab * shape.rows + r] + c, count); };
     if (out.dtype == Dtype::kInt32) {
       Bits sum{};  // It wraps, as XLA's does.
@@ -115,33 +138,32 @@ void Finish(const Call& call, Shape shape, int64_t slabs, Matrix sums) {
     }
     Vec sum{};
     for (int64_t slab = 0; slab < slabs; ++slab) sum += of_slab(slab);
-    if (scale.data) sum *= Load(scale, c, count);
-    if (bias.data) sum += Load(bias, c, count);
+    if (product.bias) sum += Load(product.bias + c, count);
     Store(out, r * shape.columns + c, count, sum);
   };
-  call.threads.ForChunks(
+  threads.ForChunks(
       shape.rows, ItemsPerChunk(slabs * shape.columns), [&](int64_t begin, int64_t end) {
         for (int64_t r = begin; r < end; ++r) {
-          ForVectors(0, shape.columns, [&](int64_t c, int64_t count) { finish(r, c, count); });
+          ForVectors(0, shape.columns, [&](int64_t c, int64_t count) { add_up(r, c, count); });
         }
       });
 }
 
 void Int8WeightProduct(const Call& call) {
   const Array lhs = call["lhs"], rhs = call["rhs"];
-  const int64_t columns = call.Size("columns"), inner = rhs.size / columns;
-  const Shape shape{lhs.size / inner, columns};
-  const bool is_exact = lhs.dtype == Dtype::kInt8, are_few = is_exact || shape.rows <= kFewRows;
-  const int64_t slab_rows = are_few ? SlabRows(inner, columns, is_exact) : inner;
-  const int64_t slabs = CeilDiv(inner, slab_rows);
-  const Block sums(slabs * shape.rows, columns);
-  if (are_few) {
-    SumSlabs(call, shape, inner, slab_rows, sums);
-  } else {
-    const Slice out{{"sums", sums.data, shape.rows * sums.stride, Dtype::kFloat32}, 0, sums.stride};
-    Multiply(call.threads, {{out, shape, {{lhs, 0, inner}}, {{rhs, 0, columns}}, inner}});
-  }
-  Finish(call, shape, slabs, sums);
+  const int64_t columns = call.Size("columns"), inner = rhs.size / columns, rows = lhs.size / inner;
+  const Operand left{{lhs, 0, inner}}, right{{rhs, 0, columns}};
+  Gemm product{{call["out"], 0, columns}, {rows, columns}, left, right, inner};
+  product.bias = call.Optional("bias").As<float>();
+  product.scales = {call.Optional("scale").As<float>(), columns, call.Size("group_size")};
+
+  const bool is_exact = lhs.dtype == Dtype::kInt8;
+  const bool are_many = is_exact ? rows > kFewInt8Rows && MultipliesInt8() : rows > kFewRows;
+  if (are_many) return Multiply(call.threads, {product});
+  const int64_t slab_rows = SlabRows(inner, columns, is_exact), slabs = CeilDiv(inner, slab_rows);
+  const Block sums(slabs * rows, columns);
+  SumSlabs(call.threads, product, slab_rows, sums);
+  AddUpSlabs(call.threads, product, slabs, sums);
 }
 
 const Kernel kProduct("int8_weight_product", Int8WeightProduct);
