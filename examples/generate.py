@@ -49,9 +49,8 @@ def parse() -> Settings:
 
 
 def load(model: Pretrained, kind: str) -> llama.Weights:
-    if kind not in BITS:
-        return model.load(jnp.dtype(kind))
-    return llama.with_quantized_head(model.load(jnp.bfloat16, BITS[kind]), BITS[kind])
+    dtype, bits = jnp.float32 if kind == "float32" else jnp.bfloat16, BITS.get(kind)
+    return llama.for_generation(model.load(dtype, bits), bits)
 
 
 def answer(model: Pretrained, kind: str, rules: decoding.Rules, texts: list[str]) -> None:

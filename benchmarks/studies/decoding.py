@@ -29,7 +29,7 @@ def _in_rotation(make: Callable[[], Run], size: int, scale: float) -> Run:
     return lambda: jax.block_until_ready(next(runs)())
 
 
-def _row(name: str, runs: dict[str, Run], rounds: int, calls: int = 8) -> dict[str, Any]:
+def _row(name: str, runs: dict[str, Run], rounds: int, calls: int = 32) -> dict[str, Any]:
     """The ratio is the first's time over that of the fastest other."""
     seconds = take_turns(runs, rounds, calls)
     ours, *others = seconds.values()
@@ -81,7 +81,7 @@ def _products(scale: float, rounds: int) -> Rows:
     def beside_another(name: str, other: str, rows: int) -> dict[str, Any]:
         x, pair = normal((rows, 2048), BF16), {key: forms[key] for key in (name, other)}
         runs = {key: _on_copies(f, x, arrays, scale) for key, (f, arrays) in pair.items()}
-        return _row(f"{name}/{rows}", runs, rounds, calls=32 if rows == 1 else 2)
+        return _row(f"{name}/{rows}", runs, rounds, calls=2 if rows > 8 else 32)
 
     return [
         *(beside_reading(name, rows) for name in ("linear", "int8_weight") for rows in (1, 4)),
@@ -104,7 +104,7 @@ def _int8_by_int8(scale: float, rounds: int) -> dict[str, Any]:
         "pytorch": partial(torch._int_mm, to_torch(lhs), to_torch(rhs)),
     }
     check_agreement(runs, 0)
-    return _row("int8_by_int8", runs, rounds, calls=1)
+    return _row("int8_by_int8", runs, rounds, calls=16)
 
 
 def _paged(scale: float, rounds: int) -> Rows:

@@ -22,7 +22,7 @@ from benchmarks.studies.language_model import Settings
 from llm import decoding
 from llm.config import config_of
 from llm.layout import BITS, layout_of
-from llm.llama import Weights, quantized, with_quantized_head
+from llm.llama import Weights, for_generation, quantized
 from llm.sampling import Sampling
 
 PROMPT, STEPS = 512, 16
@@ -122,9 +122,8 @@ def _has_llama_cpp() -> bool:
 
 def rows_of(weights: str, count: int, scale: float, rounds: int) -> Rows:
     settings = language_model.settings_of(scale)
-    params = floats = language_model.params_of(settings, "bfloat16")
-    if weights in BITS:
-        params = with_quantized_head(quantized(floats, BITS[weights]), BITS[weights])
+    floats, bits = language_model.params_of(settings, "bfloat16"), BITS.get(weights)
+    params = for_generation(quantized(floats, bits) if bits else floats, bits)
     prompts = np.random.default_rng(0).integers(settings.vocab_size, size=(count, PROMPT))
     contenders = {"npujax": _ours(settings, params, prompts)}
     contenders["transformers"] = _transformers(settings, prompts)
@@ -157,7 +156,7 @@ def rows_of(weights: str, count: int, scale: float, rounds: int) -> Rows:
     if count == 1:
         reads = {name: contender.read for name, contender in contenders.items()}
         if weights in BITS:
-            reads["npujax_bfloat16"] = _ours(settings, floats, prompts).read
+            reads["npujax_bfloat16"] = _ours(settings, for_generation(floats), prompts).read
         rows.append(row(f"prompt/{weights}", take_turns(reads, rounds)))
     return rows
 

@@ -44,9 +44,9 @@ class Linear(NamedTuple):
 
 
 class Attention(NamedTuple):
-    query: Linear
-    key: Linear
-    value: Linear
+    query: Linear  # Where the next two are None, it holds all three.
+    key: Linear | None
+    value: Linear | None
     output: Linear
     query_norm: jax.Array | None = None
     key_norm: jax.Array | None = None
@@ -131,9 +131,15 @@ def attention(
 ) -> jax.Array:
     batch, length, _ = x.shape
     in_heads = batch, length, -1, config.head_dim
-    query = norm(config, layer.query_norm, linear(layer.query, x).reshape(in_heads))
-    key = norm(config, layer.key_norm, linear(layer.key, x).reshape(in_heads))
-    value = linear(layer.value, x).reshape(in_heads)
+    if layer.key and layer.value:
+        parts = [
+            linear(part, x).reshape(in_heads) for part in (layer.query, layer.key, layer.value)
+        ]
+    else:
+        joined = linear(layer.query, x).reshape(in_heads)
+        parts = jnp.split(joined, joined.shape[2] - config.key_heads * np.array([2, 1]), axis=2)
+    query, key, value = parts
+    query, key = norm(config, layer.query_norm, query), norm(config, layer.key_norm, key)
     cos, sin = rotation(own.frequencies, context.positions if context else np.arange(length))
     query, key = npujax.rotary_mul(query, cos, sin), npujax.rotary_mul(key, cos, sin)
     attend = context.attend if context else npujax.attention
@@ -242,6 +248,15 @@ def quantized(part: Any, bits: int) -> Any:
     return jax.tree.map(of_node, part, is_leaf=lambda node: isinstance(node, Linear | Experts))
 
 
-def with_quantized_head(weights: Weights, bits: int) -> Weights:
-    """The embedding stays as it is, since a token reads only one row of that."""
-    return weights._replace(head=quantized(weights.output_layer(), bits))
+def for_generation(weights: Weights, bits: int | None = None) -> Weights:
+    """One product gives query, key and value, and with `bits` the output layer is quantized."""
+
+    def joined(layer: Layer) -> Layer:
+        own = layer.attention
+        all_three = jax.tree.map(
+            lambda *parts: jnp.concatenate(parts), own.query, own.key, own.value
+        )
+        return layer._replace(attention=own._replace(query=all_three, key=None, value=None))
+
+    head = weights.head if bits is None else quantized(weights.output_layer(), bits)
+    return weights._replace(layers=list(map(joined, weights.layers)), head=head)

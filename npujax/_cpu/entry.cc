@@ -59,6 +59,8 @@ ffi::Error RunForXla(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remai
   };
   const int64_t thread_count = std::max<int64_t>(pool.num_threads(), 1);
   Call call{{}, {}, {thread_count, [&](auto task) { pool.Schedule(std::move(task)); }}};
+  call.arrays.reserve(16);
+  call.numbers.reserve(numbers.size());
   const auto add = [&](const ffi::AnyBuffer& buffer) {
     const auto size = static_cast<int64_t>(buffer.element_count());
     call.arrays.push_back(

@@ -15,8 +15,11 @@ int64_t WorkOf(const Gemm& product) {
   return product.shape.rows * product.shape.columns * product.inner;
 }
 
-// `left` is read again for each piece across, which costs more if it has to be transposed.
-int64_t MostColumns(const Gemm& product) { return product.left.transposed ? 576 : 192; }
+// `left` is read again for each piece across, which costs more if it has to be transposed, or if
+// the products are as quick as those of int8.
+int64_t MostColumns(const Gemm& product) {
+  return product.left.transposed || product.left.slice.array.dtype == Dtype::kInt8 ? 576 : 192;
+}
 
 // The size of each of `count` equal pieces, rounded up to a positive multiple of `unit`.
 int64_t PieceSize(int64_t size, int64_t count, int64_t unit) {

@@ -13,29 +13,28 @@ constexpr int kTileWidth = 4;
 constexpr int kTileWidth = 2;
 #endif
 
-// The dot products are in assembly, so that the library is not built for their extensions.
 template <Packing kPacking>
-INLINE void MultiplyAdd(Vec& sum, float factor, Vec values) {
+INLINE Vec AddProducts(float factor, Vec values, Vec sum) {
 #if defined(__AVX512F__)
-  if constexpr (kPacking == Packing::kPairs) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(factor)), "v"(values));
-    return;
-  }
-  if constexpr (kPacking == Packing::kQuads) {  // The bytes of `values` are unsigned.
-    asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(_mm512_set1_ps(factor)), "v"(values));
-    return;
-  }
+  const Vec bits = _mm512_set1_ps(factor);
+  if constexpr (kPacking == Packing::kPairs) return AddProductsOfPairs(bits, values, sum);
+  if constexpr (kPacking == Packing::kQuads) return AddProductsOfQuads(bits, values, sum);
 #endif
-  sum += factor * values;
+  return sum + factor * values;
 }
 
+// Two arguments are references, since a copy on the stack would wait for the last tile's stores.
 template <Packing kPacking, int kHeight, int kWidth>
-__attribute__((noinline)) void Tile(Matrix out, Strided left, Matrix right, int64_t inner,
-                                    Finish finish) {
+__attribute__((noinline)) void Tile(Matrix out, const Strided& left_rows, Matrix right,
+                                    int64_t inner, const Finish& how) {
+  const Strided left{left_rows.data, left_rows.row_stride, left_rows.column_stride};
+  const Finish finish{how.adds, how.factors};
   Vec sums[kHeight][kWidth];
   UNROLL for (int i = 0; i < kHeight; ++i) {
     UNROLL for (int v = 0; v < kWidth; ++v) {
-      sums[i][v] = Vec{};
+      // Integers may be added in any order, so theirs start from the total.
+      const bool continues = kPacking == Packing::kQuads && finish.adds;
+      sums[i][v] = continues ? Load(out[i] + v * kLanes, kLanes) : Vec{};
       __builtin_prefetch(out[i] + v * kLanes);
     }
   }
@@ -45,7 +44,9 @@ __attribute__((noinline)) void Tile(Matrix out, Strided left, Matrix right, int6
     UNROLL for (int v = 0; v < kWidth; ++v) values[v] = Load(right[k] + v * kLanes, kLanes);
     UNROLL for (int i = 0; i < kHeight; ++i) {
       const float factor = left.data[i * left.row_stride + k * left.column_stride];
-      UNROLL for (int v = 0; v < kWidth; ++v) MultiplyAdd<kPacking>(sums[i][v], factor, values[v]);
+      UNROLL for (int v = 0; v < kWidth; ++v) {
+        sums[i][v] = AddProducts<kPacking>(factor, values[v], sums[i][v]);
+      }
     }
   }
   UNROLL for (int v = 0; v < kWidth; ++v) {
@@ -53,11 +54,8 @@ __attribute__((noinline)) void Tile(Matrix out, Strided left, Matrix right, int6
     UNROLL for (int i = 0; i < kHeight; ++i) {
       float* total = out[i] + v * kLanes;
       const Vec before = finish.adds ? Load(total, kLanes) : Vec{};
-      if constexpr (kPacking == Packing::kQuads) {
-        Store(total, kLanes, (Vec)((Bits)before + (Bits)sums[i][v]));
-      } else {
-        Store(total, kLanes, npujax::MultiplyAdd(factors, sums[i][v], before));
-      }
+      const Vec sum = sums[i][v];
+      Store(total, kLanes, kPacking == Packing::kQuads ? sum : MultiplyAdd(factors, sum, before));
     }
   }
 }
@@ -163,7 +161,7 @@ struct QuadsInColumns {
   INLINE Vec Get(int64_t row, int64_t column, int64_t count) const {
     Bits quads{};
     UNROLL for (int64_t i = 0; i < 4; ++i) {
-      if (4 * row + i >= values.shape.rows) break;
+      if (4 * row + i >= values.shape.rows) continue;
       const int8_t* bytes = values.At(4 * row + i, column);
       Prefetch(bytes + 16 * values.stride);
       quads |= ((Bits)LoadIntegers(bytes, count) & 0xff) << (8 * i);
@@ -281,13 +279,15 @@ void ReadQuads(Slice from, Shape shape, Neighbours neighbours, Matrix to) {
 // Takes from each sum what the offsets of `right` added to it. The rows of `left` are contiguous.
 static void RemoveOffsets(Matrix out, Shape shape, Strided left, int64_t inner) {
   for (int64_t row = 0; row < shape.rows; ++row) {
-    Bits parts{};
+    Bits excess{};
     ForVectors(0, inner, [&](int64_t k, int64_t count) {
       const Vec quads = Load(left.From(row, k).data, count);
-      asm("vpdpbusd %1, %2, %0" : "+v"(parts) : "v"(quads), "v"(Bits{} + kOffsets));
+      excess += (Bits)AddProductsOfQuads(quads, (Vec)(Bits{} + kOffsets), Vec{});
     });
-    uint32_t excess = 0;
-    UNROLL for (int64_t lane = 0; lane < kLanes; ++lane) excess += parts[lane];
+    UNROLL for (int64_t lanes = 1; lanes < kLanes; lanes *= 2) {  // Each lane gets their sum.
+      const Vec bits = (Vec)excess;
+      excess = (Bits)EveryOther<0>(bits, bits) + (Bits)EveryOther<1>(bits, bits);
+    }
     for (int64_t c = 0; c < shape.columns; c += kLanes) {
       Store(out[row] + c, kLanes, (Vec)((Bits)Load(out[row] + c, kLanes) - excess));
     }

@@ -65,6 +65,20 @@ INLINE Vec MultiplyAdd(Vec a, Vec b, Vec c) {
 #endif
 }
 
+#if defined(__AVX512F__)
+// Dot products within each lane, added to `sum`. They are in assembly, so that the library is not
+// built for their extensions. The first is of two bfloat16, where `IsAmdWithBFloat16()`. The second
+// is of four bytes, where `HasVnni()`, and its `sum` holds the bits of int32.
+INLINE Vec AddProductsOfPairs(Vec a, Vec b, Vec sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+INLINE Vec AddProductsOfQuads(Vec signed_bytes, Vec unsigned_bytes, Vec sum) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+#endif
+
 template <int... kLane>
 INLINE Ints Numbered(std::integer_sequence<int, kLane...>) {
   return Ints{kLane...};
@@ -351,6 +365,31 @@ INLINE float Sum(Vec a) {
 #endif
   const Four two = four + Four{four[2], four[3], four[2], four[3]};
   return two[0] + two[1];
+}
+
+// The even lanes of `a` and then of `b`, or from a `kFirst` of 1 the odd ones.
+template <int kFirst, int... kLane>
+INLINE Vec EveryOther(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return SHUFFLE(a, b, (kFirst + 2 * kLane)...);
+}
+template <int kFirst>
+INLINE Vec EveryOther(Vec a, Vec b) {
+  return EveryOther<kFirst>(a, b, LaneNumbers());
+}
+
+// Lane `i` of the result is the sum of the lanes of `vectors[i]`. `kCount` is a power of two, up to
+// `kLanes`. That takes far fewer instructions than a `Sum` of each.
+template <int64_t kCount>
+INLINE Vec Sums(Vec (&vectors)[kCount]) {
+  const auto fold = [](Vec a, Vec b) { return EveryOther<0>(a, b) + EveryOther<1>(a, b); };
+  UNROLL for (int64_t count = kCount / 2; count > 0; count /= 2) {
+    UNROLL for (int64_t i = 0; i < count; ++i) vectors[i] =
+        fold(vectors[2 * i], vectors[2 * i + 1]);
+  }
+  UNROLL for (int64_t lanes = kCount; lanes < kLanes; lanes *= 2) {
+    vectors[0] = fold(vectors[0], vectors[0]);
+  }
+  return vectors[0];
 }
 
 // The sum of `(scale * value)^2`. Four sums run side by side, as an addition waits on the last.

@@ -35,6 +35,8 @@ show_both_ways("loss", lambda x: npujax.cross_entropy(x, np.arange(900), reducti
 show("thin", npujax.linear(lhs[:3], lhs))
 weight, scale = npujax.quantize(lhs, np.int8, block=(1, None))
 show("int8", npujax.quantized_matmul(lhs[:3], weight.T, None, scale.T, dtype=np.float32))
+packed = npujax.quantize_weight(lhs)
+show("4 bits", [both_ways(lambda x: npujax.linear(x, packed))(x) for x in (lhs[:3], lhs)])
 pages = [array.reshape(50, 10, 2, 24) for array in heads[1:]]
 show("paged", npujax.paged_attention(heads[0][:1], *pages, [[*range(50)] * 3], [1499]))
 (table,) = OPERATORS["embedding_renorm"].arrays(tokens=70_001)
@@ -75,3 +77,31 @@ def test_on_the_host_every_thread_flushes_subnormals_and_the_callers_mode_is_kep
     v = on_seven[2]
     assert v[1::2].all() and not bits(v)[::2].any()
     assert bits(grad[0] * grad[0]) != 0
+
+
+IDLE = """
+import os, time, jax, npujax
+from pathlib import Path
+from tests.helpers import normal
+
+def states():
+    tasks = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+    stats = [Path(f"/proc/self/task/{task}/stat").read_text() for task in tasks]
+    return [stat.rpartition(")")[2].split()[0] for stat in stats]
+
+x, weight = normal(0, (1, 1000)), normal(1, (1000, 1000))
+jax.block_until_ready([npujax.linear(x, weight) for _ in range(100)])
+for _ in range(600):
+    if "R" not in states():
+        print("asleep")
+        break
+    time.sleep(0.1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' states in /proc")
+@pytest.mark.usefixtures("default_choice")
+def test_the_helpers_go_to_sleep_once_there_is_no_work():
+    done = run_python("-c", IDLE, PJRT_NPROC="4")
+    assert done.stdout == "asleep\n", done.stderr

@@ -102,19 +102,25 @@ def test_the_top_k_are_found_without_sorting_the_vocabulary():
     assert not any("5000" in line and " sort(" in line for line in text.splitlines())
 
 
-def test_int8_weights_give_nearly_the_same_scores(tmp_path):
-    save_model("llama 3", tmp_path)
+@pytest.mark.parametrize(
+    ("family", "bits", "most_error"),
+    [("qwen2.5", None, 1e-6), ("llama 3", 8, 0.02), ("qwen3_moe", 4, 0.3)],
+)
+def test_the_weights_for_generation_give_nearly_the_same_scores(tmp_path, family, bits, most_error):
+    save_model(family, tmp_path)
     model, tokens = Pretrained(str(tmp_path)), np.array(random_prompts(20))
-    weights = model.load(jnp.float32)
-    quantized = llama.in_int8(weights)
-    arrays = jax.tree.leaves([quantized.layers, quantized.head])
-    assert {a.dtype.name for a in arrays if a.ndim == 2 and min(a.shape) > 1} == {"int8"}
-    exact, got = (llama.logits(model.config, w, tokens) for w in (weights, quantized))
-    assert 0 < np.linalg.norm(got - exact) < 0.02 * np.linalg.norm(exact)
+    ready = llama.for_generation(model.load(jnp.float32, bits), bits)
+    if bits:
+        matrices = [a for a in jax.tree.leaves([ready.layers, ready.head]) if a.ndim > 1]
+        routers = sum(isinstance(layer.mlp, llama.Experts) for layer in ready.layers)
+        assert sum(matrix.dtype == jnp.float32 for matrix in matrices) == routers
+    logits = jax.jit(llama.logits, static_argnums=0)
+    exact, got = (logits(model.config, w, tokens) for w in (model.load(jnp.float32), ready))
+    assert np.linalg.norm(got - exact) < most_error * np.linalg.norm(exact)
 
 
 @pytest.mark.skipif("NPUJAX_TEST_MODEL" not in os.environ, reason="it downloads a model")
-def test_a_real_model_in_float32_and_with_int8_weights():
+def test_a_real_model_in_float32_and_with_quantized_weights():
     name = os.environ["NPUJAX_TEST_MODEL"]
     model = Pretrained(name)
     prompt = chat.prompt_tokens(model, [{"role": "user", "content": "Why is the sky blue?"}])
@@ -123,8 +129,17 @@ def test_a_real_model_in_float32_and_with_int8_weights():
 
     windows = np.array(model.tokenizer.encode(TEXT)[: 8 * 513]).reshape(8, 513)
     weights, loss = model.load(jnp.bfloat16), jax.jit(llama.loss, static_argnums=0)
-    before, after = (
-        float(loss(model.config, w, windows)) for w in (weights, llama.in_int8(weights))
-    )
-    print(f"The loss is {before:.4f}, and {after:.4f} with int8 weights.")
-    assert after < 1.01 * before
+    weights = weights._replace(head=weights.output_layer())
+    forms = {"bfloat16": weights, "Q4_0": llama.map_linears(rounded_as_q4_0, weights)}
+    forms |= {f"int{bits}": llama.quantized(weights, bits) for bits in (8, 4)}
+    losses = {name: float(loss(model.config, form, windows)) for name, form in forms.items()}
+    print(losses)
+    assert losses["int8"] < 1.01 * losses["bfloat16"] and losses["int4"] <= losses["Q4_0"]
+
+
+def rounded_as_q4_0(layer):
+    import gguf
+
+    kind = gguf.GGMLQuantizationType.Q4_0
+    restored = gguf.dequantize(gguf.quantize(np.float32(layer.weight), kind), kind)
+    return layer._replace(weight=jnp.array(restored, layer.weight.dtype))

@@ -559,3 +559,31 @@ def test_a_kernels_sharding_is_transposed_with_it(mode, given):
     assert weight.sharding.spec == P("b" if len(given) == 2 else None, "a")
     assert nnx.get_partition_spec(nnx.state(ours))["weight"].get_value() == weight.sharding.spec
     assert table[...].sharding == kernel.sharding
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("split", ["outputs", "inputs"])
+def test_a_quantized_weight_may_be_split(mode, split):
+    def local(x, weight):
+        y = npujax.linear(x, weight)
+        return jax.lax.psum(y, "b") if split == "inputs" else y
+
+    arrays = [normal(0, (4, 128)), npujax.quantize_weight(normal(1, (6, 128)))]
+    of_x, of_weight, of_y = {
+        "outputs": (P("a"), P("b"), P("a", "b")),
+        "inputs": (P("a", "b"), P(None, "b"), P("a")),
+    }[split]
+    run = partial(both_ways, count=1)
+    check(mode, npujax.linear, arrays, [of_x, of_weight], of_y, local, run)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_recurrent_operators_with_batch_and_heads_split_gather_nothing(mode):
+    def f(x, gate, taps):
+        mixed, _ = npujax.causal_conv1d(x, taps)
+        heads = mixed.reshape(*gate.shape, 4) / 4
+        return npujax.gated_delta_rule(heads, heads, heads, -gate, gate)[0]
+
+    arrays = [normal(0, (2, 70, 8)), abs(normal(1, (2, 70, 2), scale=0.3)), normal(2, (3, 8))]
+    spec = P("a", None, "b")
+    assert not MOVES_DATA.search(check(mode, f, arrays, [spec, spec, P(None, "b")], spec))

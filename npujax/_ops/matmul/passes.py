@@ -113,7 +113,7 @@ def _rows_kernel(
 ) -> jax.Array:
     (out,) = run(
         "grouped_rows",
-        inputs={"lhs": lhs, "rhs": rhs, "sizes": sizes, "bias": bias},
+        inputs={"lhs": lhs, "rhs": rhs, "scales": None, "sizes": sizes, "bias": bias},
         results={"out": ShapeDtypeStruct((len(lhs), rhs.shape[1 if transposed else 2]), lhs.dtype)},
         rows=len(lhs),
         transposed=transposed,

@@ -144,6 +144,43 @@ def test_one_nan_among_many_values_spoils_its_blocks_scale(block, kind):
     assert np.argwhere(np.isnan(scale)).tolist() == [own]
 
 
+@pytest.mark.edges
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns", "group"),
+    quick_and_slow(
+        [(1, 1000, 70, 48), (5, 130, 8300, 16), (50, 1700, 210, 128), (25, 33, 5, 32)],
+        (25, 33, 5, 32),
+    ),
+)
+@pytest.mark.parametrize("kind", [jnp.float32, jnp.bfloat16, jnp.int8])
+@pytest.mark.usefixtures("implementation")
+def test_an_int8_weight_with_a_scale_for_each_group_of_inputs(rows, inner, columns, group, kind):
+    x, x_scale, bias = normal(0, (rows, inner), kind), None, normal(1, columns)
+    if kind == jnp.int8:
+        x, x_scale = npujax.quantize(normal(0, (rows, inner)), kind, block=(1, group))
+    weight, scale = npujax.quantize(normal(2, (inner, columns)), jnp.int8, block=(group, 1))
+    arguments = x, weight, x_scale, scale, bias
+    options = {"dtype": jnp.float32, "lhs_block": (1, group), "rhs_block": (group, 1)}
+    got = npujax.quantized_matmul(*arguments, **options)
+    assert_near(got, reference.quantized_matmul(*arguments, **options), 4)
+
+
+@pytest.mark.edges
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"),
+    quick_and_slow([(9, 5, 3), (50, 1031, 592), (13, 2049, 17)], (9, 5, 3)),
+)
+@pytest.mark.usefixtures("implementation")
+def test_many_rows_of_int8_by_int8_are_exact_to_the_ends_of_its_range(rows, inner, columns):
+    random = np.random.default_rng(0)
+    lhs, rhs = (
+        random.integers(-128, 128, shape, np.int8) for shape in ((rows, inner), (inner, columns))
+    )
+    lhs[0], lhs[1], rhs[:, 0], rhs[:, 1] = -128, 127, -128, 127
+    got = npujax.quantized_matmul(lhs, rhs, None, None, dtype=jnp.int32)
+    np.testing.assert_array_equal(got, lhs.astype(np.int64) @ rhs)
+
+
 @pytest.mark.usefixtures("formula_or_kernel")
 def test_a_sum_that_int32_cannot_hold():
     lhs, rhs = np.full((1, 140_000), 127, np.int8), np.zeros((140_000, 3), np.int8)

@@ -1,4 +1,4 @@
-// The forward pass for a few queries of each sequence. A task is one query token and one piece of
+// The forward pass for a few queries of each sequence. A piece is one query token and some of
 // its keys, with all the heads, so it reads whole rows of the cache. The pieces follow from the
 // keys' positions alone, and are merged in order.
 #include <cmath>
@@ -11,8 +11,8 @@ namespace {
 
 constexpr int64_t kPieceKeys = 256;
 constexpr int64_t kRoundPieces = 1024;  // A round ends with the token that reaches so many.
-constexpr int64_t kStepKeys = 16;       // So many rows are fetched while as many others are used.
-constexpr int64_t kTileHeads = 4, kTileKeys = 2;
+constexpr int64_t kStepKeys = 4, kKeysAhead = 2 * kStepKeys;
+constexpr int64_t kTileHeads = 4, kTileKeys = kLanes / 4;  // A tile's logits fill a vector.
 
 struct Sizes {
   int64_t heads, key_heads, width, value_width;
@@ -23,13 +23,17 @@ struct Piece {
 };
 
 // The rows of a cache that hold a piece's keys or values. A page that the cache lacks reads as NaN.
+// They are dealt from `kStepKeys` parts of the piece in turn. Then each key of a step continues a
+// run of memory, which the CPU's prefetcher follows, and attention does not depend on the order.
 template <class T>
 struct Rows {
   const T* at[kPieceKeys];
   int64_t count, size;
+
+  const T* Nearest(int64_t row) const { return at[std::min(row, count - 1)]; }
 };
 
-// One key head's part of some rows, and as many parts of the next rows to fetch meanwhile.
+// One key head's part of some rows, and the same part of later rows to fetch meanwhile.
 template <class T>
 struct Step {
   int64_t first, count;
@@ -44,75 +48,107 @@ INLINE Pairs LoadTwo(const T* from) {
   return {Load(from, kLanes), Load(from + kLanes, kLanes)};
 }
 
-// The dot products of `kHeads` queries with `kKeys` keys of a step, from its key `first`.
-template <int64_t kHeads, int64_t kKeys, class T>
+// Whether queries and keys are multiplied as the pairs of bfloat16 that they are.
+template <class T>
+bool MultipliesPairs() {
+  return kLanes == 16 && std::is_same_v<T, BFloat16> && IsAmdWithBFloat16();
+}
+
+// The dot products of `kHeads` queries with `kTileKeys` keys of a step, from its key `first`.
+template <int64_t kHeads, class T>
 INLINE void Score(Matrix queries, const Step<T>& step, int64_t first, int64_t width,
-                  Matrix logits) {
-  Vec sums[kHeads][kKeys] = {};
-  const auto add = [&](int64_t d, auto of_key) __attribute__((always_inline)) {
+                  [[maybe_unused]] bool in_pairs, Matrix logits) {
+  Vec sums[kTileHeads * kTileKeys];
+  UNROLL for (int64_t i = 0; i < kTileHeads * kTileKeys; ++i) sums[i] = Vec{};
+  const T* const* keys = step.parts + first;
+  const auto for_each_sum = [&](int64_t d, auto add) __attribute__((always_inline)) {
     UNROLL for (int64_t h = 0; h < kHeads; ++h) {
       const Vec query = Load(queries[h] + d, kLanes);
-      UNROLL for (int64_t j = 0; j < kKeys; ++j) {
-        sums[h][j] += query * of_key(step.parts[first + j]);
-      }
+      UNROLL for (int64_t j = 0; j < kTileKeys; ++j) add(sums[h * kTileKeys + j], query, keys[j]);
     }
   };
+  const auto fetch_ahead = [&](int64_t d) __attribute__((always_inline)) {
+    UNROLL for (int64_t j = 0; j < kTileKeys; ++j) Prefetch(step.ahead[first + j] + d);
+  };
   int64_t d = 0;
+#if defined(__AVX512F__)
+  for (; in_pairs && d + 2 * kLanes <= width; d += 2 * kLanes) {
+    fetch_ahead(d);
+    for_each_sum(d, [d](Vec& sum, Vec query, const T* key) {
+      sum = AddProductsOfPairs(query, ReadLanes<Vec>(key + d, kLanes), sum);
+    });
+  }
+#endif
   for (; d + 2 * kLanes <= width; d += 2 * kLanes) {
-    UNROLL for (int64_t j = 0; j < kKeys; ++j) Prefetch(step.ahead[first + j] + d);
-    add(d, [d](const T* key) { return LoadTwo(key + d).even; });
-    add(d + kLanes, [d](const T* key) { return LoadTwo(key + d).odd; });
+    fetch_ahead(d);
+    for_each_sum(d,
+                 [d](Vec& sum, Vec query, const T* key) { sum += query * LoadTwo(key + d).even; });
+    for_each_sum(d + kLanes,
+                 [d](Vec& sum, Vec query, const T* key) { sum += query * LoadTwo(key + d).odd; });
   }
   for (; d < width; d += kLanes) {
-    add(d, [=](const T* key) { return Load(key + d, std::min(kLanes, width - d)); });
+    const int64_t count = std::min(kLanes, width - d);
+    for_each_sum(d,
+                 [=](Vec& sum, Vec query, const T* key) { sum += query * Load(key + d, count); });
   }
+  float totals[kLanes];
+  Store(totals, kLanes, Sums(sums));
   UNROLL for (int64_t h = 0; h < kHeads; ++h) {
-    UNROLL for (int64_t j = 0; j < kKeys; ++j) logits[h][first + j] = Sum(sums[h][j]);
+    std::memcpy(logits[h] + first, totals + h * kTileKeys, sizeof(float) * kTileKeys);
   }
 }
 
-// Adds `count` of a step's weighted values, from `d`, to two vectors of `kHeads` sums. If they do
-// not fill both, they are in their plain order.
-template <int64_t kHeads, class T>
+// Adds a step's weighted values, from `d`, to `kTwos` times two vectors of `kHeads` sums. Each two
+// have `count` values. If those do not fill both, they are in their plain order.
+template <int64_t kHeads, int64_t kTwos, class T>
 INLINE void Weigh(Matrix weights, const Step<T>& step, int64_t d, int64_t count, Matrix out) {
-  Vec even[kHeads], odd[kHeads];
+  Vec sums[kHeads][2 * kTwos];
   UNROLL for (int64_t h = 0; h < kHeads; ++h) {
-    even[h] = Load(out[h] + d, kLanes), odd[h] = Load(out[h] + d + kLanes, kLanes);
+    UNROLL for (int64_t v = 0; v < 2 * kTwos; ++v) sums[h][v] =
+        Load(out[h] + d + v * kLanes, kLanes);
   }
   for (int64_t j = 0; j < step.count; ++j) {
-    Prefetch(step.ahead[j] + d);
-    const T* from = step.parts[j] + d;
-    Pairs values{};
-    if (count == 2 * kLanes) {
-      values = LoadTwo(from);
-    } else {
-      values.even = Load(from, std::min(count, kLanes));
-      if (count > kLanes) values.odd = Load(from + kLanes, count - kLanes);
-    }
-    UNROLL for (int64_t h = 0; h < kHeads; ++h) {
-      even[h] += weights[h][j] * values.even, odd[h] += weights[h][j] * values.odd;
+    UNROLL for (int64_t v = 0; v < 2 * kTwos; v += 2) {
+      Prefetch(step.ahead[j] + d + v * kLanes);
+      const T* from = step.parts[j] + d + v * kLanes;
+      Pairs values{};
+      if (count == 2 * kLanes) {
+        values = LoadTwo(from);
+      } else {
+        values.even = Load(from, std::min(count, kLanes));
+        if (count > kLanes) values.odd = Load(from + kLanes, count - kLanes);
+      }
+      UNROLL for (int64_t h = 0; h < kHeads; ++h) {
+        sums[h][v] += weights[h][j] * values.even;
+        sums[h][v + 1] += weights[h][j] * values.odd;
+      }
     }
   }
   UNROLL for (int64_t h = 0; h < kHeads; ++h) {
-    Store(out[h] + d, kLanes, even[h]), Store(out[h] + d + kLanes, kLanes, odd[h]);
+    UNROLL for (int64_t v = 0; v < 2 * kTwos; ++v)
+        Store(out[h] + d + v * kLanes, kLanes, sums[h][v]);
   }
 }
 
-// Calls `f(count, head, step)` for each step of keys and each tile of query heads.
+// Calls `f(count, head, step)` for each step of keys and each tile of query heads. The last steps
+// fetch the first of the `following` rows, if they are as long.
 template <class T, class F>
-INLINE void ForTiles(const Sizes& sizes, const Rows<T>& rows, F f) {
+INLINE void ForTiles(const Sizes& sizes, const Rows<T>& rows, const Rows<T>& following, F f) {
   const int64_t group = sizes.heads / sizes.key_heads, width = rows.size / sizes.key_heads;
   for (int64_t first = 0; first < rows.count; first += kStepKeys) {
+    const T *own_rows[kStepKeys], *later_rows[kStepKeys];
+    UNROLL for (int64_t j = 0; j < kStepKeys; ++j) {
+      const int64_t later = first + j + kKeysAhead;
+      const bool goes_on = later >= rows.count && following.size == rows.size;
+      own_rows[j] = rows.Nearest(first + j);
+      later_rows[j] = goes_on ? following.Nearest(later - rows.count) : rows.Nearest(later);
+    }
     Step<T> step;
     step.first = first, step.count = std::min(kStepKeys, rows.count - first);
-    // The next rows are fetched in the order of their addresses, which is the fastest.
-    int64_t next_row = first + kStepKeys, next_offset = 0;
     for (int64_t key_head = 0; key_head < sizes.key_heads; ++key_head) {
-      for (int64_t j = 0; j < step.count; ++j) {
-        step.parts[j] = rows.at[first + j] + key_head * width;
-        step.ahead[j] = rows.at[std::min(next_row, rows.count - 1)] + next_offset;
-        next_offset += width;
-        if (next_offset == rows.size) ++next_row, next_offset = 0;
+      UNROLL for (int64_t j = 0; j < kStepKeys; ++j) {
+        step.parts[j] = own_rows[j] + key_head * width;
+        step.ahead[j] = later_rows[j] + key_head * width;
       }
       const int64_t last = (key_head + 1) * group;
       for (int64_t head = key_head * group; head < last; head += kTileHeads) {
@@ -168,9 +204,14 @@ class Decoder {
     const auto make_scratch = [&] {
       return Scratch{{sizes_.heads, sizes_.width}, {sizes_.heads, kPieceKeys}};
     };
-    call_.threads.ForTasks(PieceCount(), make_scratch, [&](Scratch& scratch, int64_t index) {
-      Attend(index, scratch.queries, scratch.weights);
-    });
+    const int64_t in_a_task = CeilDiv(PieceCount() + 1, 16 * call_.threads.count);
+    const auto attend = [&](Scratch& scratch, int64_t task) {
+      const int64_t end = std::min((task + 1) * in_a_task, PieceCount());
+      for (int64_t index = task * in_a_task; index < end; ++index) {
+        Attend(index, index + 1 < end, scratch.queries, scratch.weights);
+      }
+    };
+    call_.threads.ForTasks(CeilDiv(PieceCount(), in_a_task), make_scratch, attend);
     const auto first_piece_of = [&](int64_t token) {
       const auto is_earlier = [=](const Piece& piece) { return piece.token < token; };
       return std::partition_point(pieces_.begin(), pieces_.end(), is_earlier) - pieces_.begin();
@@ -216,29 +257,31 @@ class Decoder {
     const int32_t* table = call_["table"].As<int32_t>() + piece.sequence * table_width_;
     Rows<T> rows{{}, piece.end - piece.begin, sizes_.key_heads * width};
     int64_t entry = piece.begin / page_size_, row = piece.begin % page_size_;
-    for (int64_t j = 0; j < rows.count; ++j, ++row) {
+    const int64_t steps = rows.count / kStepKeys;  // Any keys after those keep their places.
+    for (int64_t j = 0, part = 0, step = 0; j < rows.count; ++j, ++row, ++step) {
+      if (step == steps) ++part, step = 0;
       if (row == page_size_) ++entry, row = 0;
       const int64_t page = table[entry];
       const bool is_in_cache = page >= 0 && page < pages_;
-      rows.at[j] =
+      rows.at[j < steps * kStepKeys ? step * kStepKeys + part : j] =
           is_in_cache ? cache.As<T>() + (page * page_size_ + row) * rows.size : missing_row_.data();
     }
     return rows;
   }
 
-  void Attend(int64_t index, Matrix queries, Matrix weights) {
+  // `has_next` says whether this thread goes on to the next piece.
+  void Attend(int64_t index, bool has_next, Matrix queries, Matrix weights) {
     const Piece piece = pieces_[index];
     const int64_t heads = sizes_.heads, width = sizes_.width, value_width = sizes_.value_width;
     const Rows<T> keys = RowsOf(piece, call_["keys"], width);
     const Rows<T> values = RowsOf(piece, call_["values"], value_width);
+    const Rows<T> next_keys = RowsOf(pieces_[has_next ? index + 1 : index], call_["keys"], width);
     const T* query = call_["query"].As<T>() + piece.token * heads * width;
     for (int64_t h = 0; h < heads; ++h) ReadQuery(query + h * width, queries[h]);
-    ForTiles(sizes_, keys, [&](auto tile, int64_t head, const Step<T>& step) {
+    ForTiles(sizes_, keys, values, [&](auto tile, int64_t head, const Step<T>& step) {
       const Matrix own = queries.From(head, 0), logits = weights.From(head, step.first);
       for (int64_t j = 0; j < step.count; j += kTileKeys) {
-        WithCount<kTileKeys>(step.count - j, [&](auto count) {
-          Score<decltype(tile)::value, count()>(own, step, j, width, logits);
-        });
+        Score<tile()>(own, step, j, width, in_pairs_, logits);
       }
     });
 
@@ -249,13 +292,16 @@ class Decoder {
     }
     const Matrix sums = sums_.From(index * heads, 0);
     Fill(sums, {heads, value_width + kLanes}, 0);
-    ForTiles(sizes_, values, [&](auto tile, int64_t head, const Step<T>& step) {
+    ForTiles(sizes_, values, next_keys, [&](auto tile, int64_t head, const Step<T>& step) {
       const Matrix own = weights.From(head, step.first), out = sums.From(head, 0);
       int64_t d = 0;
-      for (; d + 2 * kLanes <= value_width; d += 2 * kLanes) {
-        Weigh<tile()>(own, step, d, 2 * kLanes, out);
+      for (; kLanes == 16 && d + 4 * kLanes <= value_width; d += 4 * kLanes) {
+        Weigh<tile(), 2>(own, step, d, 2 * kLanes, out);
       }
-      if (d < value_width) Weigh<tile()>(own, step, d, value_width - d, out);
+      for (; d + 2 * kLanes <= value_width; d += 2 * kLanes) {
+        Weigh<tile(), 1>(own, step, d, 2 * kLanes, out);
+      }
+      if (d < value_width) Weigh<tile(), 1>(own, step, d, value_width - d, out);
     });
   }
 
@@ -264,7 +310,7 @@ class Decoder {
     int64_t d = 0;
     for (; d + 2 * kLanes <= sizes_.width; d += 2 * kLanes) {
       const Pairs values = LoadTwo(query + d);
-      Store(to + d, kLanes, values.even);
+      Store(to + d, kLanes, in_pairs_ ? ReadLanes<Vec>(query + d, kLanes) : values.even);
       Store(to + d + kLanes, kLanes, values.odd);
     }
     ForVectors(d, sizes_.width,
@@ -312,6 +358,7 @@ class Decoder {
   const Call& call_;
   const int64_t pages_, page_size_, table_width_;
   const Sizes sizes_;
+  const bool in_pairs_ = MultipliesPairs<T>();
   std::vector<T> missing_row_;
   int64_t first_token_, end_token_;
   const std::vector<Piece> pieces_;

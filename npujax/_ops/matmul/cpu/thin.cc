@@ -45,6 +45,7 @@ class FloatDots {
     };
     int64_t k = 0;
     for (; k + kStep <= inner; k += kStep) {
+      UNROLL for (int64_t c = 0; c < kColumns; ++c) thin::FetchAhead(of_column[c] + k);
       if constexpr (kStep == kLanes) {
         add(k, [k](const T* values) { return Load(values + k, kLanes); });
       } else {

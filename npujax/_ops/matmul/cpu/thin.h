@@ -22,7 +22,14 @@ bool MultiplyThinQuantized(const Threads& threads, const Gemm& product);
 
 namespace thin {
 
-constexpr int64_t kTileRows = 4, kChunkBytes = 1 << 18;
+constexpr int64_t kTileRows = 4;
+// Each run starts slowly, so a thread's share is cut up only if it is large.
+constexpr int64_t kLeastChunkBytes = 1 << 15, kMostChunkBytes = 1 << 21;
+
+// The CPU's own prefetcher stops at the end of each page of memory.
+INLINE void FetchAhead(const void* place, int64_t bytes = 2048) {
+  __builtin_prefetch(static_cast<const char*>(place) + bytes);
+}
 
 // Sets the sums of the columns from `first` to `end`, in `kRuns` runs. The last may be short.
 template <int64_t kRuns, int64_t kMostRows, class Dots>
@@ -34,12 +41,13 @@ void SumInRuns(const Dots& dots, int64_t first, int64_t end, Matrix sums) {
     for (int64_t row = 0; row < rows; row += kMostRows) {
       WithCount<kMostRows>(rows - row, [&](auto count) {
         constexpr int64_t kRows = count();
-        Vec tile[kRows][kRuns] = {};
+        Vec tile[kRows][kRuns];
+        UNROLL for (int64_t i = 0; i < kRows * kRuns; ++i) tile[i / kRuns][i % kRuns] = Vec{};
         dots.AddProducts(row, columns, tile);
         UNROLL for (int64_t r = 0; r < kRows; ++r) {
-          UNROLL for (int64_t c = 0; c < kRuns; ++c) {
-            sums[row + r][columns[c] - first] = Sum(tile[r][c]);
-          }
+          Vec of_row[4] = {tile[r][0], tile[r][1], tile[r][2], tile[r][kRuns - 1]};
+          const Vec totals = Sums(of_row);
+          UNROLL for (int64_t c = 0; c < kRuns; ++c) sums[row + r][columns[c] - first] = totals[c];
         }
       });
     }
@@ -72,8 +80,8 @@ void Columns(const Gemm& product, const Dots& dots, int64_t first, int64_t end) 
 template <class Dots>
 void Multiply(const Threads& threads, const Gemm& product, const Dots& dots, int64_t row_bytes) {
   const int64_t columns = product.shape.columns, bytes = columns * row_bytes;
-  // An even number keeps two threads equally busy.
-  const int64_t chunks = bytes < kChunkBytes / 8 ? 1 : 2 * CeilDiv(bytes, 2 * kChunkBytes);
+  const int64_t evenly = threads.count * CeilDiv(bytes, threads.count * kMostChunkBytes);
+  const int64_t chunks = std::min(evenly, CeilDiv(bytes, kLeastChunkBytes));
   threads.ForChunks(columns, 12 * CeilDiv(columns, 12 * chunks),
                     [&](int64_t begin, int64_t end) { Columns(product, dots, begin, end); });
 }

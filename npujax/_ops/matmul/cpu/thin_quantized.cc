@@ -82,12 +82,6 @@ class PaddedRows {
   std::vector<BFloat16> scales_;
 };
 
-// The even lanes of `a` and then of `b`, or from `kFirst` of 1 the odd ones.
-template <int kFirst, int... kLane>
-INLINE Vec EveryOther(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
-  return SHUFFLE(a, b, (kFirst + 2 * kLane)...);
-}
-
 template <int kBits>
 class IntegerDots {
  public:
@@ -146,11 +140,13 @@ class IntegerDots {
     UNROLL for (int64_t c = 0; c < kColumns; ++c) {
       values[c] = weight_.Values(first_row_ + columns[c]);
       scales[c] = weight_.Scales(first_row_ + columns[c]);
+      thin::FetchAhead(scales[c], 512);
     }
     const Rounded* left = &rounded_[row * vectors_];
     for (int64_t v = 0; v < vectors_; ++v) {
       UNROLL for (int64_t c = 0; c < kColumns; ++c) {
         const auto packed = (UnsignedWords)ReadLanes<Vec>(values[c] + v * kVectorBytes, kLanes);
+        thin::FetchAhead(values[c] + v * kVectorBytes);
         const Vec scale = places_[v].Pick(scales[c]);
         Words fields[kFields];
         UNROLL for (int f = 0; f < kFields; ++f) {
@@ -189,8 +185,8 @@ class IntegerDots {
     UNROLL for (int round = 1; round < kPerLane; round *= 2) {
       const Inputs before = inputs;
       UNROLL for (int64_t i = 0; i < kFields; ++i) {
-        inputs[i] = EveryOther<0>(before[2 * i], before[2 * i + 1], LaneNumbers());
-        inputs[kFields + i] = EveryOther<1>(before[2 * i], before[2 * i + 1], LaneNumbers());
+        inputs[i] = EveryOther<0>(before[2 * i], before[2 * i + 1]);
+        inputs[kFields + i] = EveryOther<1>(before[2 * i], before[2 * i + 1]);
       }
     }
     return inputs;

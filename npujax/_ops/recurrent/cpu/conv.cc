@@ -1,10 +1,11 @@
 // `conv_formula.py`'s passes. `z` is a sequence's state and then its tokens.
+#include "npujax/_cpu/matrix.h"
 #include "npujax/_cpu/segments.h"
 
 namespace npujax {
 namespace {
 
-constexpr int64_t kTileRows = 4, kMostBlockChannels = 1024;
+constexpr int64_t kTileRows = 4, kMostBlockChannels = 4096;
 
 struct Problem {
   int64_t channels, taps;
@@ -86,55 +87,77 @@ void Forward(const Call& call, const T* x) {
   problem.FillRemainders(call["y"], call["new_state"]);
 }
 
+// What a block of the channels has of the weight, and of its gradient and then the bias's.
+struct Taps {
+  int64_t channels;
+  Block weight, sums;
+};
+
+// Where the gradients of one row of `z` come from, and go to. Each starts at the block's channels.
+template <class T>
+struct RowOfZ {
+  const T *z, *dy, *dkept;  // `dy` is that of the token at which it met `first_tap`.
+  T* dz;
+  int64_t first_tap, last_tap;
+};
+
+template <class T>
+void PullBack(const Problem& problem, RowOfZ<T> row, const Taps& taps) {
+  const int64_t channels = problem.channels;
+  const Matrix weight = taps.weight, sums = taps.sums, dbias = sums.From(problem.taps, 0);
+  ForVectors(0, taps.channels, [=](int64_t c, int64_t count) {
+    const Vec value = Load(row.z + c, count);
+    Vec sum = row.dkept ? Load(row.dkept + c, count) : Vec{};
+    for (int64_t tap = row.first_tap; tap <= row.last_tap; ++tap) {
+      const Vec grad = Load(row.dy - (tap - row.first_tap) * channels + c, count);
+      sum = MultiplyAdd(Load(weight[tap] + c, kLanes), grad, sum);
+      Store(sums[tap] + c, kLanes, MultiplyAdd(value, grad, Load(sums[tap] + c, kLanes)));
+      if (tap == 0) Store(dbias.data + c, kLanes, Load(dbias.data + c, kLanes) + grad);
+    }
+    Store(row.dz + c, count, sum);
+  });
+}
+
 // A task is a block of the channels, so that each sum over the tokens runs in their order.
 template <class T>
 void Backward(const Call& call, const T* x) {
   const Problem problem(call);
-  const int64_t channels = problem.channels, taps = problem.taps;
+  const Segments& sequences = problem.sequences;
+  const int64_t channels = problem.channels, history = problem.taps - 1;
   const T *state = call["state"].As<T>(), *dy = call["dy"].As<T>();
   const T* dnew_state = call["dnew_state"].As<T>();
   T *dx = call["dx"].As<T>(), *dstate = call["dstate"].As<T>();
-  float *dweight = call["dweight"].As<float>(), *dbias = call.Optional("dbias").As<float>();
-  const float* weight = problem.weight;
+  const Array dbias = call.Optional("dbias");
 
   // Row `j` of `z` met tap `i` at token `j - i`, and may also be part of the new state.
-  const auto pull_back_row = [&](int64_t sequence, int64_t j, int64_t begin, int64_t end) {
-    const int64_t start = problem.sequences.starts[sequence];
-    const int64_t length = problem.sequences.Length(sequence);
+  const auto row_of_z = [&](int64_t sequence, int64_t j, int64_t c) {
+    const int64_t length = sequences.Length(sequence);
     const int64_t first_tap = std::max<int64_t>(j - length + 1, 0);
-    const int64_t last_tap = std::min(j, taps - 1);
-    const T* z = problem.Row(state, x, sequence, j);
-    T* dz = problem.Row(dstate, dx, sequence, j);
-    const T* kept = j < length ? nullptr : problem.Row(dnew_state, x, sequence, j - length);
-    const int64_t ahead = j >= taps && j + 2 < length ? 2 * channels : 0;
-    ForVectors(begin, end, [=](int64_t c, int64_t count) {
-      if (ahead) {
-        Prefetch(z + ahead + c);
-        Prefetch(dz + ahead + c);
-        Prefetch(dy + (start + j) * channels + ahead + c);
-      }
-      const Vec value = Load(z + c, count);
-      Vec sum = kept ? Load(kept + c, count) : Vec{};
-      for (int64_t tap = first_tap; tap <= last_tap; ++tap) {
-        const Vec grad = Load(dy + (start + j - tap) * channels + c, count);
-        float* total = dweight + tap * channels + c;
-        sum = MultiplyAdd(Load(weight + tap * channels + c, count), grad, sum);
-        Store(total, count, MultiplyAdd(value, grad, Load(total, count)));
-        if (dbias && tap == 0) Store(dbias + c, count, Load(dbias + c, count) + grad);
-      }
-      Store(dz + c, count, sum);
-    });
+    const int64_t token = sequences.starts[sequence] + std::max<int64_t>(j - first_tap, 0);
+    const T* dkept =
+        j < length ? nullptr : dnew_state + (sequence * history + j - length) * channels + c;
+    return RowOfZ<T>{problem.Row(state, x, sequence, j) + c,
+                     dy + token * channels + c,
+                     dkept,
+                     problem.Row(dstate, dx, sequence, j) + c,
+                     first_tap,
+                     std::min(j, history)};
   };
-  FillFrom(call["dweight"], 0, problem.sequences.Remainder());
-  FillFrom(call.Optional("dbias"), 0, problem.sequences.Remainder());
   const int64_t share = 64 * CeilDiv(channels, 64 * call.threads.count);
   const int64_t least = 64 * ItemsPerChunk(64 * (call["x"].size / channels));
   const int64_t block = std::min(std::max(share, least), kMostBlockChannels);
-  call.threads.ForChunks(channels, block, [&](int64_t begin, int64_t end) {
-    for (int64_t sequence = 0; sequence < problem.sequences.Count(); ++sequence) {
-      const int64_t rows = problem.sequences.Length(sequence) + taps - 1;
-      for (int64_t j = 0; j < rows; ++j) pull_back_row(sequence, j, begin, end);
+  call.threads.ForChunks(channels, block, [&](int64_t first, int64_t end) {
+    const Shape shape{problem.taps, end - first};
+    const Taps taps{shape.columns, {shape.rows, shape.columns}, {shape.rows + 1, shape.columns}};
+    Read({call["weight"], first, channels}, shape, taps.weight);
+    Fill(taps.sums, {shape.rows + 1, shape.columns}, sequences.Remainder());
+    for (int64_t sequence = 0; sequence < sequences.Count(); ++sequence) {
+      for (int64_t j = 0; j < sequences.Length(sequence) + history; ++j) {
+        PullBack(problem, row_of_z(sequence, j, first), taps);
+      }
     }
+    Write(taps.sums, shape, {call["dweight"], first, channels});
+    if (dbias.data) Write(taps.sums.From(shape.rows, 0), {1, shape.columns}, {dbias, first, 0});
   });
   problem.FillRemainders(call["dx"], call["dstate"]);
 }
