@@ -7,6 +7,8 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -124,22 +126,24 @@ class Pretrained:
             # As in transformers, tied weights may have either name, and two that differ stay apart.
             embedding = tensors.setdefault(EMBEDDING, tensors[HEAD])
             self.layout = layout_of(self._theirs, not np.array_equal(embedding, tensors[HEAD]))
-        stored_adapters = _tensors(self._adapter_file()) if self.lora else {}
+        unread = _tensors(self._adapter_file()) if self.lora else {}
+        stored_adapters = {name: np.asarray(tensor) for name, tensor in unread.items()}
         return tensors, lora.from_tensors(stored_adapters, tensors)
 
     def _joined(
         self, tensors: Tensors, adapters: lora.Adapters, dtype: DTypeLike, bits: int | None
     ) -> Weights:
-        """It empties `tensors` as it goes, so that the model is never in memory twice."""
+        """It reads and drops one tensor at a time, so that the model is never in memory twice."""
 
         def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name not in tensors or tensors[name].shape != shape:
                 found = tensors[name].shape if name in tensors else "none"
                 raise ValueError(f"{self.base} needs a {name} of shape {shape}, and has {found}")
-            adapter = adapters.get(name.removesuffix(".weight"))
-            if self.lora and adapter:
-                return lora.added(tensors.pop(name), self.lora.scale, adapter)
-            return tensors.pop(name)
+            tensor, adapter = (
+                np.asarray(tensors.pop(name)),
+                adapters.get(name.removesuffix(".weight")),
+            )
+            return lora.added(tensor, self.lora.scale, adapter) if self.lora and adapter else tensor
 
         return weights_from(self.layout, take, dtype, bits)
 
@@ -189,9 +193,29 @@ def _json(path: Path) -> dict[str, Any]:
         return {**json.loads(content)}
 
 
-def _tensors(path: Path) -> Tensors:
-    with blaming(f"{path} cannot be read"):
-        return safetensors.numpy.load_file(path)
+@dataclass
+class _Unread:
+    """A tensor that stays in its file until NumPy asks for it."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        with _opened(self.path) as file:
+            return file.get_tensor(self.name)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with blaming(f"{path} cannot be read"), safetensors.safe_open(path, "numpy") as file:
+        yield file
+
+
+def _tensors(path: Path) -> dict[str, Any]:
+    with _opened(path) as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    return {name: _Unread(path, name, tuple(shape)) for name, shape in shapes.items()}
 
 
 def _under_the_usual_names(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
@@ -199,10 +223,10 @@ def _under_the_usual_names(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]
     for name, tensor in tensors.items():
         name = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
         module, _, last = name.rpartition(".")
-        if not (module.endswith(".experts") and tensor.ndim == 3):
+        if not (module.endswith(".experts") and len(tensor.shape) == 3):
             yield name, tensor
             continue
         parts = last.removesuffix("_proj").split("_")  # "gate_up_proj" holds two.
-        for expert, stacked in enumerate(tensor):
+        for expert, stacked in enumerate(np.asarray(tensor)):
             for part, matrix in zip(parts, np.array_split(stacked, len(parts)), strict=True):
                 yield f"{module}.{expert}.{part}_proj.weight", matrix

@@ -62,6 +62,17 @@ def test_a_whole_model_then_adapters_on_it_and_those_again_learn_and_load(run_fi
     assert Pretrained(model).base == str(Path("whole/model").resolve())
 
 
+def test_adapters_learn_on_quantized_weights_and_peft_loads_them(run_finetune, capsys):
+    with pytest.raises(SystemExit):
+        run_finetune("chats.jsonl", "--weights=int4")
+    assert "--weights needs --lora-rank" in capsys.readouterr().err
+    printed = run_finetune("chats.jsonl", "--steps=6", "--lora-rank=4", "--weights=int8")
+    before, after = held_out_losses(printed)
+    models = load_in_transformers("tiny"), load_in_peft("runs/finetune/model")
+    unquantized = [loss_in_transformers(theirs, "tiny", CHATS[-1:]).item() for theirs in models]
+    assert after < before - 0.05 and [before, after] == pytest.approx(unquantized, abs=0.02)
+
+
 def test_pefts_adapters_are_trained_further_with_their_own_scale_and_layers(run_finetune):
     theirs = save_pefts_own("theirs", lora_alpha=7, target_modules=["q_proj", "up_proj"])
     with pytest.raises(SystemExit, match="--lora-rank must be 2, as that of theirs is"):

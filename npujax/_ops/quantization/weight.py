@@ -109,8 +109,8 @@ def quantize_weight(
     """A weight in 4 or 8 bits, for `linear` or `grouped_matmul`.
 
     Each group of neighbouring inputs has a scale, which is chosen among several for the least
-    squared error. A group that holds an infinity or a NaN becomes NaN. No gradient reaches the
-    weight or its scales.
+    squared error. In that sum the group's largest value counts five times. A group that holds an
+    infinity or a NaN becomes NaN. No gradient reaches the weight or its scales.
 
     Args:
         weight: `[..., out, in]` for `linear`, or `[..., in, out]` for `grouped_matmul`.

@@ -16,6 +16,9 @@ from npujax._core.spoiling import spoiled
 # A group's value of the largest magnitude is tried at the negative of each of these, since the
 # negative integers reach one further. Past that it is clamped, and the others get finer steps.
 _TARGETS = {4: np.arange(6.5, 9.6, 0.25), 8: np.arange(124, 129)}
+# That value's squared error counts so many times. A model depends most on its largest weights, and
+# with a plain sum of squares SmolLM2 does worse than with no search at all.
+_IMPORTANCE_OF_EXTREME = 5
 _BLOCK_VALUES = 2**18  # So many are searched at a time, and stay in a CPU's cache.
 
 
@@ -83,13 +86,15 @@ def _best_scales(groups: jax.Array, bits: int) -> jax.Array:
     # The search is in units of that value, so that no square overflows.
     unit = jnp.where(extreme == 0, 1, extreme)
     relative = groups / unit[..., None]
+    is_extreme = groups == extreme[..., None]
+    importance = jnp.where(is_extreme, np.float32(_IMPORTANCE_OF_EXTREME), np.float32(1))
     stored = partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=7)
 
     def better(best: tuple[jax.Array, jax.Array], scales: jax.Array) -> tuple[jax.Array, jax.Array]:
         best_scales, least_error = best
         steps = scales / unit
         restored = _integers(relative, steps, bits) * steps[..., None]
-        error = jnp.square(restored - relative).sum(-1)
+        error = (importance * jnp.square(restored - relative)).sum(-1)
         is_better = error < least_error
         return jnp.where(is_better, scales, best_scales), jnp.minimum(error, least_error)
 
@@ -101,6 +106,7 @@ def _best_scales(groups: jax.Array, bits: int) -> jax.Array:
 
     # Last comes the scale that fits the winner's integers best, by least squares.
     integers = _integers(groups, best[0], bits)
-    fitted = (integers * relative).sum(-1) / jnp.maximum(jnp.square(integers).sum(-1), 1)
+    weighted = importance * integers
+    fitted = (weighted * relative).sum(-1) / jnp.maximum((weighted * integers).sum(-1), 1)
     scales, _ = better(best, stored(fitted * unit))
     return scales

@@ -72,8 +72,11 @@ def test_a_scale_does_better_than_the_one_from_the_largest_value(size, magnitude
     scale = f64((extreme / -half).astype(jnp.bfloat16))
     plain = np.rint(weight / scale).clip(-half, half - 1) * scale
     ours = f64(quantize_weight(weight, size, group_size=32).dequantize())
-    errors, plain_errors = (((restored - weight) ** 2).sum(1) for restored in (ours, plain))
-    assert (errors <= 1.0001 * plain_errors).all() and errors.sum() < 0.95 * plain_errors.sum()
+    errors, plain_errors = ((restored - weight) ** 2 for restored in (ours, plain))
+    assert errors.sum() < plain_errors.sum()
+    counts = np.where(weight == extreme, 5, 1)
+    minimized, of_plain = (counts * errors).sum(1), (counts * plain_errors).sum(1)
+    assert (minimized <= 1.0001 * of_plain).all() and (minimized < of_plain).mean() > 0.5
 
 
 @pytest.mark.optimized
