@@ -31,7 +31,7 @@ _IN_LLAMA_CPP = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 class Contender(NamedTuple):
     read: Run  # Reads the prompts afresh.
-    decode: Run  # Takes `STEPS` steps from the end of the prompts.
+    decode: Callable[..., Any]  # Takes `STEPS` steps from the end of the prompts.
     scores: Callable[[], Any]  # Of the first sequence's next token.
 
 
@@ -55,11 +55,12 @@ def _ours(settings: Settings, params: Weights, prompts: np.ndarray) -> Contender
                 chunk = prompt[start : start + decoding.CHUNK]
                 advance([chunk if i == sequence else [] for i in range(count)], decoding.CHUNK)
 
-    def decode() -> None:
+    def decode(most_steps: int | None = None) -> None:
         rewind(PROMPT)
-        tokens = [0] * count
-        for _ in range(STEPS):
-            tokens = advance([[token] for token in tokens], count)
+        drawn, in_a_call = [[0]] * count, most_steps or sequences.most_steps
+        for taken in range(0, STEPS, in_a_call):
+            batch = sequences.extended([tokens[-1:] for tokens in drawn], count)
+            drawn = sequences.run_on(batch, min(in_a_call, STEPS - taken), greedy)
 
     def scores() -> jax.Array:
         rewind(PROMPT)
@@ -147,6 +148,7 @@ def rows_of(weights: str, count: int, scale: float, rounds: int) -> Rows:
         return study_row(f"generation/{name}", seconds, ratio)
 
     steps = {name: contender.decode for name, contender in contenders.items()}
+    steps["npujax_one_step_a_call"] = partial(contenders["npujax"].decode, most_steps=1)
     read_weights = reader(nbytes((params.layers, params.norm, params.output_layer())))
     steps["reading"] = lambda: [jax.block_until_ready(read_weights()) for _ in range(STEPS)]
     each_step = {

@@ -1,11 +1,12 @@
 """Runs `llama.py` on several sequences at once, a token at a time, with a paged cache.
 
-A size of cache needs two programs: one that reads a chunk of the prompts, and one for a step.
+A size of cache needs two programs: one that reads a chunk of the prompts, and one for the steps.
 """
 
 import os
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,9 @@ from llm.sampling import Sampling, sample
 
 PAGE_SIZE, CHUNK = 16, 256
 LEAST_PAGES = 64  # So that most runs have one size of cache, and find their programs compiled.
+# JAX takes a millisecond to start a program with so many arrays. A small model takes several steps
+# in each call, which together read at most so many bytes of weights, so that its text still flows.
+MOST_STEPS, MOST_BYTES_IN_A_CALL = 8, 2**31
 
 Cache = list[tuple[jax.Array, jax.Array]]  # Each layer's pages of keys and of values.
 Event = tuple[int, int | None]  # A sequence's number, and its new token or None at its end.
@@ -67,6 +71,39 @@ def step(
     return cache, sample(scores, sampling, batch.seen, keys)
 
 
+def following(batch: Batch, drawn: jax.Array) -> Batch:
+    """After a batch of single tokens, the one in which its sequences read what they drew."""
+    is_active = batch.query_lengths > 0
+    owners = jnp.argsort(~is_active, stable=True)  # The sequence of each token.
+    positions = batch.key_lengths[owners]
+    pages = batch.page_table[owners, positions // PAGE_SIZE]
+    return batch._replace(
+        tokens=drawn[owners],
+        positions=positions,
+        slots=jnp.where(is_active[owners], pages * PAGE_SIZE + positions % PAGE_SIZE, -1),
+        key_lengths=batch.key_lengths + batch.query_lengths,
+        seen=batch.seen.at[jnp.arange(len(drawn)), drawn].max(is_active),
+    )
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def steps(
+    config: Config, weights: Weights, cache: Cache, batch: Batch, count: Any, *drawing: Any
+) -> tuple[Cache, jax.Array]:
+    """`count` of `step` in a row. Each sequence's tokens are the first of its `MOST_STEPS`."""
+
+    def one_step(number: jax.Array, carry: tuple) -> tuple:
+        cache, batch, all_drawn = carry
+        # Otherwise XLA would widen the whole embedding before the loop, to look up a few rows.
+        embedding, batch = jax.lax.optimization_barrier((weights.embedding, batch))
+        cache, drawn = step(config, weights._replace(embedding=embedding), cache, batch, *drawing)
+        return cache, following(batch, drawn), all_drawn.at[:, number].set(drawn)
+
+    nothing = jnp.zeros((len(batch.tokens), MOST_STEPS), jnp.int32)
+    cache, _, all_drawn = jax.lax.fori_loop(0, count, one_step, (cache, batch, nothing))
+    return cache, all_drawn
+
+
 def _pages_for(length: int) -> int:
     return -(-length // PAGE_SIZE)
 
@@ -86,6 +123,8 @@ class Sequences:
         self.free_pages: list[int] = []
         shape, dtype = (0, PAGE_SIZE, config.key_heads, config.head_dim), weights.embedding.dtype
         self.cache: Cache = [(jnp.zeros(shape, dtype),) * 2 for _ in weights.layers]
+        size = sum(array.nbytes for array in jax.tree.leaves(weights))
+        self.most_steps = min(max(MOST_BYTES_IN_A_CALL // size, 1), MOST_STEPS)
 
     def make_room(self, lengths: Sequence[int]) -> None:
         """The cache and the table grow by powers of two, until sequences so long would fit."""
@@ -136,6 +175,22 @@ class Sequences:
         self.cache, drawn = step(self.config, self.weights, *arguments)
         return drawn.tolist()
 
+    def run_on(
+        self, batch: Batch, count: int, sampling: Sampling, seed: int = 0
+    ) -> list[list[int]]:
+        """The same for a batch of single tokens, after which each sequence draws `count`."""
+        # The tokens to come are not known yet, but their pages must be in the table.
+        unknown = [[0] * (count - 1) * int(length) for length in batch.query_lengths]
+        table = self.extended(unknown, count * len(unknown)).page_table
+        arguments = batch._replace(page_table=table), np.int32(count), sampling, np.uint32(seed)
+        self.cache, drawn = steps(self.config, self.weights, self.cache, *arguments)
+        answers = np.asarray(drawn)[:, :count].tolist()
+        for sequence in np.flatnonzero(batch.query_lengths).tolist():
+            tokens = self.tokens[sequence]
+            tokens[len(tokens) - (count - 1) :] = answers[sequence][:-1]
+            self.cut(sequence, len(tokens))  # It notes which tokens the sequence has.
+        return answers
+
 
 class Rules(NamedTuple):
     """An answer ends before a stop token, at `most_new_tokens`, or when it fills the `context`."""
@@ -166,22 +221,28 @@ def generate(
     sequences.make_room(likely)
 
     while any(unread):
-        size = CHUNK if max(map(len, unread)) > 1 else len(prompts)
+        is_reading = max(map(len, unread)) > 1
+        size = CHUNK if is_reading else len(prompts)
         new_tokens, room = [], size
         for tokens in unread:
             new_tokens.append(tokens[:room])
             room -= len(new_tokens[-1])
             del tokens[: len(new_tokens[-1])]
-        drawn = sequences.advance(sequences.extended(new_tokens, size), rules.sampling, rules.seed)
+        batch = sequences.extended(new_tokens, size)
+        if is_reading:
+            drawn = [[token] for token in sequences.advance(batch, rules.sampling, rules.seed)]
+        else:
+            remaining = (longest - batch.key_lengths)[batch.query_lengths > 0]
+            count = int(remaining.min().clip(1, sequences.most_steps))
+            drawn = sequences.run_on(batch, count, rules.sampling, rules.seed)
 
-        for sequence, token in enumerate(drawn):
+        for sequence, tokens in enumerate(drawn):
             if unread[sequence] or not new_tokens[sequence]:
                 continue
-            has_stopped = token in rules.stop_tokens
-            if not has_stopped:
-                yield sequence, token
-            if not has_stopped and len(sequences.tokens[sequence]) + 1 < longest[sequence]:
-                unread[sequence].append(token)
+            answer = list(takewhile(lambda token: token not in rules.stop_tokens, tokens))
+            yield from ((sequence, token) for token in answer)
+            if answer == tokens and len(sequences.tokens[sequence]) + 1 < longest[sequence]:
+                unread[sequence].append(tokens[-1])
                 continue
             if not keeps_pages:
                 sequences.cut(sequence, 0)

@@ -1,5 +1,6 @@
 #include "npujax/_cpu/matrix.h"
 
+#include <array>
 #include <utility>
 
 namespace npujax {
@@ -204,15 +205,55 @@ void TransposeRows(Source from, Matrix to) {
   }
 }
 
+// A thread keeps the memory of its last few small blocks. A model asks for the same sizes again and
+// again, and threads that allocate at the same moment put one another to sleep.
+class SpareMemory {
+ public:
+  static SpareMemory& OfThread() {
+    thread_local SpareMemory spare;
+    return spare;
+  }
+
+  float* Take(size_t bytes) {
+    for (Entry& entry : entries_) {
+      if (entry.memory && entry.bytes == bytes) return entry.memory.release();
+    }
+    return new float[bytes / sizeof(float)];
+  }
+
+  void Keep(std::unique_ptr<float[]> memory, size_t bytes) {
+    if (bytes > kMostBytes) return;
+    const auto is_free = [](const Entry& entry) { return !entry.memory; };
+    auto* place = std::find_if(entries_.begin(), entries_.end(), is_free);
+    if (place == entries_.end()) place = &entries_[evictions_++ % entries_.size()];
+    *place = {std::move(memory), bytes};
+  }
+
+ private:
+  static constexpr size_t kMostBytes = 1 << 18;
+
+  struct Entry {
+    std::unique_ptr<float[]> memory;
+    size_t bytes = 0;
+  };
+
+  std::array<Entry, 16> entries_;
+  size_t evictions_ = 0;
+};
+
 }  // namespace
 
 Block::Block(int64_t rows, int64_t columns) : Matrix{nullptr, CeilDiv(columns, 32) * 32 + 16} {
   // Aligned by hand: glibc's aligned allocations leave splinters, between which its heap grows.
   const size_t size = CeilDiv(rows, kLanes) * kLanes * stride, line = 64;
   size_t space = size * sizeof(float) + line;
-  memory_.reset(new float[space / sizeof(float)]);
+  memory_ = {SpareMemory::OfThread().Take(space), GiveBack{space}};
   void* start = memory_.get();
   data = static_cast<float*>(std::align(line, size * sizeof(float), start, space));
+}
+
+void Block::GiveBack::operator()(float* memory) const {
+  SpareMemory::OfThread().Keep(std::unique_ptr<float[]>(memory), bytes);
 }
 
 void SetProduct(Matrix out, Shape shape, Strided left, Matrix right, int64_t inner) {

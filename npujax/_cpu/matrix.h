@@ -49,7 +49,11 @@ class Block : public Matrix {
   Block(int64_t rows, int64_t columns);
 
  private:
-  std::unique_ptr<float[]> memory_;
+  struct GiveBack {
+    size_t bytes;
+    void operator()(float* memory) const;
+  };
+  std::unique_ptr<float, GiveBack> memory_;
 };
 
 // `out = left @ right` and `out += left @ right`, where `out` has `shape`. Each sum runs in the

@@ -86,10 +86,9 @@ class Board {
   }
 
   void Post(std::shared_ptr<Loop> loop, int64_t wanted_helpers, const Threads& threads) {
-    {
-      const std::scoped_lock lock(mutex_);
-      newest_.swap(loop);
-    }
+    Lock();
+    newest_.swap(loop);
+    mutex_.unlock();
     ++posts_;
     for (int64_t helper = helpers_; helper < wanted_helpers; ++helper) {
       ++helpers_;
@@ -100,6 +99,11 @@ class Board {
   }
 
  private:
+  // It is held only to copy a pointer, which is no reason to sleep.
+  void Lock() {
+    while (!mutex_.try_lock()) std::this_thread::yield();
+  }
+
   void Help(std::shared_ptr<Board>& presence) {
     uint64_t seen = TakeChunksOfNewest();
     while (AwaitsAnotherThan(seen)) seen = TakeChunksOfNewest();
@@ -110,9 +114,9 @@ class Board {
   // Returns the number of posts that there had been by then.
   uint64_t TakeChunksOfNewest() {
     const uint64_t seen = posts_;
-    std::unique_lock lock(mutex_);
+    Lock();
     const std::shared_ptr<Loop> loop = newest_;
-    lock.unlock();
+    mutex_.unlock();
     loop->TakeChunks();
     return seen;
   }

@@ -329,9 +329,20 @@ INLINE Pairs LoadPairs(const BFloat16* from) {
 INLINE Pairs LoadPairs(const Array& array, int64_t i) {
   return LoadPairs(static_cast<BFloat16*>(array.data) + i);
 }
-INLINE void StorePairs(const Array& array, int64_t i, Pairs a) {
+INLINE void StorePairs(BFloat16* to, Pairs a) {
   const Bits both = (RoundHighHalf(a.even) >> 16) | (RoundHighHalf(a.odd) & 0xffff0000);
-  WriteLanes(static_cast<BFloat16*>(array.data) + i, kLanes, (Vec)both);
+  WriteLanes(to, kLanes, (Vec)both);
+}
+INLINE void StorePairs(const Array& array, int64_t i, Pairs a) {
+  StorePairs(static_cast<BFloat16*>(array.data) + i, a);
+}
+
+// Two vectors of values. Those of bfloat16 are the even ones and the odd ones, which is cheaper,
+// and any others the first half and the second.
+template <class T>
+INLINE Pairs LoadTwo(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) return LoadPairs(from);
+  return {Load(from, kLanes), Load(from + kLanes, kLanes)};
 }
 
 // Calls `f(i, count)` for each vector of [begin, end). `count` is `kLanes` for all but the last.

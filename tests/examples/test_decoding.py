@@ -54,6 +54,17 @@ def test_a_stop_token_ends_only_its_own_sequence(tiny_folder):
     assert answers(sequences, prompts, 8, sampling, {stop}) == [first[: first.index(stop)], second]
 
 
+def test_several_steps_in_a_call_draw_the_tokens_of_single_steps(tiny_folder):
+    """The first sequence stops early, and the others then cross a page without it."""
+    several, single = sequences_of(tiny_folder, 3), sequences_of(tiny_folder, 3)
+    single.most_steps = 1
+    prompts, sampling = random_prompts(2, 13, 30), Sampling(temperature=1, repetition_penalty=1.5)
+    stop = answers(single, prompts, 3, sampling)[0][-1]
+    expected = answers(single, prompts, 21, sampling, {stop})
+    assert several.most_steps > 1 and len(expected[0]) < 3 and max(map(len, expected)) == 21
+    assert answers(several, prompts, 21, sampling, {stop}) == expected
+
+
 def test_a_finished_sequence_gives_its_pages_to_the_others(tiny_folder):
     """The first ends at once. The second then grows to a length at which both would not fit."""
     sequences, prompts = sequences_of(tiny_folder, 2), random_prompts(600, 3)
@@ -75,16 +86,18 @@ def test_a_later_turn_reads_only_what_is_new_and_the_cache_grows(tiny_folder, mo
     second = first + answer[:5] + more  # As if the template had written the answer's end anew.
     (tokens,) = answers(sequences, [second], 9, keeps_pages=True)
     assert tokens == greedy_in_transformers(load_in_transformers(tiny_folder), second, 9)
-    assert read == more + tokens[:-1] and len(sequences.cache[0][0]) == 2 * decoding.LEAST_PAGES
+    assert read[: len(more)] == more and len(read) == len(more) + len(tokens) - 1
+    assert len(sequences.cache[0][0]) == 2 * decoding.LEAST_PAGES
 
 
 def test_two_programs_serve_other_lengths_and_settings(tiny_folder):
     decoding.step.clear_cache()
+    decoding.steps.clear_cache()
     answers(sequences_of(tiny_folder, 2), random_prompts(2, 300), 40, Sampling(0.0))
     answers(
         sequences_of(tiny_folder, 2), random_prompts(31, 5), 3, Sampling(0.5, top_p=0.3), seed=9
     )
-    assert decoding.step._cache_size() == 2
+    assert decoding.step._cache_size() == decoding.steps._cache_size() == 1
 
 
 @pytest.mark.parametrize("options", [{"top_k": 4, "top_p": 0.7}, {"top_k": 0, "min_p": 0.4}])

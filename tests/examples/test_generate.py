@@ -199,13 +199,13 @@ def test_a_conversation_that_outgrows_the_context_forgets_its_oldest_turn(conver
 
 def test_ctrl_c_ends_an_answer_and_not_the_conversation(says, converse, monkeypatch):
     says("b", "ab", "▁b")
-    step, steps = decoding.step, itertools.count(1)
+    steps, calls = decoding.steps, itertools.count(1)
 
     def interrupted(*arguments):
-        result = step(*arguments)  # The cache that it was given is gone by now.
-        if next(steps) == 2:
+        result = steps(*arguments)  # The cache that it was given is gone by now.
+        if next(calls) == 1:
             signal.raise_signal(signal.SIGINT)
         return result
 
-    monkeypatch.setattr(decoding, "step", interrupted)
+    monkeypatch.setattr(decoding, "steps", interrupted)
     assert converse("a", "a")[0] == ["b\n", "bab b\n"]

@@ -1,6 +1,7 @@
 // The forward pass for a few queries of each sequence. A piece is one query token and some of
 // its keys, with all the heads, so it reads whole rows of the cache. The pieces follow from the
-// keys' positions alone, and are merged in order.
+// keys' positions alone, and are merged in order. Queries and sums have the order of `LoadTwo`, up
+// to their last two whole vectors.
 #include <cmath>
 #include <vector>
 
@@ -39,14 +40,6 @@ struct Step {
   int64_t first, count;
   const T *parts[kStepKeys], *ahead[kStepKeys];
 };
-
-// Two vectors of values. Those of bfloat16 come as the even ones and the odd ones, which is
-// cheaper, so queries and sums keep that order too, up to their last two whole vectors.
-template <class T>
-INLINE Pairs LoadTwo(const T* from) {
-  if constexpr (std::is_same_v<T, BFloat16>) return LoadPairs(from);
-  return {Load(from, kLanes), Load(from + kLanes, kLanes)};
-}
 
 // Whether queries and keys are multiplied as the pairs of bfloat16 that they are.
 template <class T>

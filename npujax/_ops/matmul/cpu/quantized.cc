@@ -2,12 +2,12 @@
 // of reading the weight once. Then a task is a slab of the weight's rows within a panel of its
 // columns. It reads four parts of the slab side by side, each a long run of memory that the CPU's
 // prefetcher follows. The slabs follow from the shape alone, and their sums are added in order.
-#include "npujax/_cpu/gemm.h"
+#include "npujax/_ops/matmul/cpu/thin.h"
 
 namespace npujax {
 namespace {
 
-constexpr int64_t kPanelColumns = 8192, kSlabBytes = 1 << 18, kLeastSplit = 1 << 16,
+constexpr int64_t kPanelColumns = 8192, kSlabBytes = 1 << 20, kLeastSplit = 1 << 16,
                   kMostTasks = 16;
 constexpr int64_t kRuns = 4, kTileRows = 4, kFewRows = 24, kFewInt8Rows = 8;
 constexpr int64_t kExactRows =
@@ -30,6 +30,7 @@ INLINE void Tile(const Step<kRows>& step, int64_t c, int64_t count, Matrix out) 
     }
   }
   UNROLL for (int64_t run = 0; run < kRuns; ++run) {
+    thin::FetchAhead(step.weights[run] + c);
     UNROLL for (int64_t v = 0; v < kVectors; ++v) {
       const Vec values = Load(step.weights[run] + c + v * kLanes, count);
       UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r][v] += step.factors[r][run] * values;

@@ -89,7 +89,10 @@ class IntegerDots {
       : weight_(*product.right.quantized),
         first_row_(product.right.slice.offset / product.inner),
         vectors_(CeilDiv(product.inner, kInputs)),
-        places_(vectors_) {
+        buffers_(BuffersOfThread()) {
+    buffers_.places.resize(vectors_);
+    buffers_.remainder.resize(vectors_);
+    buffers_.rounded.clear();
     const int64_t group_size = product.right.quantized->group_size;
     const Ints input = Numbered(LaneNumbers()) * kPerLane;
     int64_t group = 0;
@@ -102,14 +105,13 @@ class IntegerDots {
       for (int64_t later = 1; later < kLoadedScales; ++later) {
         bytes += (Bits)lanes_from((group + later) * group_size) & 0x02020000;
       }
-      places_[v] = {lanes_from(product.inner) ? Bits{} + 0x80808080 : bytes, group};
+      buffers_.places[v] = {lanes_from(product.inner) ? Bits{} + 0x80808080 : bytes, group};
     }
-    rounded_.reserve(product.shape.rows * vectors_);
   }
 
   // False if one of the values is not finite.
   bool AddRow(Slice left, int64_t inner) {
-    std::vector<Inputs> remainder(vectors_);
+    std::vector<Inputs>& remainder = buffers_.remainder;
     Vec not_finite{}, smallest_squares{};
     for (int64_t v = 0; v < vectors_; ++v) {
       remainder[v] = ReadByLane(left, v * kInputs, inner);
@@ -130,7 +132,7 @@ class IntegerDots {
     return true;
   }
 
-  int64_t Rows() const { return static_cast<int64_t>(rounded_.size()) / vectors_; }
+  int64_t Rows() const { return static_cast<int64_t>(buffers_.rounded.size()) / vectors_; }
   int64_t FirstPart(int64_t row) const { return first_parts_[row]; }
 
   template <int64_t kRows, int64_t kColumns>
@@ -142,12 +144,13 @@ class IntegerDots {
       scales[c] = weight_.Scales(first_row_ + columns[c]);
       thin::FetchAhead(scales[c], 512);
     }
-    const Rounded* left = &rounded_[row * vectors_];
+    const Rounded* left = &buffers_.rounded[row * vectors_];
+    const ScalePlaces* places = buffers_.places.data();
     for (int64_t v = 0; v < vectors_; ++v) {
       UNROLL for (int64_t c = 0; c < kColumns; ++c) {
         const auto packed = (UnsignedWords)ReadLanes<Vec>(values[c] + v * kVectorBytes, kLanes);
         thin::FetchAhead(values[c] + v * kVectorBytes);
-        const Vec scale = places_[v].Pick(scales[c]);
+        const Vec scale = places[v].Pick(scales[c]);
         Words fields[kFields];
         UNROLL for (int f = 0; f < kFields; ++f) {
           fields[f] = (Words)(packed << (16 - kBits * (f + 1))) >> (16 - kBits);
@@ -175,6 +178,18 @@ class IntegerDots {
     Words fields[kFields];  // Those that meet the same field of each word.
     Vec scale;
   };
+
+  struct Buffers {
+    std::vector<ScalePlaces> places;
+    std::vector<Inputs> remainder;
+    std::vector<Rounded> rounded;  // `vectors_` for each part of a row.
+  };
+
+  // They are kept for the next call, since allocating them would take a tenth of a small product.
+  static Buffers& BuffersOfThread() {
+    thread_local Buffers buffers;
+    return buffers;
+  }
 
   static Inputs ReadByLane(Slice left, int64_t first, int64_t end) {
     Inputs inputs{};
@@ -215,7 +230,7 @@ class IntegerDots {
   float AddPart(std::vector<Inputs>& remainder) {
     Vec squares{};
     for (Inputs& inputs : remainder) {
-      rounded_.push_back(TakeRounded(inputs));
+      buffers_.rounded.push_back(TakeRounded(inputs));
       for (const Vec values : inputs) squares += values * values;
     }
     return Sum(squares);
@@ -223,8 +238,7 @@ class IntegerDots {
 
   PaddedRows weight_;
   int64_t first_row_, vectors_;
-  std::vector<ScalePlaces> places_;
-  std::vector<Rounded> rounded_;  // `vectors_` for each part of a row.
+  Buffers& buffers_;
   std::vector<int64_t> first_parts_{0};
 };
 

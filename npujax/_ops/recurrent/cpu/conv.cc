@@ -5,7 +5,51 @@
 namespace npujax {
 namespace {
 
-constexpr int64_t kTileRows = 4, kMostBlockChannels = 4096;
+constexpr int64_t kTileRows = kLanes == 16 ? 4 : 2, kMostBlockChannels = 4096;
+
+// The loops take two vectors of channels at a time, in the order of `LoadTwo`. That is a whole
+// line of the cache, which matters since the rows' lines compete for a few places there.
+constexpr int64_t kStep = 2 * kLanes;
+
+template <class F>
+__attribute__((flatten)) inline void ForSteps(int64_t channels, F f) {
+  int64_t c = 0;
+  for (; c + kStep <= channels; c += kStep) f(c, kStep);
+  if (c < channels) f(c, channels - c);
+}
+
+template <class T>
+INLINE Pairs LoadStep(const T* from, int64_t count) {
+  if (count == kStep) return LoadTwo(from);
+  T padded[kStep] = {};
+  std::copy_n(from, count, padded);
+  return LoadTwo(padded);
+}
+
+// Floats, in the order that a step of `T` has.
+template <class T>
+INLINE Pairs LoadStepAs(const float* from, int64_t count) {
+  const auto [first, second] = LoadStep(from, count);
+  if (!std::is_same_v<T, BFloat16>) return {first, second};
+  return {EveryOther<0>(first, second), EveryOther<1>(first, second)};
+}
+
+template <class T>
+INLINE void StoreStep(T* to, int64_t count, Pairs values) {
+  T padded[kStep];
+  T* whole = count == kStep ? to : padded;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    StorePairs(whole, values);
+  } else {
+    Store(whole, kLanes, values.even);
+    Store(whole + kLanes, kLanes, values.odd);
+  }
+  if (count < kStep) std::copy_n(padded, count, to);
+}
+
+INLINE Pairs AddProducts(Pairs a, Pairs b, Pairs sums) {
+  return {MultiplyAdd(a.even, b.even, sums.even), MultiplyAdd(a.odd, b.odd, sums.odd)};
+}
 
 struct Problem {
   int64_t channels, taps;
@@ -39,17 +83,21 @@ template <int64_t kRows, class T>
 void Tile(const Problem& problem, const T* const* z, T* y) {
   const int64_t channels = problem.channels, taps = problem.taps;
   const float *weight = problem.weight, *bias = problem.bias;
-  ForVectors(0, channels, [=](int64_t c, int64_t count) {
-    Vec sums[kRows], window[kRows];
-    UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r] = bias ? Load(bias + c, count) : Vec{};
-    UNROLL for (int64_t r = 1; r < kRows; ++r) window[r] = Load(z[r - 1] + c, count);
+  ForSteps(channels, [=](int64_t c, int64_t count) {
+    const Pairs start = bias ? LoadStepAs<T>(bias + c, count) : Pairs{};
+    Pairs sums[kRows], window[kRows];
+    UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r] = start;
+    UNROLL for (int64_t r = 1; r < kRows; ++r) window[r] = LoadStep(z[r - 1] + c, count);
     for (int64_t tap = 0; tap < taps; ++tap) {
       UNROLL for (int64_t r = 1; r < kRows; ++r) window[r - 1] = window[r];
-      window[kRows - 1] = Load(z[tap + kRows - 1] + c, count);
-      const Vec factor = Load(weight + tap * channels + c, count);
-      UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r] = MultiplyAdd(factor, window[r], sums[r]);
+      window[kRows - 1] = LoadStep(z[tap + kRows - 1] + c, count);
+      const Pairs factors = LoadStepAs<T>(weight + tap * channels + c, count);
+      UNROLL for (int64_t r = 0; r < kRows; ++r) sums[r] = AddProducts(factors, window[r], sums[r]);
     }
-    UNROLL for (int64_t r = 0; r < kRows; ++r) Store(y + r * channels + c, count, sums[r]);
+    UNROLL for (int64_t r = 0; r < kRows; ++r) {
+      Prefetch(z[taps - 1 + r] + kRows * channels + c);
+      StoreStep(y + r * channels + c, count, sums[r]);
+    }
   });
 }
 
@@ -87,11 +135,20 @@ void Forward(const Call& call, const T* x) {
   problem.FillRemainders(call["y"], call["new_state"]);
 }
 
-// What a block of the channels has of the weight, and of its gradient and then the bias's.
+// For a block of the channels: the weight, and its gradient and then the bias's, in steps' order.
 struct Taps {
   int64_t channels;
   Block weight, sums;
 };
+
+// From steps' order back to the channels' own.
+template <class T>
+void WriteSums(const float* sums, int64_t channels, float* to) {
+  for (int64_t c = 0; c < channels; ++c) {
+    const int64_t within = c % kStep;
+    to[c] = sums[std::is_same_v<T, BFloat16> ? c - within + within % 2 * kLanes + within / 2 : c];
+  }
+}
 
 // Where the gradients of one row of `z` come from, and go to. Each starts at the block's channels.
 template <class T>
@@ -104,17 +161,20 @@ struct RowOfZ {
 template <class T>
 void PullBack(const Problem& problem, RowOfZ<T> row, const Taps& taps) {
   const int64_t channels = problem.channels;
-  const Matrix weight = taps.weight, sums = taps.sums, dbias = sums.From(problem.taps, 0);
-  ForVectors(0, taps.channels, [=](int64_t c, int64_t count) {
-    const Vec value = Load(row.z + c, count);
-    Vec sum = row.dkept ? Load(row.dkept + c, count) : Vec{};
+  const Matrix weight = taps.weight, sums = taps.sums;
+  float* dbias = sums[problem.taps];
+  ForSteps(taps.channels, [=](int64_t c, int64_t count) {
+    Prefetch(row.z + channels + c);
+    Prefetch(row.dy + channels + c);
+    const Pairs values = LoadStep(row.z + c, count), ones{Splat(1), Splat(1)};
+    Pairs dz = row.dkept ? LoadStep(row.dkept + c, count) : Pairs{};
     for (int64_t tap = row.first_tap; tap <= row.last_tap; ++tap) {
-      const Vec grad = Load(row.dy - (tap - row.first_tap) * channels + c, count);
-      sum = MultiplyAdd(Load(weight[tap] + c, kLanes), grad, sum);
-      Store(sums[tap] + c, kLanes, MultiplyAdd(value, grad, Load(sums[tap] + c, kLanes)));
-      if (tap == 0) Store(dbias.data + c, kLanes, Load(dbias.data + c, kLanes) + grad);
+      const Pairs grad = LoadStep(row.dy - (tap - row.first_tap) * channels + c, count);
+      dz = AddProducts(LoadTwo(weight[tap] + c), grad, dz);
+      StoreStep(sums[tap] + c, kStep, AddProducts(values, grad, LoadTwo(sums[tap] + c)));
+      if (tap == 0) StoreStep(dbias + c, kStep, AddProducts(ones, grad, LoadTwo(dbias + c)));
     }
-    Store(row.dz + c, count, sum);
+    StoreStep(row.dz + c, count, dz);
   });
 }
 
@@ -127,7 +187,7 @@ void Backward(const Call& call, const T* x) {
   const T *state = call["state"].As<T>(), *dy = call["dy"].As<T>();
   const T* dnew_state = call["dnew_state"].As<T>();
   T *dx = call["dx"].As<T>(), *dstate = call["dstate"].As<T>();
-  const Array dbias = call.Optional("dbias");
+  float *dweight = call["dweight"].As<float>(), *dbias = call.Optional("dbias").As<float>();
 
   // Row `j` of `z` met tap `i` at token `j - i`, and may also be part of the new state.
   const auto row_of_z = [&](int64_t sequence, int64_t j, int64_t c) {
@@ -147,17 +207,24 @@ void Backward(const Call& call, const T* x) {
   const int64_t least = 64 * ItemsPerChunk(64 * (call["x"].size / channels));
   const int64_t block = std::min(std::max(share, least), kMostBlockChannels);
   call.threads.ForChunks(channels, block, [&](int64_t first, int64_t end) {
-    const Shape shape{problem.taps, end - first};
-    const Taps taps{shape.columns, {shape.rows, shape.columns}, {shape.rows + 1, shape.columns}};
-    Read({call["weight"], first, channels}, shape, taps.weight);
-    Fill(taps.sums, {shape.rows + 1, shape.columns}, sequences.Remainder());
+    const int64_t width = end - first;
+    const Taps taps{width, {problem.taps, width}, {problem.taps + 1, width}};
+    for (int64_t tap = 0; tap < problem.taps; ++tap) {
+      const float* weight = problem.weight + tap * channels + first;
+      ForSteps(width, [&](int64_t c, int64_t count) {
+        StoreStep(taps.weight[tap] + c, kStep, LoadStepAs<T>(weight + c, count));
+      });
+    }
+    Fill(taps.sums, {problem.taps + 1, CeilDiv(width, kStep) * kStep}, sequences.Remainder());
     for (int64_t sequence = 0; sequence < sequences.Count(); ++sequence) {
       for (int64_t j = 0; j < sequences.Length(sequence) + history; ++j) {
         PullBack(problem, row_of_z(sequence, j, first), taps);
       }
     }
-    Write(taps.sums, shape, {call["dweight"], first, channels});
-    if (dbias.data) Write(taps.sums.From(shape.rows, 0), {1, shape.columns}, {dbias, first, 0});
+    for (int64_t tap = 0; tap < problem.taps; ++tap) {
+      WriteSums<T>(taps.sums[tap], width, dweight + tap * channels + first);
+    }
+    if (dbias) WriteSums<T>(taps.sums[problem.taps], width, dbias + first);
   });
   problem.FillRemainders(call["dx"], call["dstate"]);
 }
