@@ -100,10 +100,8 @@ BUDGETS = [
         forms=TOKAMAX,
         size={"tokens": 65536, "width": 2048, "outputs": 1536, "groups": 64},
     ),
-    Budget(
-        "gated_delta_rule, from a state", 0, 210, loops=3, size={"tokens": 2048, "key_heads": 32}
-    ),
-    Budget("causal_conv1d, from a state", 5, 470),
+    Budget("delta rule, from a state", 0, 210, loops=3, size={"tokens": 2048, "key_heads": 32}),
+    Budget("convolution, from a state", 5, 470),
     Budget("moe_gate", 0, 16, size={"groups": 64}),
     Budget("moe_permute", 4, 4, size={"groups": 16}),
     # Its loop takes no step unless a row is read twice.

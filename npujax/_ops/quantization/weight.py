@@ -70,7 +70,8 @@ class QuantizedWeight:
         Only float32 and float64 hold every value exactly.
         """
         check_leaves("the weight", self)
-        return _jitted_dequantize(self, checks.float_dtype("dtype", dtype or self.dtype))
+        dtype = checks.float_dtype("dtype", self.dtype if dtype is None else dtype)
+        return _jitted_dequantize(self, dtype)
 
 
 def check_leaves(name: str, weight: QuantizedWeight) -> None:

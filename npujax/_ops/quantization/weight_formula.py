@@ -102,7 +102,7 @@ def _best_scales(groups: jax.Array, bits: int) -> jax.Array:
         return better(best, stored(-extreme / target)), None
 
     nothing = jnp.zeros_like(extreme), jnp.full_like(extreme, jnp.inf)
-    best, _ = lax.scan(try_target, nothing, _TARGETS[bits].astype(np.float32))
+    best, _ = lax.scan(try_target, nothing, jnp.asarray(_TARGETS[bits], jnp.float32))
 
     # Last comes the scale that fits the winner's integers best, by least squares.
     integers = _integers(groups, best[0], bits)

@@ -35,12 +35,12 @@ def calls(size: Size) -> list[Call]:
             scales=stable,
             positive=["beta"],
             in_float32=["log_decay", "initial_state"],
-            variant="gated_delta_rule, from a state",
+            variant="delta rule, from a state",
         ),
         Call(causal_conv1d, {"x": (TOKENS, size.width)} | taps, per_token=packed),
         Call(
             causal_conv1d,
             {"x": (1, TOKENS, size.width)} | taps | history,
-            variant="causal_conv1d, from a state",
+            variant="convolution, from a state",
         ),
     ]

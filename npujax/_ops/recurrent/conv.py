@@ -104,13 +104,12 @@ def _jitted_conv(
     wide = checks.compute_dtype(x, weight, bias)
     weight, bias = jax.tree.map(lambda array: array.astype(wide), (weight, bias))
 
-    def run(x: jax.Array, weight: jax.Array, bias: Any, state: Any, lengths: Any) -> Results:
+    def run(x: jax.Array, weight: jax.Array, bias: Any, state: Any, lengths: Any) -> tuple:
         if state is None:
             state = jnp.zeros(_state_shape(x, weight, lengths), x.dtype)
-        return _conv(*vary_alike((Inputs(x, weight, bias, state), lengths)))
+        return tuple(_conv(*vary_alike((Inputs(x, weight, bias, state), lengths))))
 
     spec = spec_of(x)
     batch_spec = spec[0] if lengths is None else None
-    specs = Results(PartitionSpec(*spec), PartitionSpec(batch_spec, None, spec[-1]))
-    y, state = automatically_sharded(run, specs, x, weight, bias, state, lengths)
-    return y, state
+    specs = PartitionSpec(*spec), PartitionSpec(batch_spec, None, spec[-1])
+    return automatically_sharded(run, specs, x, weight, bias, state, lengths)

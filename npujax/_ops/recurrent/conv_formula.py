@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from npujax._core.segments import Segments, segments
-from npujax._core.sharding import broadcast_param_like
 from npujax._core.spoiling import spoiled
 
 
@@ -39,10 +39,12 @@ def conv_backward(inputs: Inputs, lengths: jax.Array | None, grads: Results) -> 
 def _weighted(inputs: Inputs, windows: list[jax.Array]) -> jax.Array:
     """`windows` has, for each tap, the row that it meets at each token."""
     x, weight, bias, _ = inputs
-    y = jnp.zeros_like(x) if bias is None else broadcast_param_like(bias, x)
-    for tap, window in enumerate(windows):
-        y += broadcast_param_like(weight[tap], x) * window
-    return y
+    # Over a batch axis of 1, XLA would take ten times as long to sum the weight's gradient.
+    rows = [lax.collapse(window, 0, -1) for window in windows]
+    y = jnp.zeros_like(rows[0]) if bias is None else bias[None]
+    for tap, own_rows in enumerate(rows):
+        y += weight[tap][None] * own_rows
+    return y.reshape(x.shape)
 
 
 def _batched(inputs: Inputs) -> Results:

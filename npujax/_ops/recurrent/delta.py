@@ -131,13 +131,12 @@ def _jitted_delta_rule(
     wide = scale.dtype
     tokens = Tokens(query, key, value, log_decay.astype(wide), beta.astype(wide))
 
-    def run(tokens: Tokens, state: Any, scale: jax.Array, lengths: Any) -> Results:
+    def run(tokens: Tokens, state: Any, scale: jax.Array, lengths: Any) -> tuple:
         shape = _state_shape(key, value, lengths)
         state = jnp.zeros(shape, wide) if state is None else state.astype(wide)
-        return _delta_rule(*vary_alike((tokens, state, scale, lengths)))
+        return tuple(_delta_rule(*vary_alike((tokens, state, scale, lengths))))
 
     spec = spec_of(value)
     batch_spec = spec[0] if lengths is None else None
-    specs = Results(PartitionSpec(*spec), PartitionSpec(batch_spec, spec[-2], None, spec[-1]))
-    out, state = automatically_sharded(run, specs, tokens, state, scale, lengths)
-    return out, state
+    specs = PartitionSpec(*spec), PartitionSpec(batch_spec, spec[-2], None, spec[-1])
+    return automatically_sharded(run, specs, tokens, state, scale, lengths)

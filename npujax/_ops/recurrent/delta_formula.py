@@ -4,7 +4,7 @@ The backward pass keeps only the state before each chunk, and differentiates one
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def delta_rule_backward(
     chunks = Tiles(lengths, tokens.value.shape[0], _CHUNK)
     _, states_before, _ = _run(chunks, tokens, states)
 
-    def pull_back(dstates: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple:
+    def pull_back(dstates: jax.Array, step: tuple) -> tuple[jax.Array, Any]:
         number, state = step
         dout = chunks.one_tile(number, grads.out).astype(state.dtype)
         (_, out), pull = jax.vjp(_of_a_chunk, state, _widened(chunks, number, tokens, state))
@@ -66,7 +66,8 @@ def delta_rule_backward(
         return _with_state(chunks, number, dstates, dstate), (dtokens, (dout * out).sum(-1))
 
     steps = _numbers(chunks), states_before
-    dstates, (dtokens, dscale) = lax.scan(pull_back, grads.state, steps, reverse=True)
+    dstates, by_chunk = lax.scan(pull_back, grads.state, steps, reverse=True)
+    dtokens, dscale = by_chunk
     pairs = zip(dtokens, tokens, strict=True)
     joined = Tokens(*(chunks.join(gradient).astype(like.dtype) for gradient, like in pairs))
     return Gradients(joined, spoiled(dstates, chunks.groups.is_bad), chunks.join(dscale))
@@ -83,12 +84,13 @@ def _numbers(chunks: Tiles) -> jax.Array:
 def _run(chunks: Tiles, tokens: Tokens, states: jax.Array) -> tuple[jax.Array, ...]:
     """The final states, and for each chunk the state before it and its unscaled output."""
 
-    def advance(states: jax.Array, number: jax.Array) -> tuple:
+    def advance(states: jax.Array, number: jax.Array) -> tuple[jax.Array, Any]:
         before = states[chunks.group[number]]
         after, out = _of_a_chunk(before, _widened(chunks, number, tokens, before))
         return _with_state(chunks, number, states, after), (before, out)
 
-    states, (states_before, out) = lax.scan(advance, states, _numbers(chunks))
+    states, by_chunk = lax.scan(advance, states, _numbers(chunks))
+    states_before, out = by_chunk
     return states, states_before, out
 
 

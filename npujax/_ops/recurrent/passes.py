@@ -1,6 +1,7 @@
 """The passes, each with its call of a kernel in `cpu`."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ def _lengths_of(array: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return jnp.full(array.shape[0], array.shape[1], jnp.int32) if lengths is None else lengths
 
 
-def _delta_sizes(tokens: Tokens) -> dict[str, int]:
+def _delta_sizes(tokens: Tokens) -> dict[str, Any]:
     *token_axes, key_heads, _ = tokens.key.shape
     return {"rows": math.prod(token_axes), "key_heads": key_heads}
 
