@@ -394,8 +394,9 @@ template <int64_t kCount>
 INLINE Vec Sums(Vec (&vectors)[kCount]) {
   const auto fold = [](Vec a, Vec b) { return EveryOther<0>(a, b) + EveryOther<1>(a, b); };
   UNROLL for (int64_t count = kCount / 2; count > 0; count /= 2) {
-    UNROLL for (int64_t i = 0; i < count; ++i) vectors[i] =
-        fold(vectors[2 * i], vectors[2 * i + 1]);
+    UNROLL for (int64_t i = 0; i < count; ++i) {
+      vectors[i] = fold(vectors[2 * i], vectors[2 * i + 1]);
+    }
   }
   UNROLL for (int64_t lanes = kCount; lanes < kLanes; lanes *= 2) {
     vectors[0] = fold(vectors[0], vectors[0]);

@@ -97,8 +97,9 @@ template <int64_t kHeads, int64_t kTwos, class T>
 INLINE void Weigh(Matrix weights, const Step<T>& step, int64_t d, int64_t count, Matrix out) {
   Vec sums[kHeads][2 * kTwos];
   UNROLL for (int64_t h = 0; h < kHeads; ++h) {
-    UNROLL for (int64_t v = 0; v < 2 * kTwos; ++v) sums[h][v] =
-        Load(out[h] + d + v * kLanes, kLanes);
+    UNROLL for (int64_t v = 0; v < 2 * kTwos; ++v) {
+      sums[h][v] = Load(out[h] + d + v * kLanes, kLanes);
+    }
   }
   for (int64_t j = 0; j < step.count; ++j) {
     UNROLL for (int64_t v = 0; v < 2 * kTwos; v += 2) {
@@ -121,6 +122,7 @@ INLINE void Weigh(Matrix weights, const Step<T>& step, int64_t d, int64_t count,
     UNROLL for (int64_t v = 0; v < 2 * kTwos; ++v)
         Store(out[h] + d + v * kLanes, kLanes, sums[h][v]);
   }
+}
 }
 
 // Calls `f(count, head, step)` for each step of keys and each tile of query heads. The last steps
