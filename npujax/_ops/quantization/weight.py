@@ -30,7 +30,7 @@ class QuantizedWeight:
     with the weight's leading axes, so `scan` and `vmap` may run over those. Each weight is its
     integer times its group's scale.
 
-    Attributes:
+    Args:
         values: int8 `[..., out, bytes]`, whatever `input_axis` is. With 4 bits a byte holds two
             neighbouring inputs in two's complement, and its low half is the even one.
         scales: bfloat16 `[..., out, groups]`. A scale may be negative.
@@ -39,6 +39,16 @@ class QuantizedWeight:
         input_axis: -1 or -2: the axis of the original weight that a product sums over.
         missing_inputs: How many the last group lacks.
         dtype: The original weight's.
+
+    Raises:
+        ValueError: When it is used, if the shapes of its arrays do not fit one another.
+        TypeError: When it is used, if they have other dtypes.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> weight = quantize_weight(jnp.array([[-4.0, 0.5, 3.0]]), bits=4)
+        >>> print(weight.shape, weight.values.view(jnp.uint8).tobytes().hex(), weight.scales)
+        (1, 3) 1806 [[0.5]]
     """
 
     values: jax.Array

@@ -119,10 +119,10 @@ INLINE void Weigh(Matrix weights, const Step<T>& step, int64_t d, int64_t count,
     }
   }
   UNROLL for (int64_t h = 0; h < kHeads; ++h) {
-    UNROLL for (int64_t v = 0; v < 2 * kTwos; ++v)
-        Store(out[h] + d + v * kLanes, kLanes, sums[h][v]);
+    UNROLL for (int64_t v = 0; v < 2 * kTwos; ++v) {
+      Store(out[h] + d + v * kLanes, kLanes, sums[h][v]);
+    }
   }
-}
 }
 
 // Calls `f(count, head, step)` for each step of keys and each tile of query heads. The last steps
