@@ -132,13 +132,12 @@ def attention(
     batch, length, _ = x.shape
     in_heads = batch, length, -1, config.head_dim
     if layer.key and layer.value:
-        parts = [
-            linear(part, x).reshape(in_heads) for part in (layer.query, layer.key, layer.value)
-        ]
+        apart = layer.query, layer.key, layer.value
+        query, key, value = (linear(part, x).reshape(in_heads) for part in apart)
     else:
-        joined = linear(layer.query, x).reshape(in_heads)
-        parts = jnp.split(joined, joined.shape[2] - config.key_heads * np.array([2, 1]), axis=2)
-    query, key, value = parts
+        heads = linear(layer.query, x).reshape(in_heads)
+        first_value = heads.shape[2] - config.key_heads
+        query, key, value = jnp.split(heads, [first_value - config.key_heads, first_value], 2)
     query, key = norm(config, layer.query_norm, query), norm(config, layer.key_norm, key)
     cos, sin = rotation(own.frequencies, context.positions if context else np.arange(length))
     query, key = npujax.rotary_mul(query, cos, sin), npujax.rotary_mul(key, cos, sin)
@@ -239,10 +238,9 @@ def quantized(part: Any, bits: int) -> Any:
         if isinstance(node, Linear):
             return node._replace(weight=npujax.quantize_weight(node.weight, bits))
         if isinstance(node, Experts):
-            stacks = (
-                npujax.quantize_weight(w, bits, input_axis=-2) for w in (node.gate_up, node.down)
-            )
-            return Experts(node.router, *stacks)
+            gate_up = npujax.quantize_weight(node.gate_up, bits, input_axis=-2)
+            down = npujax.quantize_weight(node.down, bits, input_axis=-2)
+            return Experts(node.router, gate_up, down)
         return node
 
     return jax.tree.map(of_node, part, is_leaf=lambda node: isinstance(node, Linear | Experts))
@@ -253,9 +251,8 @@ def for_generation(weights: Weights, bits: int | None = None) -> Weights:
 
     def joined(layer: Layer) -> Layer:
         own = layer.attention
-        all_three = jax.tree.map(
-            lambda *parts: jnp.concatenate(parts), own.query, own.key, own.value
-        )
+        apart = own.query, own.key, own.value
+        all_three = jax.tree.map(lambda *parts: jnp.concatenate(parts), *apart)
         return layer._replace(attention=own._replace(query=all_three, key=None, value=None))
 
     head = weights.head if bits is None else quantized(weights.output_layer(), bits)

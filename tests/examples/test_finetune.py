@@ -80,7 +80,7 @@ def test_both_scripts_run_without_pytorch_and_the_first_says_how_to_run_the_seco
     monkeypatch.setenv("PYTHONPATH", paths["PYTHONPATH"])
     done = subprocess.run(f"echo Hello | {command} --tokens 5", shell=True, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"") and done.stdout.strip()
-    assert len(list(Path("cache/npujax").glob("jit_step-*"))) == 2
+    assert len(list(Path("cache/npujax").glob("jit_step*"))) == 2
 
 
 def test_a_tokenizer_with_legacy_off_gives_transformers_tokens(run_finetune, tiny):

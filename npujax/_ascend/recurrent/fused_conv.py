@@ -182,14 +182,17 @@ def _check_floats(x: Any, weight: Any, pool: Any) -> None:
     checks.same_dtype("conv_states", pool, "x", x)
 
 
+def _lengths(x: Any, starts: Any) -> Any:
+    """A batch has its own, whatever `starts` holds."""
+    stated = None if starts is None else between_starts("query_start_loc", starts)
+    if x.ndim == 3:
+        return np.full(x.shape[0], x.shape[1], np.int32)
+    required(query_start_loc=stated)
+    return checks.lengths("query_start_loc", stated, len(x), "x")
+
+
 def _checked_sequences(x: Any, starts: Any, lines: Any, accepted: Any, computed: Any) -> _Sequences:
-    if starts is not None or x.ndim == 2:
-        required(query_start_loc=starts)
-        lengths = between_starts("query_start_loc", starts)
-    if x.ndim == 2:
-        lengths = checks.lengths("query_start_loc", lengths, len(x), "x")
-    else:
-        lengths = np.full(x.shape[0], x.shape[1], np.int32)
+    lengths = _lengths(x, starts)
     lines = np.arange(len(lengths)) if lines is None else checks.integers("cache_indices", lines)
     if lines.ndim == 2:
         raise NotImplementedError("cache_indices with two axes, a prefix cache, is not implemented")

@@ -72,20 +72,17 @@ def _kernel(
     rows = x.size // x.shape[-1]
     columns = weight.scales.shape[-2] if transposed else weight.shape[weight.input_axis]
     sizes = jnp.array([rows], jnp.int32) if sizes is None else sizes
+    # Only a lone group may have another size, and rounding that up changes nothing.
+    group_size = -(-weight.group_size // _GROUP_UNIT) * _GROUP_UNIT
+    stored = {"rhs": weight.values, "scales": weight.scales}
     (out,) = run(
         "grouped_rows",
-        inputs={
-            "lhs": x,
-            "rhs": weight.values,
-            "scales": weight.scales,
-            "sizes": sizes,
-            "bias": bias,
-        },
+        inputs={"lhs": x, "sizes": sizes, "bias": bias} | stored,
         results={"out": ShapeDtypeStruct((*x.shape[:-1], columns), x.dtype)},
         rows=rows,
         transposed=transposed,
         bits=weight.bits,
-        group_size=weight.group_size + -weight.group_size % _GROUP_UNIT,
+        group_size=group_size,
     )
     return out
 
@@ -96,9 +93,9 @@ def _declines(
     if weight.group_size % _GROUP_UNIT and weight.scales.shape[-1] > 1:
         return f"takes only a group_size that is a multiple of {_GROUP_UNIT}"
     is_large = sizes is None and x.size >= _MANY_ROWS * x.shape[-1]
-    return (
-        passes.why_xla_is_faster(x.dtype) if is_large and not switch.current().every_size else None
-    )
+    if is_large and not switch.current().every_size:
+        return passes.why_xla_is_faster(x.dtype)
+    return None
 
 
 _FORMS = [cpu_kernel(_kernel, (*KERNEL_FLOATS, jnp.int8, jnp.int32), declines=_declines)]
