@@ -95,6 +95,7 @@ def test_each_example_keeps_its_own_groups_and_its_zero_rows():
     sizes = np.array([[2, 0, 4], [0, 0, 0], [1, 3, 1], [5, 9, 9]], np.int32)
     lhs[1] = lhs[2, 5] = np.nan  # These rows are in no group.
     got = jax.jit(jax.vmap(npujax.grouped_matmul, (0, None, 0, None)))(lhs, rhs, sizes, bias)
+    got.block_until_ready()  # JAX reads the NumPy arrays in place.
     sizes[3], lhs[3, 5] = (5, 1, 0), np.nan  # Its second group does not fit.
     expected = [reference.grouped_matmul(a, rhs, n, bias) for a, n in zip(lhs, sizes, strict=True)]
     assert_near(got, np.stack(expected), 4)

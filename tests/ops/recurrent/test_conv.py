@@ -73,7 +73,7 @@ def test_a_nan_reaches_no_other_sequence_and_one_in_a_spare_row_reaches_nothing(
     arrays = x, _, _, state = inputs([12], 3, 4, 5)
     f = jax.jit(both_ways(partial(conv, lengths=[4, 2, 4])))
     grads = [np.ones_like(x), np.ones_like(state)]
-    clean = f(*arrays, grad=grads)
+    clean = jax.block_until_ready(f(*arrays, grad=grads))  # It reads the arrays in place.
     x[10:] = grads[0][10:] = np.nan
     jax.tree.map(np.testing.assert_array_equal, f(*arrays, grad=grads), clean)
 

@@ -116,7 +116,7 @@ def test_a_nan_reaches_no_other_sequence_in_either_pass():
     arrays, others = inputs([20], 4), np.r_[:5, 12:18]
     f = jax.jit(both_ways(partial(rule, lengths=[5, 7, 6, 0])))
     grads = [np.ones_like(arrays[2]), np.ones_like(arrays[5])]
-    clean = f(*arrays, grad=grads)
+    clean = jax.block_until_ready(f(*arrays, grad=grads))  # It reads the arrays in place.
     for array in (*arrays[:5], grads[0]):
         array[5:12] = array[18:] = np.nan
     arrays[5][1] = arrays[5][3, 0, 0, 0] = grads[1][1] = np.nan
