@@ -87,6 +87,7 @@ def test_a_later_turn_reads_only_what_is_new_and_the_cache_grows(tiny_folder, mo
     (tokens,) = answers(sequences, [second], 9, keeps_pages=True)
     assert tokens == greedy_in_transformers(load_in_transformers(tiny_folder), second, 9)
     assert read[: len(more)] == more and len(read) == len(more) + len(tokens) - 1
+    assert sequences.tokens[0] == second + tokens[:-1]
     assert len(sequences.cache[0][0]) == 2 * decoding.LEAST_PAGES
 
 
