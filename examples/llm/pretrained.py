@@ -139,10 +139,8 @@ class Pretrained:
             if name not in tensors or tensors[name].shape != shape:
                 found = tensors[name].shape if name in tensors else "none"
                 raise ValueError(f"{self.base} needs a {name} of shape {shape}, and has {found}")
-            tensor, adapter = (
-                np.asarray(tensors.pop(name)),
-                adapters.get(name.removesuffix(".weight")),
-            )
+            tensor = np.asarray(tensors.pop(name))
+            adapter = adapters.get(name.removesuffix(".weight"))
             return lora.added(tensor, self.lora.scale, adapter) if self.lora and adapter else tensor
 
         return weights_from(self.layout, take, dtype, bits)

@@ -34,6 +34,11 @@ def on_bits(move: Callable[..., jax.Array], places: jax.Array, *arrays: jax.Arra
     return moved(places, *arrays)
 
 
+def take_rows(array: jax.Array, places: jax.Array) -> jax.Array:
+    """`array[places]`, where a place past the end stands for the last."""
+    return on_bits(lambda places, rows: rows.at[places].get(mode="clip"), places, array)
+
+
 def map_in_floats(f: Callable[[Any], Any], arguments: Any) -> Any:
     """`lax.map(f, arguments)`, whose loop stacks 16-bit results and gradients in float32."""
 

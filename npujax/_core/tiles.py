@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._core import checks
-from npujax._core.bits import on_bits
+from npujax._core.bits import take_rows
 from npujax._core.segments import segments
 from npujax._core.spoiling import spoiled
 
@@ -50,8 +50,7 @@ class Tiles:
 
     def one_tile(self, number: jax.Array, array: jax.Array) -> jax.Array:
         """`split(array)[number]`, for a loop that is not to keep a copy of all the rows."""
-        rows = on_bits(lambda source, a: a.at[source].get(mode="clip"), self._source[number], array)
-        return _or_zeros(self.is_row[number], rows)
+        return _or_zeros(self.is_row[number], take_rows(array, self._source[number]))
 
     def join(self, tiled: jax.Array) -> jax.Array:
         """The reverse of `split`. Rows of no group are zero, and those of a bad one are spoiled."""

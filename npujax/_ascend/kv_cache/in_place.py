@@ -10,7 +10,7 @@ import numpy as np
 from npujax._ascend.common import out
 from npujax._ascend.common.out import Written
 from npujax._core import checks
-from npujax._core.bits import on_bits
+from npujax._core.bits import take_rows
 from npujax._ops.kv_cache.pages import write_pages
 
 
@@ -68,7 +68,7 @@ def read_rows(target: Written, places: Any) -> Any:
 
 @jax.jit
 def _read_rows(target: Any, places: jax.Array) -> jax.Array:
-    return on_bits(lambda places, array: array.at[places].get(mode="clip"), places, target[...])
+    return take_rows(target[...], places)
 
 
 def write(**writes: Rows) -> tuple[Written, ...]:

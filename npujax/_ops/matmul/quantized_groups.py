@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax._core.bits import map_in_floats, on_bits
+from npujax._core.bits import map_in_floats, take_rows
 from npujax._core.sharding import vary_as
 from npujax._core.tiles import Tiles
 
@@ -33,11 +33,11 @@ def by_groups(
     # Gathered inside the loop, an array would get a whole gradient at each step. So that is only
     # for the frozen ones, which are the bulk.
     arrays, tree = jax.tree.flatten(of_groups)
-    gathered = [None if is_frozen(a) else on_bits(_taken, tiles.group, a) for a in arrays]
+    gathered = [None if is_frozen(a) else take_rows(a, tiles.group) for a in arrays]
 
     def of_a_tile(group: jax.Array, own_rows: Any, own_gathered: list[Any]) -> jax.Array:
         pairs = zip(arrays, own_gathered, strict=True)
-        own = [on_bits(_taken, group, whole) if part is None else part for whole, part in pairs]
+        own = [take_rows(whole, group) if part is None else part for whole, part in pairs]
         return product(own_rows, jax.tree.unflatten(tree, own))
 
     @jax.checkpoint  # Otherwise the backward pass would keep each tile's matrix.
@@ -49,7 +49,3 @@ def by_groups(
 
     by_tile = tiles.is_row[:, 0], tiles.group, jax.tree.map(tiles.split, of_rows), gathered
     return tiles.join(map_in_floats(unless_empty, by_tile))
-
-
-def _taken(groups: jax.Array, array: jax.Array) -> jax.Array:
-    return array.at[groups].get(mode="clip")

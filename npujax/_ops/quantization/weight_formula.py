@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from npujax._core import checks
-from npujax._core.bits import on_bits
+from npujax._core.bits import take_rows
 from npujax._core.spoiling import spoiled
 
 # A group's value of the largest magnitude is tried at the negative of each of these, since the
@@ -46,7 +46,7 @@ def quantize(weight: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:
     rows = weight.reshape(count, inputs)
 
     def of_a_row(number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _quantize_rows(on_bits(lambda i, array: array[i], number, rows), layout)
+        return _quantize_rows(take_rows(rows, number), layout)
 
     block_rows = max(_BLOCK_VALUES // inputs, 1)
     values, scales = lax.map(of_a_row, jnp.arange(count), batch_size=block_rows)
