@@ -31,15 +31,16 @@ from npujax._ascend.kv_cache.atb import (
     _npu_flash_attention,
     _npu_flash_attention_unpad,
     _npu_paged_attention,
+    _npu_paged_attention_mla,
     npu_attention_update,
 )
 from npujax._ascend.kv_cache.caches import (
     _npu_reshape_and_cache,
-    npu_gather_pa_kv_cache,
     npu_scatter_nd_update,
     npu_scatter_nd_update_,
     npu_scatter_pa_kv_cache,
 )
+from npujax._ascend.kv_cache.gathers import npu_gather_pa_kv_cache, npu_paged_cache_load
 from npujax._ascend.kv_cache.operators import (
     npu_fused_infer_attention_score,
     npu_fused_infer_attention_score_v2,
@@ -47,7 +48,12 @@ from npujax._ascend.kv_cache.operators import (
     npu_prompt_flash_attention,
 )
 from npujax._ascend.loss import npu_cross_entropy_loss
+from npujax._ascend.matmul.accumulating import _npu_matmul_add_fp32
 from npujax._ascend.matmul.grouped import npu_grouped_matmul
+from npujax._ascend.matmul.grouped_swiglu import (
+    npu_grouped_matmul_swiglu_quant,
+    npu_grouped_matmul_swiglu_quant_v2,
+)
 from npujax._ascend.matmul.linear import npu_linear, npu_linear_backward
 from npujax._ascend.matmul.quantized import (
     npu_quant_matmul,
@@ -65,7 +71,9 @@ from npujax._ascend.moe.gating import npu_moe_gating_top_k, npu_moe_gating_top_k
 from npujax._ascend.moe.permute import npu_moe_token_permute, npu_moe_token_unpermute
 from npujax._ascend.moe.routing import npu_moe_init_routing_v2
 from npujax._ascend.norm import npu_add_rms_norm, npu_rms_norm, npu_rms_norm_backward
+from npujax._ascend.quantization.norms import npu_add_rms_norm_dynamic_quant, npu_add_rms_norm_quant
 from npujax._ascend.quantization.operators import (
+    npu_convert_weight_to_int4pack,
     npu_dynamic_block_quant,
     npu_dynamic_mx_quant,
     npu_dynamic_mx_quant_with_dual_axis,
@@ -73,6 +81,7 @@ from npujax._ascend.quantization.operators import (
     npu_grouped_dynamic_mx_quant,
     npu_quantize,
 )
+from npujax._ascend.quantization.swiglu import npu_dequant_swiglu_quant, npu_swiglu_quant
 from npujax._ascend.rearranging import (
     npu_confusion_transpose,
     npu_sign_bits_pack,
@@ -90,6 +99,7 @@ from npujax._ascend.recurrent.masked_conv import (
     npu_masked_causal_conv1d_backward,
 )
 from npujax._ascend.renorm import embedding_renorm_
+from npujax._ascend.rotary.atb import _npu_rotary_embedding
 from npujax._ascend.rotary.mul import npu_rotary_mul
 from npujax._ascend.rotary.positions import (
     npu_apply_rotary_pos_emb,
@@ -104,11 +114,16 @@ __all__ = [
     "_npu_dropout_gen_mask",
     "_npu_flash_attention",
     "_npu_flash_attention_unpad",
+    "_npu_matmul_add_fp32",
     "_npu_paged_attention",
+    "_npu_paged_attention_mla",
     "_npu_reshape_and_cache",
+    "_npu_rotary_embedding",
     "embedding_renorm_",
     "fast_gelu",
     "npu_add_rms_norm",
+    "npu_add_rms_norm_dynamic_quant",
+    "npu_add_rms_norm_quant",
     "npu_apply_adam",
     "npu_apply_adam_w",
     "npu_apply_rotary_pos_emb",
@@ -117,7 +132,9 @@ __all__ = [
     "npu_chunk_gated_delta_rule",
     "npu_clipped_swiglu",
     "npu_confusion_transpose",
+    "npu_convert_weight_to_int4pack",
     "npu_cross_entropy_loss",
+    "npu_dequant_swiglu_quant",
     "npu_dynamic_block_quant",
     "npu_dynamic_mx_quant",
     "npu_dynamic_mx_quant_with_dual_axis",
@@ -136,6 +153,8 @@ __all__ = [
     "npu_gelu_backward",
     "npu_grouped_dynamic_mx_quant",
     "npu_grouped_matmul",
+    "npu_grouped_matmul_swiglu_quant",
+    "npu_grouped_matmul_swiglu_quant_v2",
     "npu_incre_flash_attention",
     "npu_interleave_rope",
     "npu_kv_rmsnorm_rope_cache",
@@ -155,6 +174,7 @@ __all__ = [
     "npu_moe_token_permute",
     "npu_moe_token_unpermute",
     "npu_mrope",
+    "npu_paged_cache_load",
     "npu_prompt_flash_attention",
     "npu_quant_matmul",
     "npu_quantize",
@@ -172,6 +192,7 @@ __all__ = [
     "npu_sparse_flash_attention",
     "npu_swiglu",
     "npu_swiglu_backward",
+    "npu_swiglu_quant",
     "npu_top_k_top_p",
     "npu_trans_quant_param",
     "npu_transpose_batchmatmul",

@@ -56,11 +56,18 @@ def _limits(
 
 
 def require_triangle(mask: Any) -> None:
-    """One of another shape is left for the operator to refuse."""
-    if mask.squeeze().shape == fusion.COMPRESSED_MASK:
-        is_triangle = np.array_equal(mask.squeeze().bool().numpy(), _triangle())
+    """One of another shape is left for the operator to refuse.
+
+    A model passes one mask to every layer at every step, and reading it takes longer than a small
+    attention. So its memory remembers having passed, which no result depends on.
+    """
+    mask, passed = mask.squeeze(), vars(mask.untyped_storage()).setdefault("triangles", set())
+    place = mask.storage_offset(), mask.stride(), mask.dtype
+    if mask.shape == fusion.COMPRESSED_MASK and place not in passed:
+        is_triangle = np.array_equal(mask.bool().numpy(), _triangle())
         rule = "a compressed atten_mask must be true above the diagonal, and only there"
         card.require(is_triangle, rule, "another")
+        passed.add(place)
 
 
 def _gradients(grad: Any, **saved: Any) -> dict[str, Any]:

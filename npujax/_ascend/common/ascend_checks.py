@@ -6,7 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from npujax._core.checks import Array, flag, is_traced, naturals, rank, require_array, whole
+from npujax._core.checks import (
+    Array,
+    flag,
+    is_traced,
+    lengths,
+    naturals,
+    rank,
+    require_array,
+    whole,
+)
 
 _ZERO = np.float32(0)
 
@@ -60,10 +69,19 @@ def between_ends(name: str, ends: Array) -> Array:
     """The lengths of consecutive runs, from their cumulative ends. Concrete ends must not fall."""
     if is_traced(ends):
         return jnp.diff(ends, prepend=np.int32(0))
-    lengths = np.diff(ends, prepend=np.int32(0))
-    if (lengths < 0).any():
+    counts = np.diff(ends, prepend=np.int32(0))
+    if (counts < 0).any():
         raise ValueError(f"{name} holds cumulative ends, which must not fall, got {ends}")
-    return lengths
+    return counts
+
+
+def group_sizes(name: str, value: Any, are_ends: bool, rows: int, of: str) -> Array:
+    """From cumulative ends or from counts. There must be a group, and they must fit in `rows`."""
+    entries = naturals(name, value)
+    rank(name, entries, "G")
+    if entries.size == 0:
+        raise ValueError(f"{name} must have at least one group")
+    return lengths(name, between_ends(name, entries) if are_ends else entries, rows, of)
 
 
 def between_starts(name: str, value: Any) -> Array:
@@ -72,5 +90,5 @@ def between_starts(name: str, value: Any) -> Array:
     rank(name, starts, "B + 1")
     if starts.size == 0 or (not is_traced(starts) and starts[0] != 0):
         raise ValueError(f"{name} holds running totals, and must start with 0, got {starts}")
-    lengths = between_ends(name, starts[1:])
-    return jnp.where(starts[0] == 0, lengths, -1) if is_traced(starts) else lengths
+    counts = between_ends(name, starts[1:])
+    return jnp.where(starts[0] == 0, counts, -1) if is_traced(starts) else counts

@@ -75,11 +75,13 @@ class Execution:
 
     Attributes:
         padding: How the call may be padded, or None if it may not. It reads shapes alone, and they
-            have not been checked.
+            have not been checked. A written argument that is padded is cut back in the same way.
         check: Given NumPy arrays, raises what the operator would. It runs before a call is padded,
             and is for an operator that padding could make room in.
         draws: Whether the device must supply `seed` and `offset`.
         from_formats: Given the format of each tensor that it names, more arguments for `computes`.
+        new_targets: For an operator whose written arguments are optional. Given the `npu` tensors,
+            it makes those that were left out.
         computes: Runs in place of the function, if `padding` or `from_formats` adds an argument
             that the latter lacks. If the operator both writes and has results, it gives just those.
         finds_rows: For an operator whose results depend on what it overwrites. Then `computes` runs
@@ -91,6 +93,7 @@ class Execution:
     check: Callable[..., None] | None = None
     draws: Callable[..., bool] | None = None
     from_formats: Callable[..., dict[str, Any]] | None = None
+    new_targets: Callable[..., dict[str, Any]] | None = None
     computes: Callable[..., Any] | None = None
     finds_rows: bool = False
 
@@ -132,7 +135,7 @@ class Operator:
         arguments = _named_parameters(self.function)
         rules = [*filter(callable, vars(self.card).values()), autograd.unsaved]
         rules += [execution.padding, execution.check, execution.draws, execution.from_formats]
-        for rule in filter(None, rules):
+        for rule in filter(None, [*rules, execution.new_targets]):
             self._require(_named_parameters(rule), arguments, f"arguments, for {rule.__name__}")
         if autograd.gradients:
             given = [*arguments, "grad", *autograd.saved_results]

@@ -47,6 +47,18 @@ def name_of(value: Any) -> str:
         return ""
 
 
+def is_four_bits(value: Any) -> bool:
+    """Whether it is PyTorch's `quint4x2`, by which Ascend means eight values in an int32."""
+    return name_of(value) == "quint4x2" or (isinstance(value, str) and value == "quint4x2")
+
+
+def require_int8(name: str, value: Any) -> None:
+    """For an operator that has other quantized types on a card. None means int8."""
+    if name_of(value).startswith("float8") or is_four_bits(value):
+        raise NotImplementedError(f"a {name} of {name_of(value) or value} is not implemented")
+    checked(name, "int8" if value is None else value, "int8")
+
+
 def checked(name: str, value: Any, *allowed: str) -> np.dtype:
     found = name_of(value)
     if found.startswith(tuple(_LACKING.values())):

@@ -74,7 +74,9 @@ def ascend_operator(f: _Operator) -> _Operator:
 def written_names(f: Callable[..., Any]) -> list[str]:
     """Those of the arguments that it writes in place."""
     parameters = inspect.signature(f, eval_str=True).parameters.values()
-    return [p.name for p in parameters if p.annotation in (Written, Sequence[Written])]
+    return [
+        p.name for p in parameters if p.annotation in (Written, Written | None, Sequence[Written])
+    ]
 
 
 def _contents(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,13 @@ from npujax._ascend.common import card
 from npujax._ascend.common.description import (
     NO_BACKWARD,
     CardRules,
+    Execution,
     Operator,
     Schema,
     adapted,
 )
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, check_writable, read, write
+from npujax._ascend.common.padding import Padding, Varying
 from npujax._ascend.kv_cache import infer, sequences
 from npujax._ascend.kv_cache.in_place import described
 from npujax._core import checks
@@ -74,10 +76,65 @@ def _npu_paged_attention(
         >>> print(_npu_paged_attention(query, cache, cache, 1, 1, 1, [[2, 0]], [3], out))
         [[[3.]]]
     """
-    query, key_cache, value_cache, block_table, context_lens = read(
-        query, key_cache, value_cache, block_table, context_lens
-    )
+    query, key_cache, value_cache = read(query, key_cache, value_cache)
     check_arrays(query, key_cache=key_cache, value_cache=value_cache)
+    others = num_kv_heads, num_heads, scale_value, *read(block_table, context_lens)
+    return _written(out, _decoded(query, key_cache, value_cache, *others))
+
+
+@ascend_operator
+def _npu_paged_attention_mla(
+    query: Tensor,
+    key_cache: Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: Number,
+    block_table: Tensor,
+    context_lens: Tensor,
+    mla_vheadsize: int,
+    out: Written,
+) -> Written:
+    """`_npu_paged_attention` for latent attention, whose values are the start of its keys.
+
+    In JAX: `npujax.paged_attention`. The other arguments are those of
+    `npujax.compat._npu_paged_attention`.
+
+    Args:
+        mla_vheadsize: `Dv`: how many of each key's channels are its value.
+
+    Returns:
+        `out`.
+
+    Raises:
+        IndexError: A concrete entry of the table that is read names no page of the cache.
+        ValueError: A shape or a count is wrong, or `out` is read-only.
+        TypeError: A dtype is wrong.
+
+    Examples:
+        >>> import numpy as np
+        >>> query, out = np.zeros((1, 1, 2)), np.zeros((1, 1, 1))
+        >>> cache = np.array([1.0, 0, 3, 1]).reshape(1, 2, 1, 2)
+        >>> print(_npu_paged_attention_mla(query, cache, 1, 1, 1, [[0]], [2], 1, out))
+        [[[2.]]]
+    """
+    query, key_cache = read(query, key_cache)
+    check_arrays(query, key_cache=key_cache, value_cache=key_cache)
+    width = checks.count("mla_vheadsize", mla_vheadsize, query.shape[2])
+    others = num_kv_heads, num_heads, scale_value, *read(block_table, context_lens)
+    # The result is cut and not the cache, which would be copied whole.
+    return _written(out, _decoded(query, key_cache, key_cache, *others)[..., :width])
+
+
+def _decoded(
+    query: Any,
+    key_cache: Any,
+    value_cache: Any,
+    num_kv_heads: Any,
+    num_heads: Any,
+    scale_value: Any,
+    block_table: Any,
+    context_lens: Any,
+) -> jax.Array:
     _require_heads("num_heads", num_heads, "query", query)
     _require_heads("num_kv_heads", num_kv_heads, "key_cache", key_cache)
     lengths = checks.naturals("context_lens", context_lens)
@@ -85,14 +142,13 @@ def _npu_paged_attention(
     names = pages.TableNames("block_table", "key_cache", "context_lens")
     table = pages.checked_table(names, block_table, key_cache.shape[:2], lengths)
     scale = checks.narrow(checks.number("scale_value", scale_value), checks.compute_dtype(query))
-    result = jitted_paged_attention(
+    return jitted_paged_attention(
         Inputs(query, key_cache, value_cache, None, None, scale),
-        sequences.in_use(table, lengths, key_cache.shape[1]),
+        sequences.in_use(table, lengths, key_cache.shape[1], sequences.FREE_PAGES),
         Pattern(band_array(Band(bottom_right=True)), key_lengths=lengths),
         known_of(Window(), scale),
         False,
     )
-    return _written(out, result)
 
 
 def _require_heads(name: str, count: Any, array_name: str, array: Any) -> None:
@@ -216,6 +272,7 @@ def _packed(
         callers_names={
             "num_key_value_heads": "num_kv_heads",
             "scale": "scale_value",
+            "scales": "scales that this operator lacks",
             **dict.fromkeys(["actual_seq_lengths", "actual_seq_lengths_kv"], "seq_len"),
             **dict.fromkeys(["atten_mask", "pse_shift"], "mask"),
         },
@@ -282,18 +339,20 @@ def _update_limits(lse: list[Any], local_out: list[Any]) -> None:
         card.floats(local_out=part)
 
 
-def _atb_operator(
-    function: Callable[..., Any], limits: Callable[..., None], lengths: str
-) -> Operator:
-    schema = Schema(namespace="atb", returns_written=False)
-    return Operator(function, schema, CardRules(limits, on_cpu=[lengths]), autograd=NO_BACKWARD)
+def _paged_padding(query: Any) -> Padding:
+    """A sequence of no keys costs nothing."""
+    rows = (Varying(query.shape[:1], least=8),)
+    return Padding(dict.fromkeys(["query", "block_table", "context_lens", "out"], rows), {})
 
 
-_packed_limits = adapted(_atb_limits, context_lens=None)
+_SCHEMA = Schema(namespace="atb", returns_written=False)
+_PAGED = CardRules(adapted(_atb_limits, seq_len=None), on_cpu=["context_lens"])
+_PACKED = CardRules(adapted(_atb_limits, context_lens=None), on_cpu=["seq_len"])
 OPERATORS = [
-    _atb_operator(_npu_paged_attention, adapted(_atb_limits, seq_len=None), "context_lens"),
-    _atb_operator(_npu_flash_attention, _packed_limits, "seq_len"),
-    _atb_operator(_npu_flash_attention_unpad, _packed_limits, "seq_len"),
+    Operator(_npu_paged_attention, _SCHEMA, _PAGED, Execution(_paged_padding), NO_BACKWARD),
+    Operator(_npu_paged_attention_mla, _SCHEMA, _PAGED, Execution(_paged_padding), NO_BACKWARD),
+    Operator(_npu_flash_attention, _SCHEMA, _PACKED, autograd=NO_BACKWARD),
+    Operator(_npu_flash_attention_unpad, _SCHEMA, _PACKED, autograd=NO_BACKWARD),
     Operator(
         npu_attention_update,
         Schema(["out", "lse"], result_types={"lse": "Tensor?"}),

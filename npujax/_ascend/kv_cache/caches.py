@@ -1,4 +1,4 @@
-"""Ascend's operators that write and read a cache. Each returns the arrays that it wrote."""
+"""Ascend's operators that write a cache. Each returns the arrays that it wrote."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from npujax._ascend.common import card, out
-from npujax._ascend.common.ascend_checks import between_starts, out_of_scope
+from npujax._ascend.common import card
+from npujax._ascend.common.ascend_checks import out_of_scope
 from npujax._ascend.common.description import (
     NO_BACKWARD,
     CardRules,
@@ -23,12 +23,8 @@ from npujax._ascend.kv_cache import in_place
 from npujax._ascend.kv_cache.in_place import Rows
 from npujax._core import checks
 from npujax._ops.kv_cache.pages import (
-    TableNames,
     check_pages,
     checked_slots,
-    checked_table,
-    jitted_read_pages,
-    refuse_five_axes,
 )
 
 _TILE_BYTES = 32
@@ -89,7 +85,8 @@ def npu_scatter_pa_kv_cache(
         slot_mapping: `[T]` integers. A negative one is skipped.
         cache_mode: "Norm" or None for caches of `[P, page, K, D]`. With the **default** a cache is
             `[P, K * D / w, page, w]`, where `w` values fill 32 bytes. Then value `e` of slot `n`
-            goes to `[n // page, e // w, n % page, e % w]`.
+            goes to `[n // page, e // w, n % page, e % w]`. Its second axis may be split, as
+            `[P, K, D / w, page, w]`.
 
     Returns:
         `(key_cache, value_cache)`.
@@ -98,8 +95,8 @@ def npu_scatter_pa_kv_cache(
         IndexError: A concrete slot is past the end of the cache.
         ValueError: A shape or an option is wrong, or a cache is read-only.
         TypeError: A dtype is wrong.
-        NotImplementedError: Caches with five axes, a `key` with four, `compress_lens`,
-            `compress_seq_offsets`, `seq_lens`.
+        NotImplementedError: A `key` with four axes, `compress_lens`, `compress_seq_offsets`,
+            `seq_lens`.
 
     Examples:
         >>> import numpy as np
@@ -140,19 +137,18 @@ def _rows(
 ) -> Rows:
     cache_name = f"{name}_cache"
     cache = in_place.described(cache_name, target)
-    _check_rows_of_cache(name, rows, cache_name, cache)
+    is_split = is_tiled and cache.ndim == 5
+    check_rows_of_cache(name, rows, cache_name, cache, is_split)
     if is_tiled:
         width, row_size = _TILE_BYTES // rows.dtype.itemsize, math.prod(rows.shape[1:])
-        if row_size % width != 0:
+        if (rows.shape[2] if is_split else row_size) % width != 0:
             raise ValueError(
                 f"for a tiled cache, a row of {name} must hold a multiple of {width} values, got"
                 f" shape {rows.shape}"
             )
-        count, _, page_size, _ = cache.shape
-        expected, why = (
-            (count, row_size // width, page_size, width),
-            "tiled: [P, K * D / w, page, w]",
-        )
+        count, page_size = cache.shape[0], cache.shape[-2]
+        tiles = (rows.shape[1], rows.shape[2] // width) if is_split else (row_size // width,)
+        expected, why = (count, *tiles, page_size, width), "tiled: [P, K * D / w, page, w]"
     else:
         count, page_size, _, _ = cache.shape
         expected, why = (count, page_size, *rows.shape[1:]), "[P, page, K, D]"
@@ -162,85 +158,18 @@ def _rows(
     return in_place.in_tiles(target, slots, rows) if is_tiled else Rows(target, slots, rows)
 
 
-def _check_rows_of_cache(name: str, rows: Any, cache_name: str, cache: Any) -> None:
+def check_rows_of_cache(
+    name: str, rows: Any, cache_name: str, cache: Any, is_split: bool = False
+) -> None:
     checks.arrays(**{name: rows})
     if rows.ndim == 4:
         raise NotImplementedError(f"a {name} with four axes is not implemented")
-    refuse_five_axes(cache_name, cache)
-    check_pages(cache_name, cache)
+    if not is_split:
+        if cache.ndim == 5:
+            raise NotImplementedError(f"a {cache_name} with five axes is not implemented here")
+        check_pages(cache_name, cache)
     checks.rank(name, rows, "T", "K", "D")
     checks.same_dtype(name, rows, cache_name, cache)
-
-
-@ascend_operator
-def npu_gather_pa_kv_cache(
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    key: Written,
-    value: Written,
-    *,
-    seq_offset: Tensor | None = None,
-    is_seq_lens_cumsum: bool = False,
-) -> tuple[Written, Written]:
-    """Reads several sequences from two caches, end to end and then zeros, into `key` and `value`.
-
-    In JAX: `npujax.read_pages`.
-
-    Args:
-        key_cache: `[P, page, K, D]`.
-        value_cache: `[P, page, K, Dv]`.
-        block_tables: `[B, pages]` integers.
-        seq_lens: `[B]` counts.
-        key: `[T, K, D]`, in its cache's dtype.
-        value: `[T, K, Dv]`, in its cache's dtype.
-        seq_offset: `[B]` counts of tokens. Only **whole pages** are skipped: `seq_offset // page`.
-        is_seq_lens_cumsum: `seq_lens` has `B + 1` running totals, which start with 0.
-
-    Returns:
-        `(key, value)`.
-
-    Raises:
-        IndexError: A concrete entry of the table that is read names no page of the cache.
-        ValueError: A shape is wrong, or concrete lengths do not fit.
-        TypeError: A dtype is wrong.
-        NotImplementedError: Caches with five axes or in format 29, and a `key` with four axes.
-
-    Examples:
-        >>> import numpy as np
-        >>> cache, key, value = np.arange(4.0).reshape(2, 2, 1, 1), *np.zeros((2, 3, 1, 1))
-        >>> _ = npu_gather_pa_kv_cache(cache, cache, [[1, 0]], [3], key, value)
-        >>> print(key.ravel())
-        [2. 3. 0.]
-    """
-    targets = {"key": key, "value": value}
-    out.check_writable(**targets)
-    *caches, block_tables, seq_lens, seq_offset = read(
-        key_cache, value_cache, block_tables, seq_lens, seq_offset
-    )
-    if checks.flag("is_seq_lens_cumsum", is_seq_lens_cumsum):
-        lengths = between_starts("seq_lens", seq_lens)
-    else:
-        lengths = checks.naturals("seq_lens", seq_lens)
-        checks.rank("seq_lens", lengths, "B")
-    if seq_offset is not None:
-        seq_offset = checks.naturals("seq_offset", seq_offset)
-        checks.shape("seq_offset", seq_offset, lengths.shape, "one for each sequence")
-
-    def gathered(name: str, cache: Any) -> jax.Array:
-        rows, cache_name = in_place.described(name, targets[name]), f"{name}_cache"
-        checks.arrays(**{cache_name: cache})
-        _check_rows_of_cache(name, rows, cache_name, cache)
-        checks.shape(name, rows, (len(rows), *cache.shape[2:]), "", **{cache_name: cache})
-        checks.lengths("seq_lens", lengths, len(rows), name)
-        first_page = None if seq_offset is None else seq_offset // max(cache.shape[1], 1)
-        names = TableNames("block_tables", cache_name, "seq_lens")
-        table = checked_table(names, block_tables, cache.shape[:2], lengths, first_page)
-        return jitted_read_pages(cache, table, lengths, first_page, len(rows))
-
-    new_key, new_value = out.write(targets, list(map(gathered, targets, caches)))
-    return new_key, new_value
 
 
 @ascend_operator
@@ -322,7 +251,7 @@ def _indexed_rows(target: Written, indices: Any, updates: Any) -> Rows:
     )
 
 
-_TILED = 29  # FRACTAL_NZ
+TILED = 29  # FRACTAL_NZ
 
 
 def _slot_limits(slot_indices: Any, slot_mapping: Any) -> None:
@@ -336,19 +265,13 @@ def _index_limits(indices: Any) -> None:
 
 
 def _is_tiled(key_cache: int, value_cache: int) -> dict[str, Any]:
-    if (key_cache == _TILED) != (value_cache == _TILED):
+    if (key_cache == TILED) != (value_cache == TILED):
         raise RuntimeError("key_cache and value_cache must both be in format 29, or neither")
-    return {"is_tiled": key_cache == _TILED}
+    return {"is_tiled": key_cache == TILED}
 
 
 def _reshape_and_cache(slot_indices: Any, **others: Any) -> Any:
     return write_both(slots_name="slot_indices", slots=slot_indices, **others)
-
-
-def _refuse_tiles(key_cache: int, value_cache: int) -> dict[str, Any]:
-    if _TILED in (key_cache, value_cache):
-        raise NotImplementedError("gathering from a cache in format 29 is not implemented")
-    return {}
 
 
 OPERATORS = [
@@ -363,12 +286,6 @@ OPERATORS = [
         npu_scatter_pa_kv_cache,
         Schema(returns_written=False),
         CardRules(adapted(_slot_limits, slot_indices=None)),
-        autograd=NO_BACKWARD,
-    ),
-    Operator(
-        npu_gather_pa_kv_cache,
-        Schema(returns_written=False),
-        execution=Execution(from_formats=_refuse_tiles),
         autograd=NO_BACKWARD,
     ),
     Operator(npu_scatter_nd_update_, Schema(), CardRules(_index_limits), autograd=NO_BACKWARD),

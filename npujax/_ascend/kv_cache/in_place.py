@@ -31,16 +31,17 @@ def numpy_or_jax(*arrays: Any) -> Any:
 
 
 def described(name: str, target: Written) -> Any:
-    """The target itself or, for a `Ref`, an array of its shape and dtype that takes no memory."""
-    if isinstance(target, jax.Ref):
+    """The target if it is an array, or else one of its shape and dtype that takes no memory."""
+    if isinstance(target, jax.Ref | jax.ShapeDtypeStruct):
         return np.broadcast_to(np.zeros((), target.dtype), target.shape)
     checks.arrays(**{name: target})
     return target
 
 
 def in_tiles(target: Written, slots: Any, values: Any) -> Rows:
-    """For a cache of `[P, tiles, page, width]`, in which each slot's values span all the tiles."""
-    count, tiles, page_size, width = target.shape
+    """For a cache of `[P, *tiles, page, width]`, where each slot's values span all the tiles."""
+    count, *tile_axes, page_size, width = target.shape
+    tiles = math.prod(tile_axes)
     xp = numpy_or_jax(slots)
     slot = xp.asarray(slots, int)[:, None]
     tile = xp.arange(tiles, dtype=int)[None, :]

@@ -9,10 +9,16 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from npujax._ascend.attention.fusion import COMPRESSED_MASK
-from npujax._ascend.common.ascend_checks import between_ends, none_if_empty, require_mode
+from npujax._ascend.common.ascend_checks import (
+    between_ends,
+    none_if_empty,
+    out_of_scope,
+    require_mode,
+)
 from npujax._ascend.common.out import Tensor, read
-from npujax._ascend.kv_cache import layouts, routes, sequences
+from npujax._ascend.kv_cache import antiquant, layouts, routes, sequences
 from npujax._ascend.kv_cache.layouts import Axes
+from npujax._ascend.quantization import nibbles
 from npujax._core import checks
 from npujax._core.checks import Number
 from npujax._ops.attention.known import Band, Window, known_of
@@ -43,6 +49,7 @@ class Arguments:
     pre_tokens: int = 2**31 - 1
     next_tokens: int = 2**31 - 1
     sparse_mode: int = 0
+    scales: tuple[antiquant.Given, antiquant.Given] | None = None  # Of the keys and the values.
     has_plain_lengths: bool = False  # Even where the sequences are packed.
     is_for_prompts: bool = False  # Then a single query is not taken for a step of decoding.
     callers_names: Mapping[str, str] = field(default_factory=dict)
@@ -56,7 +63,7 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`, in Ascend's layouts."""
     arrays = routes.Arrays(*read(*(getattr(given, name) for name in routes.Arrays._fields)))
     query_axes, key_axes, out_axes = _axes(given)
-    query, key = _standard_shapes(given, arrays, query_axes, key_axes)
+    query, key, value = _standard_shapes(given, arrays, query_axes, key_axes)
     is_packed = query.ndim == 3
     is_one_query = not is_packed and query.shape[1] == 1
     ignores_band = is_one_query and arrays.query_rope is None and not given.is_for_prompts
@@ -69,6 +76,7 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
     batch = len(query_lengths) if is_packed else query.shape[0]
     mask, band = _mask_and_band(given, batch, is_one_query, ignores_band)
     bias = _bias(given, batch, query_axes.heads)
+    scales = _scales(given, batch, key, value)
 
     # The most queries and keys that a sequence may have.
     most_queries = query.shape[-3]
@@ -78,9 +86,14 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
             name, (rows, columns) = given.name_of(name), corner.shape[2:]
             most_queries = _covered(name, rows, "queries", query_lengths, most_queries)
             most_keys = _covered(name, columns, "keys", key_lengths, most_keys)
+    for named, side in zip(given.scales or (), scales or (), strict=True):
+        if antiquant.is_by_token(side):
+            most_keys = _covered(
+                named.scale_name, side.scale.shape[1], "keys", key_lengths, most_keys
+            )
     if is_packed:
         most_queries = sequences.room_for(query_lengths, most_queries)
-    if is_packed and table is None:
+    if is_packed or table is not None:
         most_keys = sequences.room_for(key_lengths, most_keys)
 
     if arrays.learnable_sink is not None:
@@ -89,7 +102,16 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
     number = checks.number(given.name_of("scale"), given.scale)
     scale = checks.narrow(number, checks.compute_dtype(query, bias, arrays.learnable_sink))
     pattern = Pattern(band_array(band), mask, query_lengths, key_lengths)
-    route = routes.choose(arrays, key_axes, pattern, band, bias, table)
+    route = routes.choose(arrays, key_axes, pattern, band, bias, table is not None)
+    is_in_place = routes.copies_no_page(route, arrays.key, key_axes, scales)
+    if table is not None:
+        free_pages = sequences.FREE_PAGES if is_in_place else 0
+        table = sequences.in_use(table, key_lengths, key.shape[1], free_pages)
+    if is_packed and (is_in_place or route is routes.packed):  # So that few counts compile.
+        query_lengths, key_lengths, table = sequences.with_empty_ones(
+            query_lengths, key_lengths, table
+        )
+        pattern = pattern._replace(query_lengths=query_lengths, key_lengths=key_lengths)
     plan = routes.Plan(
         route,
         query_axes,
@@ -98,7 +120,7 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
         (most_queries, most_keys) if route is routes.side_by_side else (0, 0),
         known_of(Window(), scale),
     )
-    return routes.run(plan, routes.Operands(arrays, scale, pattern, bias, table))
+    return routes.run(plan, routes.Operands(arrays, scale, pattern, bias, table, scales))
 
 
 def _axes(given: Arguments) -> tuple[Axes, Axes, Axes]:
@@ -112,24 +134,25 @@ def _axes(given: Arguments) -> tuple[Axes, Axes, Axes]:
         )
     key_letters = source
     if given.block_table is not None:
-        checks.floats(key=given.key)
-        pages.refuse_five_axes("key", given.key)
-        key_letters = "BSH" if given.key.ndim == 3 else "BNSD"
+        checks.arrays(key=given.key)
+        key_letters = layouts.OF_CACHES.get(given.key.ndim, "BNSD")
     return Axes(source, heads), Axes(key_letters, key_heads), Axes(target, heads)
 
 
 def _standard_shapes(
     given: Arguments, arrays: routes.Arrays, query_axes: Axes, key_axes: Axes
-) -> tuple[Any, Any]:
-    """Those of the query and the key, once all five arrays are seen to fit one another."""
+) -> tuple[Any, Any, Any]:
+    """Those of the query, the key and the value, once all five arrays are seen to fit."""
+    _check_dtypes(given, arrays)
 
     def standard(name: str) -> Any:
         array, is_query = getattr(arrays, name), name.startswith("query")
-        checks.floats(**{name: array})
-        checks.same_dtype(name, array, "query", arrays.query)
         heads_name = given.name_of("num_heads" if is_query else "num_key_value_heads")
-        shape = (query_axes if is_query else key_axes).standard_shape(name, array, heads_name)
-        return ShapeDtypeStruct(shape, array.dtype)
+        *lead, width = (query_axes if is_query else key_axes).standard_shape(
+            name, array, heads_name
+        )
+        per_item = nibbles.PER_WORD if array.dtype == np.int32 else 1
+        return ShapeDtypeStruct((*lead, width * per_item), array.dtype)
 
     query, key, value = standard("query"), standard("key"), standard("value")
     why = "with the heads last but one"
@@ -144,7 +167,37 @@ def _standard_shapes(
         width = query_rope.shape[-1]
         checks.shape("query_rope", query_rope, (*query.shape[:-1], width), why, query=query)
         checks.shape("key_rope", key_rope, (*key.shape[:-1], width), why, query_rope=query_rope)
-    return query, key
+    return query, key, value
+
+
+def _check_dtypes(given: Arguments, arrays: routes.Arrays) -> None:
+    query, key, value = arrays[:3]
+    checks.arrays(query=query, key=key, value=value)
+    for name, array in {"query": query, "key": key}.items():
+        if array.dtype.name.startswith("float8") or (name, array.dtype) == ("query", np.int8):
+            raise NotImplementedError(f"a {name} of {array.dtype} is not implemented")
+    floats = {name: array for name, array in arrays._asdict().items() if array is not None}
+    floats.pop("learnable_sink", None)
+    if key.dtype in antiquant.DTYPES:
+        if given.scales is None:
+            raise TypeError(
+                f"a key of {key.dtype} is quantized, and needs {given.name_of('scales')}"
+            )
+        out_of_scope(**{"key_rope with a quantized key": arrays.key_rope})
+        checks.same_dtype("value", floats.pop("value"), "key", floats.pop("key"))
+    elif given.scales:
+        scale_name = given.scales[0].scale_name
+        raise TypeError(f"{scale_name} needs a key of int8 or int32, got {key.dtype}")
+    checks.floats(**floats)
+    for name, array in floats.items():
+        checks.same_dtype(name, array, "query", query)
+
+
+def _scales(given: Arguments, batch: int, key: Any, value: Any) -> Any:
+    if given.scales is None:
+        return None
+    sides = zip(given.scales, (key, value), strict=True)
+    return tuple(antiquant.checked(side, batch, *array.shape[-2:]) for side, array in sides)
 
 
 def _lengths(given: Arguments, query: Any, key: Any) -> tuple[Any, Any]:
@@ -204,8 +257,7 @@ def _table(given: Arguments, key: Any, key_lengths: Any) -> Any:
         )
     names = pages.TableNames("block_table", "key", given.name_of("actual_seq_lengths_kv"))
     (table,) = read(given.block_table)
-    table = pages.checked_table(names, table, key.shape[:2], key_lengths)
-    return sequences.in_use(table, key_lengths, page_size)
+    return pages.checked_table(names, table, key.shape[:2], key_lengths)
 
 
 def _mask_and_band(

@@ -13,6 +13,10 @@ NAMES = (
 )
 
 
+# A cache's, by its rank. With five axes, `D` is cut into `C` tiles of width `W`.
+OF_CACHES = {3: "BSH", 4: "BNSD", 5: "BNCSW"}
+
+
 class Axes(NamedTuple):
     """One array's axes, as Ascend spells them. A cache's pages are `B`, and its rows `S`."""
 
@@ -29,6 +33,8 @@ class Axes(NamedTuple):
         size = dict(zip(self.letters, array.shape, strict=True))
         if "H" in size:
             size["N"], size["D"] = self.heads, size["H"] // self.heads
+        if "W" in size:
+            size["D"] = size["C"] * size["W"]
         if size["N"] != self.heads or size.get("H", 0) % self.heads != 0:
             raise ValueError(
                 f"{name} must have {self.heads} heads, as {heads_name} says, but its shape as"
@@ -39,6 +45,8 @@ class Axes(NamedTuple):
     def to_standard(self, array: jax.Array) -> jax.Array:
         if "H" in self.letters:
             return array.reshape(*array.shape[:2], self.heads, array.shape[2] // self.heads)
+        if "W" in self.letters:
+            return jax.lax.collapse(array.transpose([self.letters.index(a) for a in "BSNCW"]), 3)
         return array.transpose([self.letters.index(letter) for letter in self.standard_letters])
 
     def from_standard(self, array: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from npujax._ascend.common.ascend_checks import out_of_scope, require_mode
 from npujax._ascend.common.out import Tensor, ascend_operator
-from npujax._ascend.kv_cache import infer
+from npujax._ascend.kv_cache import antiquant, infer
 from npujax._core import checks
 from npujax._core.checks import Number
 
@@ -30,12 +30,12 @@ def npu_fused_infer_attention_score(
     dequant_scale2: None = None,
     quant_scale2: None = None,
     quant_offset2: None = None,
-    antiquant_scale: None = None,
-    antiquant_offset: None = None,
-    key_antiquant_scale: None = None,
-    key_antiquant_offset: None = None,
-    value_antiquant_scale: None = None,
-    value_antiquant_offset: None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    key_antiquant_scale: Tensor | None = None,
+    key_antiquant_offset: Tensor | None = None,
+    value_antiquant_scale: Tensor | None = None,
+    value_antiquant_offset: Tensor | None = None,
     block_table: Tensor | None = None,
     query_padding_size: None = None,
     kv_padding_size: None = None,
@@ -66,7 +66,9 @@ def npu_fused_infer_attention_score(
     Args:
         query: In `input_layout`.
         key: In that layout too. With a `block_table` it is a cache of `[P, page, K * D]`, or of
-            `[P, K, page, D]`, which has the **heads before the rows**.
+            `[P, K, page, D]`, which has the **heads before the rows**, or of tiles:
+            `[P, K, D / w, page, w]`. It may be quantized, to int8 or to 4 bits that are packed
+            along `D` as by `npu_convert_weight_to_int4pack`.
         value: Like `key`, but its heads may have another width.
         pse_shift: `[B or 1, N, Sq, Sk]`, added to the logits **after** scaling. It and a mask may
             be larger than a sequence, which then reads their top left corner.
@@ -77,6 +79,15 @@ def npu_fused_infer_attention_score(
             **cumulative**. Otherwise they are plain, and one may serve all the sequences.
         actual_seq_lengths_kv: The same for the keys, but always **plain** with a `block_table`,
             which requires them.
+        antiquant_scale: `key_antiquant_scale` and `value_antiquant_scale`, on a first axis of 2.
+            Those win over it.
+        antiquant_offset: The same for the offsets.
+        key_antiquant_scale: For a quantized `key`, which stands for `(key + offset) * scale`. In
+            mode 0 it is one number, or `K * D` of them. In mode 1 it is `[B, Sk]` or `[1, B, Sk]`,
+            or longer: by a token's position, and **not** by its slot.
+        key_antiquant_offset: In the shape of the scale.
+        value_antiquant_scale: The same for `value`.
+        value_antiquant_offset: The same for `value`.
         block_table: `[B, pages]` integers.
         query_rope: In `query`'s layout. It is joined to each of its heads.
         key_rope: The same for `key`.
@@ -92,6 +103,9 @@ def npu_fused_infer_attention_score(
             no ropes, the mode, the band and the queries' lengths are ignored.
         inner_precise: It has no effect.
         block_size: The rows of a page.
+        antiquant_mode: The mode of `antiquant_scale`.
+        key_antiquant_mode: 0 for scales by channel, or 1 for scales by token.
+        value_antiquant_mode: The same, but it cannot be 0 where the keys' is 1.
         softmax_lse_flag: Whether `lse` is wanted. Without it `lse` is empty.
 
     Returns:
@@ -102,11 +116,9 @@ def npu_fused_infer_attention_score(
         IndexError: A concrete entry of the table that is read names no page of the cache.
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: Caches with five axes, `NSD`, a `sparse_mode` above 4, a nonzero
-            `antiquant_mode`, `key_antiquant_mode` or `value_antiquant_mode`, and `dequant_scale1`,
-            `quant_scale1`, `dequant_scale2`, `quant_scale2`, `quant_offset2`, `antiquant_scale`,
-            `antiquant_offset`, `key_antiquant_scale`, `key_antiquant_offset`,
-            `value_antiquant_scale`, `value_antiquant_offset`, `key_rope_antiquant_scale`,
+        NotImplementedError: `NSD`, a `sparse_mode` above 4, a mode of scales above 1, float8, an
+            int8 `query`, ropes beside a quantized `key`, and `dequant_scale1`, `quant_scale1`,
+            `dequant_scale2`, `quant_scale2`, `quant_offset2`, `key_rope_antiquant_scale`,
             `query_padding_size`, `kv_padding_size`, `key_shared_prefix`, `value_shared_prefix`,
             `actual_shared_prefix_len`.
 
@@ -122,12 +134,6 @@ def npu_fused_infer_attention_score(
         dequant_scale2=dequant_scale2,
         quant_scale2=quant_scale2,
         quant_offset2=quant_offset2,
-        antiquant_scale=antiquant_scale,
-        antiquant_offset=antiquant_offset,
-        key_antiquant_scale=key_antiquant_scale,
-        key_antiquant_offset=key_antiquant_offset,
-        value_antiquant_scale=value_antiquant_scale,
-        value_antiquant_offset=value_antiquant_offset,
         query_padding_size=query_padding_size,
         kv_padding_size=kv_padding_size,
         key_shared_prefix=key_shared_prefix,
@@ -135,9 +141,15 @@ def npu_fused_infer_attention_score(
         actual_shared_prefix_len=actual_shared_prefix_len,
         key_rope_antiquant_scale=key_rope_antiquant_scale,
     )
-    require_mode("antiquant_mode", antiquant_mode, 0)
-    require_mode("key_antiquant_mode", key_antiquant_mode, 0)
-    require_mode("value_antiquant_mode", value_antiquant_mode, 0)
+    stacked = antiquant.stacked(antiquant_scale, antiquant_offset, antiquant_mode)
+    separate = antiquant.separate(
+        key_antiquant_scale=key_antiquant_scale,
+        key_antiquant_offset=key_antiquant_offset,
+        key_antiquant_mode=key_antiquant_mode,
+        value_antiquant_scale=value_antiquant_scale,
+        value_antiquant_offset=value_antiquant_offset,
+        value_antiquant_mode=value_antiquant_mode,
+    )
     given = infer.Arguments(
         query,
         key,
@@ -157,6 +169,8 @@ def npu_fused_infer_attention_score(
         pre_tokens=pre_tokens,
         next_tokens=next_tokens,
         sparse_mode=sparse_mode,
+        scales=separate or stacked,
+        callers_names={"scales": "key_antiquant_scale"},
     )
     return _results(given, checks.flag("softmax_lse_flag", softmax_lse_flag))
 
@@ -180,10 +194,10 @@ def npu_fused_infer_attention_score_v2(
     actual_seq_kvlen: Sequence[int] | None = None,
     block_table: Tensor | None = None,
     dequant_scale_query: None = None,
-    dequant_scale_key: None = None,
-    dequant_offset_key: None = None,
-    dequant_scale_value: None = None,
-    dequant_offset_value: None = None,
+    dequant_scale_key: Tensor | None = None,
+    dequant_offset_key: Tensor | None = None,
+    dequant_scale_value: Tensor | None = None,
+    dequant_offset_value: Tensor | None = None,
     dequant_scale_key_rope: None = None,
     quant_scale_out: None = None,
     quant_offset_out: None = None,
@@ -223,9 +237,15 @@ def npu_fused_infer_attention_score_v2(
     Args:
         actual_seq_qlen: That operator's `actual_seq_lengths`.
         actual_seq_kvlen: Its `actual_seq_lengths_kv`.
+        dequant_scale_key: Its `key_antiquant_scale`.
+        dequant_offset_key: Its `key_antiquant_offset`.
+        dequant_scale_value: Its `value_antiquant_scale`.
+        dequant_offset_value: Its `value_antiquant_offset`.
         learnable_sink: `[N]`: one more logit for each head, which has no value.
         num_query_heads: Its `num_heads`.
         softmax_scale: Its `scale`.
+        key_quant_mode: Its `key_antiquant_mode`.
+        value_quant_mode: Its `value_antiquant_mode`.
         return_softmax_lse: Its `softmax_lse_flag`.
 
     Returns:
@@ -235,10 +255,9 @@ def npu_fused_infer_attention_score_v2(
         IndexError: A concrete entry of the table that is read names no page of the cache.
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: Caches with five axes, `NSD`, a `sparse_mode` above 4, a nonzero
-            `query_quant_mode`, `key_quant_mode` or `value_quant_mode`, and `dequant_scale_query`,
-            `dequant_scale_key`, `dequant_offset_key`, `dequant_scale_value`,
-            `dequant_offset_value`, `dequant_scale_key_rope`, `quant_scale_out`, `quant_offset_out`,
+        NotImplementedError: `NSD`, a `sparse_mode` above 4, a nonzero `query_quant_mode`, another
+            mode of scales above 1, float8, an int8 `query`, ropes beside a quantized `key`, and
+            `dequant_scale_query`, `dequant_scale_key_rope`, `quant_scale_out`, `quant_offset_out`,
             `quant_scale_p`, `query_dtype`, `key_dtype`, `value_dtype`, `query_rope_dtype`,
             `key_rope_dtype`, `key_shared_prefix_dtype`, `value_shared_prefix_dtype`,
             `dequant_scale_query_dtype`, `dequant_scale_key_dtype`, `dequant_scale_value_dtype`,
@@ -252,10 +271,6 @@ def npu_fused_infer_attention_score_v2(
     """
     out_of_scope(
         dequant_scale_query=dequant_scale_query,
-        dequant_scale_key=dequant_scale_key,
-        dequant_offset_key=dequant_offset_key,
-        dequant_scale_value=dequant_scale_value,
-        dequant_offset_value=dequant_offset_value,
         dequant_scale_key_rope=dequant_scale_key_rope,
         quant_scale_out=quant_scale_out,
         quant_offset_out=quant_offset_out,
@@ -274,8 +289,14 @@ def npu_fused_infer_attention_score_v2(
         out_dtype=out_dtype,
     )
     require_mode("query_quant_mode", query_quant_mode, 0)
-    require_mode("key_quant_mode", key_quant_mode, 0)
-    require_mode("value_quant_mode", value_quant_mode, 0)
+    scales = antiquant.separate(
+        dequant_scale_key=dequant_scale_key,
+        dequant_offset_key=dequant_offset_key,
+        key_quant_mode=key_quant_mode,
+        dequant_scale_value=dequant_scale_value,
+        dequant_offset_value=dequant_offset_value,
+        value_quant_mode=value_quant_mode,
+    )
     given = infer.Arguments(
         query,
         key,
@@ -296,7 +317,9 @@ def npu_fused_infer_attention_score_v2(
         pre_tokens=pre_tokens,
         next_tokens=next_tokens,
         sparse_mode=sparse_mode,
+        scales=scales,
         callers_names={
+            "scales": "dequant_scale_key",
             "num_heads": "num_query_heads",
             "scale": "softmax_scale",
             "actual_seq_lengths": "actual_seq_qlen",
@@ -378,7 +401,7 @@ def npu_prompt_flash_attention(
         next_tokens=next_tokens,
         sparse_mode=sparse_mode,
         is_for_prompts=True,
-        callers_names={"scale": "scale_value"},
+        callers_names={"scale": "scale_value", "scales": "scales that this operator lacks"},
     )
     return infer.attend(given)[0]
 
@@ -393,8 +416,8 @@ def npu_incre_flash_attention(
     atten_mask: Tensor | None = None,
     pse_shift: Tensor | None = None,
     actual_seq_lengths: Sequence[int] | None = None,
-    antiquant_scale: None = None,
-    antiquant_offset: None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
     block_table: Tensor | None = None,
     dequant_scale1: None = None,
     quant_scale1: None = None,
@@ -417,6 +440,7 @@ def npu_incre_flash_attention(
     Args:
         padding_mask: It has no effect.
         actual_seq_lengths: The counts of the **keys**.
+        antiquant_scale: It is in mode 0.
         scale_value: That operator's `scale`.
         input_layout: "BSH", "BSND" or "BNSD".
 
@@ -427,9 +451,8 @@ def npu_incre_flash_attention(
         IndexError: A concrete entry of the table that is read names no page of the cache.
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: Caches with five axes, `antiquant_scale`, `antiquant_offset`,
-            `dequant_scale1`, `quant_scale1`, `dequant_scale2`, `quant_scale2`, `quant_offset2`,
-            `kv_padding_size`.
+        NotImplementedError: Float8, an int8 `query`, `dequant_scale1`, `quant_scale1`,
+            `dequant_scale2`, `quant_scale2`, `quant_offset2`, `kv_padding_size`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -438,8 +461,6 @@ def npu_incre_flash_attention(
         [[[1.5]]]
     """
     out_of_scope(
-        antiquant_scale=antiquant_scale,
-        antiquant_offset=antiquant_offset,
         dequant_scale1=dequant_scale1,
         quant_scale1=quant_scale1,
         dequant_scale2=dequant_scale2,
@@ -461,7 +482,12 @@ def npu_incre_flash_attention(
         actual_seq_lengths_kv=actual_seq_lengths,
         block_table=block_table,
         block_size=block_size,
-        callers_names={"scale": "scale_value", "actual_seq_lengths_kv": "actual_seq_lengths"},
+        scales=antiquant.stacked(antiquant_scale, antiquant_offset, 0),
+        callers_names={
+            "scale": "scale_value",
+            "scales": "antiquant_scale",
+            "actual_seq_lengths_kv": "actual_seq_lengths",
+        },
     )
     return infer.attend(given)[0]
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from npujax._ascend.kv_cache import sequences
+from npujax._ascend.kv_cache import antiquant, sequences
 from npujax._ascend.kv_cache.layouts import Axes
 from npujax._core.spoiling import spoiled
 from npujax._ops.attention.api import jitted_attention
 from npujax._ops.attention.known import Band, Known
 from npujax._ops.attention.operands import Inputs
 from npujax._ops.attention.spans import Pattern
+from npujax._ops.kv_cache.int8_pages import Int8Pages
 from npujax._ops.kv_cache.paged import jitted_paged_attention
 
 
@@ -34,6 +36,7 @@ class Operands(NamedTuple):
     pattern: Pattern  # True in its mask hides. Lengths are plain, or None where arrays are full.
     bias: Any
     table: Any
+    scales: tuple[antiquant.Side, antiquant.Side] | None  # Of quantized keys and values.
 
 
 class Plan(NamedTuple):
@@ -46,16 +49,25 @@ class Plan(NamedTuple):
 
 
 def choose(
-    arrays: Arrays, key_axes: Axes, pattern: Pattern, band: Band, bias: Any, table: Any
+    arrays: Arrays, key_axes: Axes, pattern: Pattern, band: Band, bias: Any, has_table: bool
 ) -> Callable[..., tuple[jax.Array, jax.Array]]:
-    """The first two routes leave the keys where they are. The last takes any call."""
+    """The first two routes widen only the keys that they are reading. The last takes any call."""
     if pattern.mask is not None or bias is not None:
         return side_by_side
-    if table is None:
-        return _packed if "T" in key_axes.letters else side_by_side
-    is_an_ordinary_cache = key_axes.letters == "BSH" and arrays.key_rope is None
+    is_quantized = arrays.key.dtype in antiquant.DTYPES
+    if not has_table and "T" in key_axes.letters:
+        return side_by_side if is_quantized else packed
+    is_an_ordinary_cache = has_table and key_axes.letters == "BSH" and arrays.key_rope is None
     is_at_the_end = band.bottom_right or band == Band()
-    return _paged if is_an_ordinary_cache and is_at_the_end else side_by_side
+    return paged if (is_an_ordinary_cache or is_quantized) and is_at_the_end else side_by_side
+
+
+def copies_no_page(route: Callable[..., Any], key: Any, key_axes: Axes, scales: Any) -> bool:
+    """For a cache, of which only `paged` can read the pages where they lie."""
+    is_by_token = scales is not None and any(map(antiquant.is_by_token, scales))
+    return (
+        route is paged and key_axes.letters == "BSH" and key.dtype != np.int32 and not is_by_token
+    )
 
 
 @partial(jax.jit, static_argnums=0)
@@ -75,14 +87,43 @@ def _inputs(operands: Operands, of_queries: Callable, of_keys: Callable) -> Inpu
     return Inputs(query, key, of_keys(arrays.value), None, arrays.learnable_sink, operands.scale)
 
 
-def _packed(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
+def packed(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     inputs = _inputs(operands, plan.query_axes.to_standard, plan.key_axes.to_standard)
     return jitted_attention(inputs, operands.pattern, plan.known, True)
 
 
-def _paged(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
+def _in_int8_pages(plan: Plan, operands: Operands) -> tuple[Int8Pages, Int8Pages, jax.Array]:
+    """The keys, the values and their table. What must be rearranged is copied, in int8."""
+    arrays, table, axes = operands.arrays, operands.table, plan.key_axes
+    assert operands.scales
+    stays = table is not None and copies_no_page(plan.route, arrays.key, axes, operands.scales)
+
+    def pages_of(cache: jax.Array, side: antiquant.Side) -> Int8Pages:
+        if stays or table is None:
+            stored = antiquant.as_int8(axes.to_standard(cache))
+        else:
+            stored = antiquant.as_int8(sequences.from_pages(cache, axes, table))
+        return Int8Pages(stored, *antiquant.for_rows(side, stored.shape[1]))
+
+    keys, values = map(pages_of, (arrays.key, arrays.value), operands.scales)
+    if stays:
+        return keys, values, table
+    # Each sequence is now one long page. One that lacked a page of the cache is given none.
+    own_page = jnp.arange(keys.shape[0], dtype=jnp.int32)
+    if table is not None:
+        shape = jax.eval_shape(axes.to_standard, arrays.key).shape
+        is_bad = sequences.do_not_fit(operands.pattern.key_lengths, keys.shape[1], shape, table)
+        own_page = jnp.where(is_bad, -1, own_page)
+    return keys, values, own_page[:, None]
+
+
+def paged(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     inputs = _inputs(operands, plan.query_axes.to_standard, plan.key_axes.to_standard)
     pattern, table = operands.pattern, operands.table
+    if operands.scales:
+        keys, values, table = _in_int8_pages(plan, operands)
+        inputs = inputs._replace(key=cast(Any, keys), value=cast(Any, values))
+        pattern = pattern._replace(key_lengths=_or_all(pattern.key_lengths, *keys.shape[:2]))
     if inputs.query.ndim == 3:
         return jitted_paged_attention(inputs, table, pattern, plan.known, True)
     batch, size = inputs.query.shape[:2]
@@ -119,18 +160,25 @@ def side_by_side(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
             return sequences.from_packed(axes.to_standard(array), lengths, size)
         return sequences.without_padding(axes.to_standard(array)[:, :size], lengths)
 
-    def from_pages(cache: jax.Array) -> jax.Array:
-        heads_first = cache.ndim == 4
-        cache = cache if heads_first else plan.key_axes.to_standard(cache)
-        return sequences.from_pages(cache, operands.table, key_lengths, heads_first)[:, :keys]
+    def of_keys(array: jax.Array) -> jax.Array:
+        if operands.table is None:
+            return dense(plan.key_axes, key_lengths, keys, array)
+        copied = sequences.from_pages(array, plan.key_axes, operands.table)
+        return sequences.without_padding(copied[:, :keys], key_lengths)
 
-    of_queries = partial(dense, plan.query_axes, query_lengths, queries)
-    of_keys = partial(dense, plan.key_axes, key_lengths, keys)
-    inputs = _inputs(operands, of_queries, of_keys if operands.table is None else from_pages)
+    def widened(stored: jax.Array, side: antiquant.Side) -> jax.Array:
+        values = antiquant.widened(stored, side, operands.scale.dtype)
+        return sequences.without_padding(values, key_lengths)
+
+    inputs = _inputs(operands, partial(dense, plan.query_axes, query_lengths, queries), of_keys)
+    if operands.scales:
+        key, value = map(widened, (inputs.key, inputs.value), operands.scales)
+        inputs = inputs._replace(query=inputs.query.astype(key.dtype), key=key, value=value)
     bias = None if operands.bias is None else operands.bias[..., :queries, :keys]
     mask = None if pattern.mask is None else ~pattern.mask[..., :queries, :keys].astype(bool)
     by_rows = Pattern(pattern.band, mask, row_lengths=(query_lengths, spoiled(key_lengths, is_bad)))
     out, lse = jitted_attention(inputs._replace(bias=bias), by_rows, plan.known, True)
+    out = out.astype(operands.arrays.query.dtype)
     lse = sequences.without_padding(lse, query_lengths, -jnp.inf)
 
     if is_packed:

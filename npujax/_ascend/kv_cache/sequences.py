@@ -10,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.kv_cache.in_place import numpy_or_jax
+from npujax._ascend.kv_cache.layouts import Axes
 from npujax._core import checks
 from npujax._core.alignment import next_power_of_two
 from npujax._core.segments import segments
 from npujax._core.spoiling import is_within
 from npujax._ops.kv_cache.slots import read_slots
+
+# For attention that reads the pages where they lie, a table's unused entries cost next to nothing.
+FREE_PAGES = 512
 
 
 def room_for(lengths: Any, most: int) -> int:
@@ -30,17 +34,34 @@ def require_at_most(name: str, lengths: Any, most: int, of: str) -> None:
         raise ValueError(f"{name} gives a length of {longest}, but {of} has room for {most}")
 
 
-def in_use(table: Any, lengths: Any, page_size: int) -> Any:
+def in_use(table: Any, lengths: Any, page_size: int, free_pages: int = 0) -> Any:
     """The table with a width that follows from concrete lengths, which are known to fit it.
 
-    So a wide table costs nothing, and one that grows with its sequences compiles few programs.
+    So a wide table costs nothing, and one that grows with its sequences compiles few programs. It
+    is not cut below `free_pages`, so that a server's table keeps one width whatever its lengths.
     """
     if checks.is_traced(lengths) or not checks.is_static(*table.shape):
         return table
-    width = -(-room_for(lengths, 2**31) // max(page_size, 1))
+    needed = -(-room_for(lengths, 2**31) // max(page_size, 1))
+    width = max(needed, min(next_power_of_two(table.shape[1]), free_pages))
+    if width == table.shape[1]:
+        return table
     xp = numpy_or_jax(table)
     reached = xp.asarray(table)[:, :width]
     return xp.pad(reached, ((0, 0), (0, width - reached.shape[1])), constant_values=-1)
+
+
+def with_empty_ones(*by_sequence: Any) -> tuple[Any, ...]:
+    """Concrete lengths and tables, or None, with empty sequences added up to a power of two."""
+    count = len(by_sequence[0])
+    if count == 0 or any(map(checks.is_traced, by_sequence)) or count == next_power_of_two(count):
+        return by_sequence
+
+    def padded(array: Any) -> np.ndarray:
+        spare = np.zeros((next_power_of_two(count) - count, *array.shape[1:]), array.dtype)
+        return np.concatenate([array, spare])
+
+    return jax.tree.map(padded, by_sequence)
 
 
 def without_padding(dense: jax.Array, lengths: jax.Array, fill: float = 0) -> jax.Array:
@@ -67,13 +88,10 @@ def to_packed(dense: jax.Array, lengths: jax.Array, tokens: int, fill: float = 0
     return dense.at[sequence, row].get(mode="fill", fill_value=fill)
 
 
-def from_pages(
-    pages: jax.Array, table: jax.Array, lengths: jax.Array, heads_first: bool = False
-) -> jax.Array:
-    """`[P, page, K, D]`, or with `heads_first` `[P, K, page, D]`, as `[B, S, K, D]`."""
-    own = read_slots(pages[:, None], table, 0)
-    by_row = own.swapaxes(2, 3) if heads_first else own
-    return without_padding(jax.lax.collapse(by_row, 1, 3), lengths)
+def from_pages(cache: jax.Array, axes: Axes, table: jax.Array) -> jax.Array:
+    """Copies of the table's pages, as `[B, S, K, D]`. A page that the cache lacks gives zeros."""
+    own = axes.to_standard(jax.lax.collapse(read_slots(cache[:, None], table, 0), 0, 2))
+    return own.reshape(table.shape[0], table.shape[1] * own.shape[1], *own.shape[2:])
 
 
 def do_not_fit(

@@ -28,10 +28,13 @@ def _limits(
     num_heads: int,
     block_table: Any,
     sparse_mode: int | None,
+    key_scale: Any,
+    key_mode: int | None,
 ) -> None:
-    """The tensors are float16 or bfloat16, with at most 256 heads and `D` at most 512. A page has a
+    """The floats are float16 or bfloat16, with at most 256 heads and `D` at most 512. A page has a
     multiple of 16 rows, and `block_table` is int32. A compressed mask is true above the diagonal
-    and nowhere else.
+    and nowhere else. The scales of a quantized key have the dtype of `query` in mode 0, and are
+    float32 in mode 1.
     """
     if query.element_size() == 1:
         raise NotImplementedError(f"a query of {query.dtype} is not implemented")
@@ -42,7 +45,10 @@ def _limits(
     width = query.shape[-1] // num_heads if "H" in letters else query.shape[-1]
     card.require(width <= 512, "D must be at most 512", width)
     card.dtypes("int32", block_table=block_table)
-    if block_table is not None and key.ndim in (3, 4):
+    if key_mode in (0, 1):
+        scales = {"the keys' scale": key_scale}
+        card.dtypes("float32" if key_mode == 1 else card.dtype_name(query), **scales)
+    if block_table is not None and key.ndim in (3, 4, 5):
         card.require(
             key.shape[-2] % 16 == 0, "a page must have a multiple of 16 rows", key.shape[-2]
         )
@@ -135,18 +141,32 @@ def _operator(
 
 _LENGTHS = "actual_seq_lengths", "actual_seq_lengths_kv"
 OPERATORS = [
-    _operator(operators.npu_fused_infer_attention_score, _limits, *_LENGTHS, "softmax_lse_flag"),
+    _operator(
+        operators.npu_fused_infer_attention_score,
+        adapted(_limits, key_scale="key_antiquant_scale", key_mode="key_antiquant_mode"),
+        *_LENGTHS,
+        "softmax_lse_flag",
+    ),
     _operator(
         operators.npu_fused_infer_attention_score_v2,
-        adapted(_limits, num_heads="num_query_heads"),
+        adapted(
+            _limits,
+            num_heads="num_query_heads",
+            key_scale="dequant_scale_key",
+            key_mode="key_quant_mode",
+        ),
         "actual_seq_qlen",
         "actual_seq_kvlen",
         "return_softmax_lse",
     ),
-    _operator(operators.npu_prompt_flash_attention, adapted(_limits, block_table=None), *_LENGTHS),
+    _operator(
+        operators.npu_prompt_flash_attention,
+        adapted(_limits, block_table=None, key_scale=None, key_mode=None),
+        *_LENGTHS,
+    ),
     _operator(
         operators.npu_incre_flash_attention,
-        adapted(_limits, sparse_mode=None),
+        adapted(_limits, sparse_mode=None, key_scale=None, key_mode=None),
         None,
         "actual_seq_lengths",
     ),

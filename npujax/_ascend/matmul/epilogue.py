@@ -51,7 +51,7 @@ def scale_and_offset(
         if offset is not None:
             raise ValueError(f"an int64 {name} holds its own offset, so offset must be None")
         with jax.enable_x64():
-            scale, offset = _unpacked(scale)
+            scale, offset = unpacked(scale)
         return scale, offset if result == np.int8 else None
     if scale.dtype not in checks.FLOATS:
         raise TypeError(
@@ -88,7 +88,8 @@ def packed(scale: jax.Array, offset: jax.Array | None) -> jax.Array:
 
 
 @jax.jit
-def _unpacked(bits: jax.Array) -> tuple[jax.Array, jax.Array]:
+def unpacked(bits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """It needs x64."""
     scale = lax.bitcast_convert_type(bits.astype(jnp.uint32) & _TOP_19_BITS, jnp.float32)
     offset = (bits.astype(jnp.int64) << 18) >> 55  # The first shift makes bit 45 the sign.
     return scale, offset.astype(jnp.float32)

@@ -67,7 +67,8 @@ def npu_grouped_matmul(
         bias: A list of `[N]` arrays, or of one `[G, N]`. An empty list means None.
         scale: That of a quantized `weight` beside a quantized `x`, listed as `bias` is. For float8
             it may be one `[G]`.
-        antiquant_scale: That of an int8 `weight` beside floats in `x`, listed as `bias` is.
+        antiquant_scale: That of an int8 or 4-bit `weight` beside floats in `x`, listed as `bias`
+            is. For groups of `g` rows it is `[G, K / g, N]`.
         antiquant_offset: What is added to such a `weight` first.
         per_token_scale: That of `x`, as a list of one `[M]`, or for float8 of one **`[G]`**. Where
             `M` is `G`, it is `[G]` only if `scale` is too.
@@ -90,8 +91,8 @@ def npu_grouped_matmul(
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: 4-bit types, `hifloat8`, `offset`, float32 scales by blocks,
-            activations (a nonzero `act_type`,
+        NotImplementedError: An integer `x` with 4 bits in `weight`, 4-bit floats, `hifloat8`,
+            `offset`, float32 scales by blocks, activations (a nonzero `act_type`,
             `activation_input`, `activation_quant_scale`, `activation_quant_offset`), an
             `output_dtype` other than a float `x`'s, `group_list_type=2`, a Python list as
             `group_list`, several `x` with one `weight`, `bias` with type 2, and other pairs of

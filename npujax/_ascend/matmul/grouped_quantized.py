@@ -12,7 +12,7 @@ from npujax._ascend.common.ascend_checks import out_of_scope, require_dtype
 from npujax._ascend.matmul import epilogue
 from npujax._ascend.matmul import quantized as products
 from npujax._ascend.matmul.epilogue import Epilogue
-from npujax._ascend.quantization import mx
+from npujax._ascend.quantization import mx, nibbles
 from npujax._core import checks
 from npujax._core.segments import segments
 from npujax._core.spoiling import spoiled
@@ -42,8 +42,7 @@ class Dtypes(NamedTuple):
 
 def product(arrays: Arrays, dtypes: Dtypes, sizes: Any, group_type: int) -> jax.Array:
     x, weight = arrays.x, arrays.weight
-    products.refuse_four_bits("weight", weight)
-    if group_type == -1 or (group_type == 2 and weight.dtype == np.int8):
+    if group_type == -1 or (group_type == 2 and weight.dtype in (np.int8, np.int32)):
         raise NotImplementedError(f"group_type={group_type} with {weight.dtype} is not implemented")
     if sizes is None:
         raise ValueError("group_list is required with a quantized weight")
@@ -55,7 +54,10 @@ def product(arrays: Arrays, dtypes: Dtypes, sizes: Any, group_type: int) -> jax.
     else:
         checks.rank("weight", weight, "G", "K", "N")
         checks.shape("group_list", sizes, (len(weight),), "one entry for each matrix of weight")
-    checks.shape("weight", weight, (*weight.shape[:-2], x.shape[1], weight.shape[-1]), "", x=x)
+    if weight.dtype != np.int32:
+        checks.shape("weight", weight, (*weight.shape[:-2], x.shape[1], weight.shape[-1]), "", x=x)
+    elif x.dtype not in checks.FLOATS:
+        raise NotImplementedError(f"an x of {x.dtype} with 4 bits in weight is not implemented")
     sizes = checks.lengths("group_list", sizes, x.shape[1 if group_type == 2 else 0], "x")
     if x.dtype in checks.FLOATS:
         return _of_a_weight(arrays, dtypes, sizes)
@@ -72,28 +74,36 @@ def _of_a_weight(arrays: Arrays, dtypes: Dtypes, sizes: Any) -> jax.Array:
     """Only the weight is quantized."""
     _refuse_others(arrays, "scale", "per_token_scale")
     if dtypes.weight_dtype is not None:
-        dtype_numbers.checked("weight_dtype", dtypes.weight_dtype, "int8")
-    if arrays.weight.dtype != np.int8:
+        dtype_numbers.checked("weight_dtype", dtypes.weight_dtype, arrays.weight.dtype.name)
+    if arrays.weight.dtype not in (np.int8, np.int32):
         raise NotImplementedError(
             f"a weight of {arrays.weight.dtype} with floats in x is not implemented"
         )
     if dtypes.output_dtype is not None:
         dtype_numbers.checked("output_dtype", dtypes.output_dtype, checks.dtype_of(arrays.x).name)
-    groups, _, columns = arrays.weight.shape
-    for name in ("antiquant_scale", "antiquant_offset", "bias"):
-        array = getattr(arrays, name)
-        if array is not None or name == "antiquant_scale":
-            checks.floats(**{name: array})
-            checks.shape(name, array, (groups, columns), "[G, N]", weight=arrays.weight)
-    return _weight_product(arrays, sizes)
+    groups, inner, columns = nibbles.weight_shape("weight", arrays.weight, arrays.x.shape[1])
+    scale, block_size = arrays.antiquant_scale, None
+    checks.floats(antiquant_scale=scale)
+    expected: tuple[int, ...] = groups, columns
+    if scale.ndim == 3:
+        block_size = max(inner // max(scale.shape[1], 1), 1)
+        expected = groups, -(-inner // block_size), columns
+    checks.shape("antiquant_scale", scale, expected, "[G, N] or [G, K / g, N]")
+    if arrays.antiquant_offset is not None:
+        checks.alike(antiquant_scale=scale, antiquant_offset=arrays.antiquant_offset)
+    if arrays.bias is not None:
+        checks.floats(bias=arrays.bias)
+        checks.shape("bias", arrays.bias, (groups, columns), "[G, N]")
+    return _weight_product(arrays, sizes, block_size)
 
 
-@jax.jit
-def _weight_product(arrays: Arrays, sizes: jax.Array) -> jax.Array:
+@partial(jax.jit, static_argnums=2)
+def _weight_product(arrays: Arrays, sizes: jax.Array, block_size: int | None) -> jax.Array:
+    def of_one_group(x: jax.Array, of_group: Any) -> jax.Array:
+        return products.weight_product(x, *of_group, block_size)
+
     of_groups = arrays.weight, arrays.antiquant_scale, arrays.antiquant_offset, arrays.bias
-    return by_groups(
-        lambda x, own: products.weight_product(x, *own, None), arrays.x, of_groups, sizes
-    )
+    return by_groups(of_one_group, arrays.x, of_groups, sizes, lambda a: a.dtype.kind == "i")
 
 
 def _of_both(arrays: Arrays, dtypes: Dtypes, sizes: Any, group_type: int) -> jax.Array:
@@ -120,7 +130,7 @@ def _of_both(arrays: Arrays, dtypes: Dtypes, sizes: Any, group_type: int) -> jax
     if token_scale is not None:
         expected = x.shape[:1] if is_by_row else sizes.shape
         checks.shape("per_token_scale", token_scale, expected, "[M], or for float8 [G]", x=x)
-    return _scaled_product(x, weight, after, sizes, group_type, is_by_row, dtype)
+    return scaled_product(x, weight, after, sizes, group_type, is_by_row, dtype)
 
 
 def _scales(arrays: Arrays, groups: int, dtype: np.dtype) -> Epilogue:
@@ -167,11 +177,11 @@ def _mx_product(arrays: Arrays, sizes: jax.Array, group_type: int, dtype: np.dty
     weight_scale = mx.from_pairs(arrays.scale, 0).at[block].get(mode="clip")
     x = arrays.x.astype(jnp.float32) * x_scale
     weight = arrays.weight.astype(jnp.float32) * weight_scale
-    return _scaled_product(x, weight, Epilogue(), sizes, group_type, False, dtype)
+    return scaled_product(x, weight, Epilogue(), sizes, group_type, False, dtype)
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
-def _scaled_product(
+def scaled_product(
     x: jax.Array,
     weight: jax.Array,
     after: Epilogue,

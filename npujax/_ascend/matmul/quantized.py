@@ -21,9 +21,9 @@ from npujax._ascend.common.description import (
 )
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, Varying
-from npujax._ascend.matmul import epilogue
+from npujax._ascend.matmul import epilogue, four_bits
 from npujax._ascend.matmul.epilogue import Epilogue
-from npujax._ascend.quantization import mx
+from npujax._ascend.quantization import mx, nibbles
 from npujax._ascend.quantization.operators import FLOAT8
 from npujax._core import checks
 from npujax._ops.matmul.quantized import product_shape, quantized_matmul
@@ -50,11 +50,18 @@ def npu_quant_matmul(
 ) -> jax.Array:
     """`(x1 @ x2 + int32 bias) * scale * pertoken_scale[:, None] + float bias + offset`.
 
+    With int8 in `x1` and 4 bits in `x2` it is `((x1 - 8) @ (x2 * scale) + offset) *
+    pertoken_scale`, so the caller must put the **8** back through `offset`. Then `group_sizes` is
+    `[0, 0, g]`, `scale` is int64 `[K / g, N]`, `offset` is `[N]` and `pertoken_scale` is `[M, 1]`.
+
     In JAX: `npujax.quantized_matmul`.
 
     Args:
-        x1: `[..., M, K]`, of int8 or a float8.
-        x2: `[..., K, N]`, of the same kind. The leading axes broadcast.
+        x1: `[..., M, K]`, of int8 or a float8. Beside an int32 `x2` it may be int32 too, which
+            packs 4 bits along `K`.
+        x2: `[..., K, N]`, of the same kind. The leading axes broadcast. As int32 it is from
+            `npu_convert_weight_to_int4pack`, or is the transpose of such an array, and the result
+            has 16 bits.
         scale: That of **`x2`**: `[1]` or `[N]`, as floats or from `npu_trans_quant_param`. A
             float32 one without `pertoken_scale` is first **cut to its top 19 bits**, unless the
             result is bfloat16 from int8.
@@ -77,7 +84,8 @@ def npu_quant_matmul(
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: 4-bit types, `hifloat8`, `y_scale`.
+        NotImplementedError: 4-bit floats, `hifloat8`, `y_scale`, scales by groups where both
+            operands have 4 bits, and `bias` where only `x2` has.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -87,9 +95,19 @@ def npu_quant_matmul(
     """
     out_of_scope(y_scale=y_scale)
     x1, x2, scale, offset, token_scale, bias = read(x1, x2, scale, offset, pertoken_scale, bias)
-    check_operands(x1=(x1, x1_dtype), x2=(x2, x2_dtype))
+    sizes = () if group_sizes is None else checks.whole_numbers("group_sizes", group_sizes)
+    checks.arrays(x1=x1, x2=x2, scale=scale)
     checks.rank("x1", x1, "...", "M", "K")
     checks.rank("x2", x2, "...", "K", "N")
+    if x2.dtype == np.int32:
+        stated = {"x1_dtype": x1_dtype, "x2_dtype": x2_dtype, "scale_dtype": scale_dtype}
+        out_of_scope(**{f"{name} with 4 bits": value for name, value in stated.items()})
+        dtype = dtype_numbers.checked("output_dtype", output_dtype, "float16", "bfloat16")
+        if x1.dtype == np.int8:
+            after = Epilogue(scale, token_scale, bias, offset)
+            return four_bits.int8_by_four_bits(x1, x2, after, sizes, dtype)
+        x1, x2 = four_bits.both_unpacked(x1, x2, scale, sizes)
+    check_operands(x1=(x1, x1_dtype), x2=(x2, x2_dtype))
     shape = product_shape(x1=x1, x2=x2)
     dtype = result_dtype(output_dtype, x1)
     if bias is not None:
@@ -102,7 +120,6 @@ def npu_quant_matmul(
             raise ValueError(f"offset needs an output_dtype of int8, got {dtype}")
         _check_vector("offset", offset, shape[-1], "N")
 
-    sizes = () if group_sizes is None else checks.whole_numbers("group_sizes", group_sizes)
     if is_mx(scale_dtype=scale_dtype, pertoken_scale_dtype=pertoken_scale_dtype):
         _check_mx(x1, x2, token_scale, scale, sizes)
         return mx_product(x1, x2, token_scale, scale, Epilogue(bias=bias, offset=offset), dtype)
@@ -131,7 +148,7 @@ def npu_quant_matmul(
 def check_operands(**operands: tuple[Any, Any]) -> None:
     """Two arrays by name, each with what the argument `name_dtype` says that it is."""
     for name, (array, stated) in operands.items():
-        refuse_four_bits(name, array)
+        checks.arrays(**{name: array})
         if stated is not None:
             dtype_numbers.checked(f"{name}_dtype", stated, array.dtype.name)
         require_dtype(name, array, "int8", *FLOAT8)
@@ -140,12 +157,6 @@ def check_operands(**operands: tuple[Any, Any]) -> None:
         raise TypeError(
             f"{first} and {second} must both be int8 or neither, got {a.dtype}, {b.dtype}"
         )
-
-
-def refuse_four_bits(name: str, array: Any) -> None:
-    checks.arrays(**{name: array})
-    if array.dtype == np.int32:
-        raise NotImplementedError(f"{name} of int32, which packs 4-bit values, is not implemented")
 
 
 def result_dtype(output_dtype: Any, operand: Any) -> np.dtype:
@@ -288,7 +299,8 @@ def npu_weight_quant_batchmatmul(
 
     Args:
         x: `[M, K]` floats.
-        weight: `[K, N]`, of int8.
+        weight: `[K, N]`, of int8. As int32 it is from `npu_convert_weight_to_int4pack`, or is the
+            transpose of such an array. The other arguments still have the unpacked `N`.
         antiquant_scale: One number, `[N]`, `[1, N]`, or `[ceil(K / g), N]` for groups of `g` rows.
         antiquant_offset: In that shape. It is **added**, unlike a zero point.
         bias: `[N]` or `[1, N]`.
@@ -301,8 +313,7 @@ def npu_weight_quant_batchmatmul(
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: `quant_scale`, `quant_offset`, `weight_dtype`, int64 scales, and int32
-            weights, which pack 4-bit values.
+        NotImplementedError: `quant_scale`, `quant_offset`, `weight_dtype`, and int64 scales.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -314,10 +325,10 @@ def npu_weight_quant_batchmatmul(
     x, weight, scale, offset, bias = read(x, weight, antiquant_scale, antiquant_offset, bias)
     checks.floats(x=x)
     checks.rank("x", x, "M", "K")
-    refuse_four_bits("weight", weight)
-    require_dtype("weight", weight, "int8")
+    require_dtype("weight", weight, "int8", "int32")
     checks.rank("weight", weight, "K", "N")
-    _, columns = product_shape(x=x, weight=weight)
+    shape = nibbles.weight_shape("weight", weight, x.shape[1])
+    _, columns = product_shape(x=x, weight=jax.ShapeDtypeStruct(shape, np.int8))
     group_size = checks.whole("antiquant_group_size", antiquant_group_size, 0, 2**31 - 1) or None
 
     checks.arrays(antiquant_scale=scale)
@@ -329,7 +340,7 @@ def npu_weight_quant_batchmatmul(
     if group_size is None:
         checks.broadcasts("antiquant_scale", scale, (1, columns), "with no antiquant_group_size")
     else:
-        expected = scale_shape(weight.shape, (group_size, 1))
+        expected = scale_shape(shape, (group_size, 1))
         checks.shape("antiquant_scale", scale, expected, "[K / antiquant_group_size, N]")
     if bias is not None:
         checks.floats(bias=bias)
@@ -339,6 +350,7 @@ def npu_weight_quant_batchmatmul(
 
 @partial(jax.jit, static_argnums=5)
 def weight_product(x: Any, weight: Any, scale: Any, offset: Any, bias: Any, size: Any) -> Any:
+    weight = nibbles.as_weight("weight", weight, x.shape[1])
     block = None if size is None else (size, 1)
     if offset is not None:
         offsets = spread(offset, block, weight.shape).astype(jnp.float32)
@@ -369,9 +381,17 @@ def _packing_limits(scale: Any, offset: Any) -> None:
     card.dtypes("float32", scale=scale, offset=offset)
 
 
-def _weight_limits(x: Any, antiquant_scale: Any, antiquant_offset: Any) -> None:
-    """`x` is float16 or bfloat16, and the scale and the offset have its dtype."""
+def _weight_limits(
+    x: Any, weight: Any, antiquant_scale: Any, antiquant_offset: Any, antiquant_group_size: int
+) -> None:
+    """`x` is float16 or bfloat16, and the scale and the offset have its dtype. With 4 bits, a group
+    size is a multiple of 32 below `K`.
+    """
     card.halves(x=x)
+    if card.dtype_name(weight) == "int32" and antiquant_group_size and x.ndim == 2:
+        rule = f"antiquant_group_size must be a multiple of 32 below {x.shape[1]}"
+        fits = antiquant_group_size % 32 == 0 and antiquant_group_size < x.shape[1]
+        card.require(fits, rule, antiquant_group_size)
     if antiquant_scale.is_floating_point():  # The operator has its own error for int64.
         given = {"antiquant_scale": antiquant_scale, "antiquant_offset": antiquant_offset}
         card.dtypes(card.dtype_name(x), **given)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
-from npujax._ascend.common.ascend_checks import out_of_scope, require_mode
+from npujax._ascend.common.ascend_checks import out_of_scope
 from npujax._ascend.common.description import (
     FIRST_RESULT_ONLY,
     NO_BACKWARD,
@@ -53,6 +53,8 @@ def npu_moe_gating_top_k(
         k_group: How many groups a token may choose from.
         group_count: The number of groups.
         group_select_mode: 0 ranks a group by its best expert, and 1 by its best two.
+        renorm: 1 normalizes the softmax's weights too. vllm-ascend's own kernel has that, though
+            Ascend's manual allows only 0.
         norm_type: 0 is the softmax, which is **not** normalized. 1 is the sigmoid, which is.
         out_flag: Whether `p` is wanted. Without it `p` is zeros.
         routed_scaling_factor: The weights' factor.
@@ -63,7 +65,7 @@ def npu_moe_gating_top_k(
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: A nonzero `renorm`, `input_ids`, `tid2eid`.
+        NotImplementedError: `input_ids`, `tid2eid`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -71,7 +73,7 @@ def npu_moe_gating_top_k(
         [[0.5 0.5]] [[0 1]]
     """
     out_of_scope(input_ids=input_ids, tid2eid=tid2eid)
-    require_mode("renorm", renorm, 0)
+    renormalizes = checks.whole("renorm", renorm, 0, 1) == 1
     is_sigmoid = checks.whole("norm_type", norm_type, 0, 1) == 1
     rule = Rule(
         checks.count("k", k),
@@ -79,7 +81,7 @@ def npu_moe_gating_top_k(
         checks.count("group_count", group_count),
         checks.count("k_group", k_group),
         ("max", "top2")[checks.whole("group_select_mode", group_select_mode, 0, 1)],
-        normalize=is_sigmoid,
+        normalize=is_sigmoid or renormalizes,
     )
     x, bias = read(x, bias)
     check_gate("x", x, bias, rule, "group_count", "k_group")

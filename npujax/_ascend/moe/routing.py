@@ -14,10 +14,12 @@ from npujax._ascend.common.ascend_checks import none_if_empty, out_of_scope, req
 from npujax._ascend.common.description import (
     NO_BACKWARD,
     CardRules,
+    Execution,
     Operator,
     Schema,
 )
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Flat, Padding, Varying
 from npujax._core import checks
 from npujax._ops.moe import passes
 from npujax._ops.quantization.api import quantize
@@ -188,7 +190,26 @@ def _routing_limits(x: Any, expert_idx: Any, scale: Any) -> None:
     card.dtypes("float32", scale=scale)
 
 
+def _padding(expert_idx: Any, active_num: int, quant_mode: int) -> Padding | None:
+    """The tokens that are added go to no expert, and so their copies come last."""
+    if expert_idx.ndim != 2 or 0 < active_num < expert_idx.numel():
+        return None
+    tokens = Varying(expert_idx.shape[:1])
+    arguments = ["x", "expert_idx", *(["scale"] if quant_mode == -1 else [])]
+    copies = (Flat(1, tokens, expert_idx.shape[1]),)
+    results = dict.fromkeys(["rows", "row_idx", "row_scale"], copies)
+    return Padding(
+        dict.fromkeys(arguments, (tokens,)), results, {"expert_idx": -1}, {"active_num": -1}
+    )
+
+
 _SCHEMA = Schema(["rows", "row_idx", "counts", "row_scale"], types={"x_dtype": "int?"})
 OPERATORS = [
-    Operator(npu_moe_init_routing_v2, _SCHEMA, CardRules(_routing_limits), autograd=NO_BACKWARD)
+    Operator(
+        npu_moe_init_routing_v2,
+        _SCHEMA,
+        CardRules(_routing_limits),
+        Execution(_padding),
+        NO_BACKWARD,
+    )
 ]

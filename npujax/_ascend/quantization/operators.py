@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,12 @@ import numpy as np
 from jax import lax
 
 from npujax._ascend.common import card, dtype_numbers
-from npujax._ascend.common.ascend_checks import between_ends, out_of_scope, require_mode
+from npujax._ascend.common.ascend_checks import (
+    group_sizes,
+    out_of_scope,
+    require_dtype,
+    require_mode,
+)
 from npujax._ascend.common.description import (
     NO_BACKWARD,
     CardRules,
@@ -24,7 +29,7 @@ from npujax._ascend.common.description import (
 )
 from npujax._ascend.common.out import Tensor, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
-from npujax._ascend.quantization import mx
+from npujax._ascend.quantization import mx, nibbles
 from npujax._core import checks
 from npujax._core.segments import segments
 from npujax._core.spoiling import spoiled
@@ -51,28 +56,27 @@ def npu_quantize(
         scales: One number, or one for each index of `axis`.
         zero_points: The same, or None.
         dtype: int8, uint8, int32 or a float8. PyTorch's `qint8`, `quint8` and `qint32` mean the
-            first three.
+            first three. Without `div_mode`, int32 and "quint4x2" mean **4 bits**, packed as by
+            `npu_convert_weight_to_int4pack`.
         axis: Without `div_mode`, every one from -1 up means the **last**, and -2 is the only other.
         div_mode: Without it, `scales` **multiplies**.
 
     Returns:
-        An array in the shape of `self`.
+        An array in the shape of `self`, unless it is packed.
 
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: 4-bit types, which is what int32 means without `div_mode`, and
-            `hifloat8`.
+        NotImplementedError: 4 bits with `div_mode`, 4-bit floats and `hifloat8`.
 
     Examples:
         >>> import jax.numpy as jnp
         >>> print(npu_quantize(jnp.array([1.0, 3, 5, 600]), jnp.array([2.0]), None, jnp.int8, 0))
         [  0   2   2 127]
     """
-    target = dtype_numbers.checked("dtype", dtype, "int8", "uint8", "int32", *FLOAT8)
     divides = checks.flag("div_mode", div_mode)
-    if target == np.int32 and not divides:
-        raise NotImplementedError("without div_mode a dtype of int32 packs 4 bits: not implemented")
+    spelled = "int32" if dtype_numbers.is_four_bits(dtype) and not divides else dtype
+    target = dtype_numbers.checked("dtype", spelled, "int8", "uint8", "int32", *FLOAT8)
     x, scales, zero_points = read(self, scales, zero_points)
     checks.floats(self=x, scales=scales)
     checks.rank("self", x, "...", "D")
@@ -83,7 +87,10 @@ def npu_quantize(
     if zero_points is not None:
         checks.arrays(zero_points=zero_points)
         zero_points = _along_axis("zero_points", zero_points, x, axis)
-    return _affine(x, scales, zero_points, target, divides)
+    if target != np.int32 or divides:
+        return affine(x, scales, zero_points, target, divides)
+    nibbles.require_whole_words("self", x)
+    return nibbles.clamped_and_packed(affine(x, scales, zero_points, target, divides))
 
 
 def _along_axis(name: str, values: Any, x: Any, axis: int) -> Any:
@@ -100,7 +107,7 @@ def _along_axis(name: str, values: Any, x: Any, axis: int) -> Any:
 
 
 @partial(jax.jit, static_argnums=(3, 4))
-def _affine(x: Any, scales: Any, zero_points: Any, dtype: np.dtype, divides: bool) -> jax.Array:
+def affine(x: Any, scales: Any, zero_points: Any, dtype: np.dtype, divides: bool) -> jax.Array:
     wide, scales = x.astype(jnp.float32), scales.astype(jnp.float32)
     scaled = formula.divide(wide, scales) if divides else wide * scales
     if zero_points is not None:
@@ -128,7 +135,8 @@ def npu_dynamic_quant(
         smooth_scales: `[D]`, or `[G, D]` with `group_index`. It multiplies `input` first, and the
             scale does not undo that. Under "perchannel" it is **`[M]`**: one for each row.
         group_index: The **cumulative** ends of `G` groups of the flattened rows.
-        dst_type: int8 or a float8. None means int8.
+        dst_type: int8 or a float8. None means int8. With "quint4x2" the largest value becomes 7,
+            and `q` is packed as by `npu_convert_weight_to_int4pack`.
         quant_mode: "pertoken", "perchannel" or "pertensor".
 
     Returns:
@@ -137,8 +145,8 @@ def npu_dynamic_quant(
     Raises:
         ValueError: A shape or an option is wrong.
         TypeError: A dtype is wrong.
-        NotImplementedError: 4-bit types, `hifloat8`, a nonzero `dst_type_max`, and `group_index`
-            under "perchannel".
+        NotImplementedError: Other 4-bit types, `hifloat8`, a nonzero `dst_type_max`, and
+            `group_index` under "perchannel".
 
     Examples:
         >>> import jax.numpy as jnp
@@ -146,11 +154,13 @@ def npu_dynamic_quant(
         [[127   2 -64]] [2.]
     """
     _require_zero(dst_type_max=dst_type_max)
-    dtype = dtype_numbers.checked("dst_type", 1 if dst_type is None else dst_type, "int8", *FLOAT8)
+    dtype = dynamic_dtype("dst_type", dst_type, *FLOAT8)
     mode = checks.choice("quant_mode", quant_mode, "pertoken", "perchannel", "pertensor")
     x, smoothing, ends = read(input, smooth_scales, group_index)
     checks.floats(input=x)
     checks.rank("input", x, "...", "M", "D")
+    if dtype == np.int32:
+        nibbles.require_whole_words("input", x)
     if ends is not None and smoothing is None:
         raise ValueError("group_index needs smooth_scales")
     sizes = None if ends is None else _group_sizes(ends, math.prod(x.shape[:-1]), "input")
@@ -165,18 +175,30 @@ def npu_dynamic_quant(
     return _dynamic(x, smoothing, sizes, dtype, mode)
 
 
+def dynamic_dtype(name: str, value: Any, *others: str) -> np.dtype:
+    """int8, which None means, or one of the `others`. For 4 bits it is int32."""
+    if dtype_numbers.is_four_bits(value):
+        return np.dtype(np.int32)
+    return dtype_numbers.checked(name, "int8" if value is None else value, "int8", *others)
+
+
+def sharing_a_scale(x: Any, dtype: np.dtype, axes: Sequence[int]) -> tuple[jax.Array, jax.Array]:
+    """`(q, scale)`, where `scale` lacks those axes. `dtype` is one of `dynamic_dtype`'s."""
+    block = tuple(None if axis in axes else 1 for axis in range(x.ndim))
+    q, scale = (
+        nibbles.quantize(x, block) if dtype == np.int32 else api.quantize(x, dtype, block=block)
+    )
+    return q, scale.squeeze(tuple(axes))
+
+
 def _require_zero(**numbers: Any) -> None:
     for name, value in numbers.items():
         if checks.static_number(name, value) != 0:
             raise NotImplementedError(f"a nonzero {name} is not implemented, got {value}")
 
 
-def _group_sizes(group_index: Any, rows: int, of: str) -> Any:
-    ends = checks.naturals("group_index", group_index)
-    checks.rank("group_index", ends, "G")
-    if ends.size == 0:
-        raise ValueError("group_index must have at least one group")
-    return checks.lengths("group_index", between_ends("group_index", ends), rows, of)
+def _group_sizes(ends: Any, rows: int, of: str) -> Any:
+    return group_sizes("group_index", ends, True, rows, of)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -194,13 +216,10 @@ def _dynamic(x: Any, smoothing: Any, sizes: Any, dtype: np.dtype, mode: str) -> 
     if smoothing is not None:
         x = x.astype(jnp.float32) * jnp.broadcast_to(smoothing, x.shape).astype(jnp.float32)
     if mode == "pertensor":
-        q, scale = api.quantize(x, dtype, block=[None] * x.ndim)
+        q, scale = sharing_a_scale(x, dtype, range(x.ndim))
         return spoiled(q, is_bad), scale.reshape(1)
-    shared_axis = x.ndim - (1 if mode == "pertoken" else 2)
-    q, scale = api.quantize(
-        x, dtype, block=[None if a == shared_axis else 1 for a in range(x.ndim)]
-    )
-    return spoiled(q, is_bad), scale.squeeze(shared_axis)
+    q, scale = sharing_a_scale(x, dtype, [x.ndim - (1 if mode == "pertoken" else 2)])
+    return spoiled(q, is_bad), scale
 
 
 @ascend_operator
@@ -391,6 +410,50 @@ def npu_grouped_dynamic_mx_quant(
     return mx.quantize_groups(x, _group_sizes(ends, len(x), "x"), dtype, rule)
 
 
+@ascend_operator
+def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> jax.Array:
+    """Packs each eight values of the last axis into an int32, from its lowest bits up.
+
+    The quantized products take the result, or its transpose. In JAX: `npujax.quantize_weight`.
+
+    Args:
+        weight: int32 `[K, N]` or `[G, K, N]`, from -8 to 7. Other values keep their low 4 bits.
+        inner_k_tiles: It has no effect.
+
+    Returns:
+        int32, with a last axis of `N / 8`.
+
+    Raises:
+        ValueError: A shape is wrong.
+        TypeError: A dtype is wrong.
+        NotImplementedError: 4-bit floats, which is what a float32 `weight` means.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> weight = jnp.array([[1, 2, 3, 4, 5, 6, -8, 7]])
+        >>> print(hex(npu_convert_weight_to_int4pack(weight).item()))
+        0x78654321
+    """
+    (weight,) = read(weight)
+    checks.arrays(weight=weight)
+    if weight.dtype == np.float32:
+        raise NotImplementedError("a float32 weight, for 4-bit floats, is not implemented")
+    require_dtype("weight", weight, "int32")
+    checks.rank("weight", weight, *(("G", "K", "N") if weight.ndim == 3 else ("K", "N")))
+    nibbles.require_whole_words("weight", weight)
+    return nibbles.packed(weight)
+
+
+def _packing_limits(weight: Any) -> None:
+    """`weight` is contiguous. With three axes it warns before the 950."""
+    card.require(weight.is_contiguous(), "weight must be contiguous", f"strides {weight.stride()}")
+
+
+def _packing_needs_950(weight: Any) -> Iterator[str]:
+    if weight.ndim == 3:
+        yield "a weight of three axes"
+
+
 def _static_limits(self: Any, scales: Any) -> None:
     """The input and the scales are float16, bfloat16 or float32."""
     card.floats(self=self, scales=scales)
@@ -437,4 +500,10 @@ OPERATORS = [
     _operator(npu_dynamic_mx_quant, _input_limits),
     _operator(npu_dynamic_mx_quant_with_dual_axis, _input_limits, ["q1", "scale1", "q2", "scale2"]),
     _operator(npu_grouped_dynamic_mx_quant, _grouped_limits),
+    Operator(
+        npu_convert_weight_to_int4pack,
+        Schema(["packed"]),
+        CardRules(_packing_limits, needs_950=_packing_needs_950),
+        autograd=NO_BACKWARD,
+    ),
 ]

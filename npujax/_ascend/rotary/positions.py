@@ -19,7 +19,7 @@ from npujax._ascend.common.description import (
     Schema,
 )
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, read
-from npujax._ascend.common.padding import Layout, Padding, Varying
+from npujax._ascend.common.padding import Layout, Padding, Varying, by_token
 from npujax._ascend.kv_cache import in_place
 from npujax._core import checks
 from npujax._core.checks import Number
@@ -371,6 +371,23 @@ def _latent_limits(kv: Any, gamma: Any, cos: Any, sin: Any, index: Any) -> None:
     card.require(cos.shape[3] == 64, "R must be 64", cos.shape[3])
 
 
+def _by_batch(x: Any, *results: str, fills: dict[str, float] | None = None) -> Padding | None:
+    """Servers give each token a row of the batch."""
+    if x.ndim != 4 or x.shape[2] != 1:
+        return None
+    arguments = "x", "kv", "cos", "sin", "index"
+    return by_token(x.shape[:1], arguments=arguments, results=results, fills=fills)
+
+
+def _interleave_padding(x: Any) -> Padding | None:
+    return _by_batch(x, "y")
+
+
+def _latent_padding(kv: Any, cache_mode: str) -> Padding | None:
+    fills = {"kv": 1.0, "index": -1}
+    return None if cache_mode == "Norm" else _by_batch(kv, "k_rope", "c_kv", fills=fills)
+
+
 OPERATORS = [
     Operator(
         npu_mrope,
@@ -386,13 +403,17 @@ OPERATORS = [
         autograd=NO_BACKWARD,
     ),
     Operator(
-        npu_interleave_rope, Schema(["y"]), CardRules(_interleave_limits), autograd=NO_BACKWARD
+        npu_interleave_rope,
+        Schema(["y"]),
+        CardRules(_interleave_limits),
+        Execution(_interleave_padding),
+        NO_BACKWARD,
     ),
     Operator(
         npu_kv_rmsnorm_rope_cache,
         Schema(["k_rope", "c_kv"]),
         CardRules(_latent_limits),
-        Execution(computes=latent_results),
+        Execution(_latent_padding, computes=latent_results),
         NO_BACKWARD,
     ),
 ]

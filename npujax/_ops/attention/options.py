@@ -16,12 +16,19 @@ class Options(TypedDict, total=False):
     logits_soft_cap: float | None
 
 
-class PagedOptions(Options, total=False):
+class _WindowOptions(Options, total=False):
     local_window_size: WindowSize
     sink: Array | None
 
 
-class _UnpagedOptions(PagedOptions, total=False):
+class PagedOptions(_WindowOptions, total=False):
+    key_scale: Array | Number | None
+    value_scale: Array | Number | None
+    key_offset: Array | Number | None
+    value_offset: Array | Number | None
+
+
+class _UnpagedOptions(_WindowOptions, total=False):
     align: str
     dropout_rate: float
     dropout_key: Array | None

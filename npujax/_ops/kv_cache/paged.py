@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal, Unpack, overload
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from npujax._core import checks
@@ -18,7 +19,7 @@ from npujax._ops.attention.known import Known, Window, known_of
 from npujax._ops.attention.operands import Inputs
 from npujax._ops.attention.options import PagedOptions, WindowSize, WithLse
 from npujax._ops.attention.spans import Pattern, band_array
-from npujax._ops.kv_cache import pages, passes
+from npujax._ops.kv_cache import int8_pages, pages, passes
 
 
 @overload
@@ -72,6 +73,10 @@ def paged_attention(
     sink: Array | None = None,
     return_residual: bool = False,
     logits_soft_cap: float | None = None,
+    key_scale: Array | Number | None = None,
+    value_scale: Array | Number | None = None,
+    key_offset: Array | Number | None = None,
+    value_offset: Array | Number | None = None,
 ) -> jax.Array | WithLse:
     """`packed_attention` on the keys and values in a paged cache, aligned "bottom_right".
 
@@ -82,11 +87,17 @@ def paged_attention(
     Args:
         query: `[T, N, D]`, with the sequences' queries end to end.
         key_pages: `[P, page, K, D]`. `K` divides `N`.
-        value_pages: `[P, page, K, Dv]`. All three have one dtype.
+        value_pages: `[P, page, K, Dv]`. Both have the dtype of `query`, or both are int8.
         page_table: `[B, pages]` integers. A traced entry that names no page of the cache gives
             NaN for the queries that see it.
         key_lengths: `[B]` counts of keys. A traced one that does not fit makes its sequence NaN.
         query_lengths: `[B]` counts of queries. None means one for each sequence.
+        key_scale: For int8 pages, whose keys are `(key_pages + key_offset) * key_scale`. It
+            broadcasts against them: it is `[K, D]` for each channel, or `[P, page, K, 1]` for each
+            token and head. Only the rows that are read are widened.
+        value_scale: The same for the values.
+        key_offset: It broadcasts in the same way. None means 0.
+        value_offset: The same for the values.
 
     Returns:
         `out`, which is `[T, N, Dv]`, or `(out, lse)`, with `lse` as `[T, N]`.
@@ -102,7 +113,9 @@ def paged_attention(
         >>> print(paged_attention(jnp.zeros((1, 1, 1)), values, values, [[2, 0]], [3]).ravel())
         [3.]
     """
-    check_arrays(query, key_pages=key_pages, value_pages=value_pages)
+    check_arrays(query, takes_int8=True, key_pages=key_pages, value_pages=value_pages)
+    keys = int8_pages.checked("key", key_pages, key_scale, key_offset)
+    values = int8_pages.checked("value", value_pages, value_scale, value_offset)
     key_lengths = checks.naturals("key_lengths", key_lengths)
     checks.rank("key_lengths", key_lengths, "B")
     if query_lengths is None:
@@ -113,7 +126,7 @@ def paged_attention(
         checks.shape("query_lengths", query_lengths, key_lengths.shape, "that of key_lengths")
     names = pages.TableNames("page_table", "key_pages", "key_lengths")
     table = pages.checked_table(names, page_table, key_pages.shape[:2], key_lengths)
-    inputs = attention.checked_inputs(query, key_pages, value_pages, None, sink, scale)
+    inputs = attention.checked_inputs(query, keys, values, None, sink, scale)
     band = attention.checked_band(is_causal, local_window_size, "bottom_right")
     pattern = Pattern(band_array(band), None, query_lengths, key_lengths)
     with_lse = checks.flag("return_residual", return_residual)
@@ -121,14 +134,19 @@ def paged_attention(
     return jitted_paged_attention(inputs, table, pattern, known, with_lse)
 
 
-def check_arrays(query: Any, **caches: Any) -> None:
+def check_arrays(query: Any, takes_int8: bool = False, **caches: Any) -> None:
     """The keys' pages and the values', under the caller's names."""
-    checks.floats(query=query, **caches)
+    checks.floats(query=query)
     checks.rank("query", query, "T", "N", "D")
     for name, cache in caches.items():
         pages.check_pages(name, cache)
-        checks.same_dtype(name, cache, "query", query)
     (key_name, keys), (value_name, values) = caches.items()
+    if takes_int8 and keys.dtype == np.int8:
+        checks.same_dtype(value_name, values, key_name, keys)
+    else:
+        checks.floats(**caches)
+        for name, cache in caches.items():
+            checks.same_dtype(name, cache, "query", query)
     *slots, key_heads, _ = keys.shape
     _, heads, width = query.shape
     checks.shape(key_name, keys, (*slots, key_heads, width), "", query=query)
@@ -143,7 +161,10 @@ def jitted_paged_attention(
 ) -> Any:
     per_query = PartitionSpec(*spec_of(inputs.query)[:2])
     arguments = vary_alike((inputs, table, pattern))
-    out, lse = automatically_sharded(partial(_attend, known), (per_query, per_query), *arguments)
+    attend = partial(_attend, known)
+    if isinstance(inputs.key, int8_pages.Int8Pages):
+        attend = partial(passes.forward_on_int8, known=known)
+    out, lse = automatically_sharded(attend, (per_query, per_query), *arguments)
     return (out, lse) if with_lse else out
 
 

@@ -105,11 +105,6 @@ def check_pages(name: str, pages: Any) -> None:
     checks.rank(name, pages, "P", "page", "K", "D")
 
 
-def refuse_five_axes(name: str, cache: Array) -> None:
-    if cache.ndim == 5:
-        raise NotImplementedError(f"a {name} with five axes is not implemented")
-
-
 def checked_slots(name: str, slots: Any, pages_name: str, count: int) -> Array:
     slots = checks.integers(name, slots)
     if not checks.is_traced(slots) and checks.is_static(count) and slots.size:

@@ -140,6 +140,13 @@ forward = Pass(
     name="paged_attention",
     is_product=True,
 )
+# JAX differentiates this one's formula, for the query and the cache's scales.
+forward_on_int8 = Pass(
+    formula.paged_forward,
+    [_stopping_early(formula.paged_forward)],
+    name="paged_attention on int8",
+    is_product=True,
+)
 backward = Pass(
     formula.paged_backward,
     [_stopping_early(formula.paged_backward)],

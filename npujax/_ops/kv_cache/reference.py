@@ -30,10 +30,14 @@ def paged_attention(
         >>> print(paged_attention([[[0]]], pages, pages, [[1, 0]], [2]).ravel())
         [1.5]
     """
-    size = int(np.sum(key_lengths))
-    key, value = (
-        read_pages(p, page_table, key_lengths, size=size) for p in (key_pages, value_pages)
-    )
+
+    def read(name: str, pages: ArrayLike) -> np.ndarray:
+        scale, offset = options.pop(f"{name}_scale", None), options.pop(f"{name}_offset", None)
+        if scale is not None:
+            pages = (f64(pages) + f64(0 if offset is None else offset)) * f64(scale)
+        return read_pages(pages, page_table, key_lengths, size=int(np.sum(key_lengths)))
+
+    key, value = read("key", key_pages), read("value", value_pages)
     if query_lengths is None:
         query_lengths = np.ones_like(key_lengths)
     lengths = query_lengths, key_lengths

@@ -18,8 +18,9 @@ from npujax._core.soft_cap import capped
 from npujax._core.tiles import Tiles
 from npujax._ops.attention.operands import Inputs
 from npujax._ops.attention.spans import Pattern
+from npujax._ops.kv_cache.int8_pages import read_widened
 from npujax._ops.kv_cache.seen import room_of, seen_keys
-from npujax._ops.kv_cache.slots import read_slots, slots_of
+from npujax._ops.kv_cache.slots import slots_of
 
 _TALLEST_TILE = 256
 _FEWEST_KEYS, _MOST_KEYS = 16, 256  # In a block.
@@ -121,5 +122,5 @@ class Walk:
         slots = jnp.where(is_seen.any(1), slots, -1)
         # Otherwise XLA moves the pages' conversion to bits out of the loop, and so copies them all.
         slots, *caches = lax.optimization_barrier((slots, self._inputs.key, self._inputs.value))
-        keys, values = (read_slots(c, slots, 0).astype(self._inputs.scale.dtype) for c in caches)
+        keys, values = (read_widened(c, slots, self._inputs.scale.dtype) for c in caches)
         return Block(slots, is_seen[:, None, :, None, :], keys, values)
