@@ -82,8 +82,7 @@ def install(
     settings.pass_to_children()
     events.settled()
 
-    _add_to_path(_PATH)
-    _add_to_path(_PATH / "releases" / release)  # It holds `torch_npu`'s package metadata.
+    _put_on_path(_PATH, _PATH / "releases" / release)  # The second has `torch_npu`'s metadata.
     if not os.path.isdir(os.environ.get("ASCEND_HOME_PATH", "")):
         os.environ["ASCEND_HOME_PATH"] = str(_CANN)
     importlib.import_module("torch_npu")
@@ -165,18 +164,27 @@ def load_from_jax(
     weights.load(module, params, buffers)
 
 
-def _add_to_path(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _put_on_path(*folders: Path) -> None:
+    """In place of a parent's, which may be another copy of npujax: a clone, or an installed one."""
+
+    def with_folders(entries: list[str]) -> list[str]:
+        others = [entry for entry in entries if not _is_a_stand_ins(Path(entry))]
+        return [*others, *map(str, folders)]
+
+    sys.path[:] = with_folders(sys.path)
     inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    if str(folder) not in inherited:
-        os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, str(folder)])
+    os.environ["PYTHONPATH"] = os.pathsep.join(with_folders(inherited))
+
+
+def _is_a_stand_ins(path: Path) -> bool:
+    """Whether it is within the `_PATH` of any copy of npujax."""
+    return "/npujax/torch/_path/" in f"{path.as_posix()}/"
 
 
 def _checked_release() -> str:
     """PyTorch's, such as "2.13", if the stand-in can start beside it."""
     found = importlib.util.find_spec("torch_npu")
-    if found and found.origin and _PATH not in Path(found.origin).parents:
+    if found and found.origin and not _is_a_stand_ins(Path(found.origin)):
         raise RuntimeError(
             f"the real torch_npu is installed ({found.origin}), and the stand-in would take its"
             " place; use an environment without it"

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from types import FrameType
 
-_OURS = "npujax", "torch_npu", "torchair", "contextlib"
+_OURS = "npujax", "torch_npu", "torchair", "acl", "contextlib"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

@@ -16,7 +16,7 @@ from npujax._ops.adam.passes import step_each_kernel
 from npujax._ops.adam.rule import Rule
 from npujax.torch import _signals
 from npujax.torch._bridge import in_jax
-from npujax.torch._device import devices, memory
+from npujax.torch._device import devices, memory, queues
 
 _STATE = "var", "m", "v", "v_max"
 _KERNEL_DTYPES = {
@@ -48,25 +48,40 @@ def _check_and_step(batches: Sequence[Batch]) -> None:
             for state in batch.states:
                 _check(*state, state[0].grad)
         for batch in batches:
-            _step(batch)
+            _step_now_or_later(batch)
             torch.autograd.graph.increment_version([t for state in batch.states for t in state])
 
 
-def _step(batch: Batch) -> None:
+def _step_now_or_later(batch: Batch) -> None:
+    rows = [(state[0].grad, *state) for state in batch.states]
+    index = rows[0][0].device.index if rows else 0
+    if not queues.defers(index):
+        _step(batch.rule, rows)
+        return
+
+    @in_jax.computing()
+    def step() -> None:
+        _step(batch.rule, rows)
+
+    rows = [tuple(map(memory.weak_reference, row)) for row in rows]
+    queues.submit(queues.current(index), queues.Step("a fused optimizer", step))
+
+
+def _step(rule: Rule, rows: Sequence[Sequence[Tensor]]) -> None:
+    """Each row is a gradient and then a state."""
     # The kernel gets a table of addresses, since a call from Python for each tensor is too slow.
     instruction_set = switch.current().instruction_set
     tables = defaultdict(list)
-    for state in batch.states:
-        param = state[0]
-        row = _row(param.grad, *state) if instruction_set else None
+    for tensors in rows:
+        row = _row(*tensors) if instruction_set else None
         if row:
-            tables[_KERNEL_DTYPES[param.dtype]].append(row)
+            tables[_KERNEL_DTYPES[tensors[0].dtype]].append(row)
         else:
-            grad, *arrays = (in_jax.array_of(memory.on_host(t)) for t in (param.grad, *state))
-            step_in_place(dict(zip(_STATE, arrays, strict=False)), grad, batch.rule)
+            grad, *arrays = (in_jax.array_of(memory.on_host(t)) for t in tensors)
+            step_in_place(dict(zip(_STATE, arrays, strict=False)), grad, rule)
     for dtype, table in tables.items():
         assert instruction_set
-        step_each_kernel(native.run_on_host(instruction_set), table, dtype, batch.rule)
+        step_each_kernel(native.run_on_host(instruction_set), table, dtype, rule)
 
 
 def _row(*tensors: Tensor) -> list[int] | None:

@@ -120,6 +120,8 @@ class Buckets:
         self.inputs, self.results = sides
 
     def pad(self, tensor: Tensor, side: Side) -> Tensor:
+        if not side.layout:
+            return tensor
         parts = parts_of(tensor.shape, side.layout)
         assert parts is not None
         true, padded, merged = self._shapes(parts)
@@ -130,8 +132,11 @@ class Buckets:
         return result.view(merged)
 
     def cut(self, index: int, result: Tensor) -> Tensor:
+        return self.cut_back(result, self.results.get(index, Side()))
+
+    def cut_back(self, result: Tensor, side: Side) -> Tensor:
         parts, rest = [], tuple(result.shape)
-        for entry in self.results.get(index, Side()).layout:
+        for entry in side.layout:
             if entry is not None and not _true_sizes(entry):
                 continue
             taken, rest = rest[:1], rest[1:]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npujax.torch import _private
+from npujax.torch import _private, _warnings
 from npujax.torch._bridge import dispatch
-from npujax.torch._device import devices
+from npujax.torch._device import deferred, devices, queues
 from npujax.torch._report import events
 
 _LIBRARY = _private.dynamo.Library("npujax", "FRAGMENT")
@@ -29,6 +29,8 @@ class Composed(NamedTuple):
         has_backward: Whether a card has a backward pass for it.
         has_out: Whether it has an overload that adds `*, Tensor(a!) out`.
         out_of_scope: The arguments that must keep their defaults.
+        is_capturable: Whether a card takes it in a graph. It does not take its older operators,
+            which it compiles when they are called.
     """
 
     schema: str
@@ -36,6 +38,7 @@ class Composed(NamedTuple):
     has_backward: bool = False
     has_out: bool = False
     out_of_scope: tuple[str, ...] = ()
+    is_capturable: bool = False
 
     @property
     def name(self) -> str:
@@ -63,6 +66,8 @@ def run(operator: Composed, schema: torch.FunctionSchema, /, *args: Any, **kwarg
     arguments = _private.operators.arguments_by_name(schema, args, kwargs)
     tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
     devices.require_one_npu(operator.name, tensors)
+    if not operator.is_capturable and queues.is_capturing(tensors[0].device.index):
+        _warnings.fails(f"a card cannot capture {operator.name}, which it compiles on demand")
     is_in_place = schema.arguments[0].alias_info is not None
     target = tensors[0] if is_in_place else arguments.pop("out", None)
     inputs = [value for value in arguments.values() if isinstance(value, Tensor)]
@@ -114,7 +119,8 @@ def _copies(name: str, has_backward: bool, values: list[Tensor], inputs: list[Te
 
 
 def _finish(name: str, has_backward: bool, values: list[Tensor], inputs: list[Tensor]) -> Any:
-    events.called(name, (tensor.dtype for tensor in inputs))
+    dtypes = [tensor.dtype for tensor in inputs]
+    deferred.now_or_later(name, lambda hosts: events.called(name, dtypes), [], values[:1])
     return _copies(name, has_backward, values, inputs)
 
 

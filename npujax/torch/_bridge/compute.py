@@ -3,8 +3,9 @@
 A result that is no tensor travels as a CPU tensor: a number has no axes, and None is empty.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,15 +14,11 @@ from torch import Tensor
 
 from npujax._ascend.common import card
 from npujax._ascend.common.description import Messages, ask
-from npujax.torch import _settings, _warnings
+from npujax.torch import _private, _settings, _warnings
 from npujax.torch._bridge import buckets, in_jax, programs, shapes
 from npujax.torch._bridge.call import Call, parse
-from npujax.torch._device import memory, usage
+from npujax.torch._device import deferred, memory, queues, usage
 from npujax.torch._report import events
-
-
-class _PaddedCallError(Exception):
-    pass
 
 
 def unpacked(result: Tensor) -> Any:
@@ -33,29 +30,57 @@ def unpacked(result: Tensor) -> Any:
 def compute(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
     """`stream` holds the seed and the offset that the device's generator gave, if it gave any."""
     call, index = parse(text), tensors[0].device.index
+    if queues.defers(index):
+        return _deferred(text, tensors, stream)
     with events.errors_of(call.name), in_jax.computing():
         hosts = list(map(memory.on_host, tensors))
-        if stream is not None:
-            seed, offset = memory.on_host(stream).tolist()
-            drawn = {"seed": card.DrawnSeed(seed), "offset": offset}
-            call = call._replace(constants={**call.constants, **drawn})
-        _count(call, hosts)
-        _check(call, hosts)
-        results = _padded_or_not(call, hosts, index)
-        if call.pullbacks:
-            pairs = zip(results, hosts, strict=False)
-            results = [None if grad is None else grad.to(host.dtype) for grad, host in pairs]
-        return [_packed(result, index) for result in results]
+        drawn = None if stream is None else memory.on_host(stream)
+        return [_packed(result, index) for result in _results(call, hosts, drawn, index)]
+
+
+def _results(call: Call, hosts: list[Tensor], drawn: Tensor | None, index: int | None) -> list[Any]:
+    """They must fit in the memory of the device with that `index`, unless it is None."""
+    if drawn is not None:
+        seed, offset = drawn.tolist()
+        numbers = {"seed": card.DrawnSeed(seed), "offset": offset}
+        call = call._replace(constants={**call.constants, **numbers})
+    _count(call, hosts)
+    _check(call, hosts)
+    results = _padded_or_not(call, hosts, index)
+    if not call.pullbacks:
+        return results
+    pairs = zip(results, hosts, strict=False)
+    return [None if grad is None else grad.to(host.dtype) for grad, host in pairs]
+
+
+def _deferred(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
+    call = parse(text)
+    with events.errors_of(call.name), _private.operators.inside_a_kernel():
+        results = shapes.fake_results(text, tensors, stream)
+        hosts = list(map(memory.fixed_on_host, tensors))
+        drawn = None if stream is None else memory.fixed_on_host(stream)
+        places = [None if result.is_cpu else memory.fixed_on_host(result) for result in results]
+
+    def run() -> None:
+        with events.errors_of(call.name), in_jax.computing():
+            deferred.fill(places, _results(call, hosts, drawn, None))
+
+    written = [place for place in places if place is not None]
+    queues.submit(queues.current(tensors[0].device.index), queues.Step(call.name, run, written))
+    return results
 
 
 def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
     """Runs an operator that writes in place. Its tensors are `written` and then the others."""
-    call = parse(text)
-    with events.errors_of(call.name), in_jax.computing():
-        hosts = list(map(memory.on_host, [*written, *tensors]))
-        _count(call, hosts)
-        _check(call, hosts)
-        programs.update(call, list(map(in_jax.array_of, hosts)))
+    call, count = parse(text), len(written)
+
+    def run(hosts: list[Tensor]) -> None:
+        with events.errors_of(call.name), in_jax.computing():
+            _count(call, hosts)
+            _check(call, hosts)
+            _write(call, hosts, count)
+
+    deferred.now_or_later(call.name, run, written, tensors)
 
 
 def _count(call: Call, hosts: Sequence[Tensor]) -> None:
@@ -91,24 +116,46 @@ def _run(call: Call, hosts: Sequence[Tensor]) -> list[Any]:
     return [torch.from_dlpack(r) if isinstance(r, jax.Array) else r for r in results]
 
 
-def _padded_or_not(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any]:
-    try:
-        results = _in_buckets(call, hosts, index)
-    except _PaddedCallError as error:
-        _unpadded(call, hosts, index)  # If the call is wrong, this says so with the user's shapes.
-        fault = f"{call.name} failed only when it was padded, which is a fault in npujax"
-        raise AssertionError(fault) from error.__cause__
-    return _unpadded(call, hosts, index) if results is None else results
+def _padded_or_not(call: Call, hosts: Sequence[Tensor], index: int | None) -> list[Any]:
+    def unpadded() -> list[Any]:
+        if index is not None and usage.is_limited():
+            usage.require(index, shapes.result_bytes(call, hosts))
+        return _run(call, hosts)
+
+    padded = _padded(call, hosts)
+    if padded is None or not _has_room(padded, index):
+        return unpadded()
+    with _blaming_the_padding(call, unless=unpadded):
+        results = _run(padded.call, padded.hosts)
+    return [padded.buckets.cut(i, r) if isinstance(r, Tensor) else r for i, r in enumerate(results)]
 
 
-def _unpadded(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any]:
-    if usage.is_limited():
-        usage.require(index, shapes.result_bytes(call, hosts))
-    return _run(call, hosts)
+def _write(call: Call, hosts: Sequence[Tensor], count: int) -> None:
+    """The first `count` tensors are written."""
+
+    def unpadded() -> None:
+        programs.update(call, list(map(in_jax.array_of, hosts)))
+
+    padded = _padded(call, hosts)
+    if padded is None:
+        return unpadded()
+    with _blaming_the_padding(call, unless=unpadded):
+        programs.update(padded.call, list(map(in_jax.array_of, padded.hosts)))
+    for target, written, side in zip(
+        hosts[:count], padded.hosts, padded.buckets.inputs, strict=False
+    ):
+        if written.data_ptr() != target.data_ptr():
+            target.copy_(padded.buckets.cut_back(written, side))
 
 
-def _in_buckets(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any] | None:
-    """None if the call is to run unpadded."""
+class _Padded(NamedTuple):
+    call: Call
+    hosts: list[Tensor]
+    buckets: buckets.Buckets
+
+
+def _padded(call: Call, hosts: Sequence[Tensor]) -> _Padded | None:
+    """None if the call is to run as it is."""
     padding = call.padding(hosts)
     if padding is None:
         return None
@@ -123,16 +170,26 @@ def _in_buckets(call: Call, hosts: Sequence[Tensor], index: int) -> list[Any] | 
     chosen = buckets.choose(call, padding, hosts)
     if chosen is None:
         return None
-    call = call._replace(constants=constants)
-    if usage.is_limited():  # Where the padded results would not fit, the true ones still may.
-        padded_shapes = list(map(chosen.pad, [host.to("meta") for host in hosts], chosen.inputs))
-        if not usage.has_room(index, shapes.result_bytes(call, padded_shapes)):
-            return None
+    return _Padded(
+        call._replace(constants=constants), list(map(chosen.pad, hosts, chosen.inputs)), chosen
+    )
+
+
+def _has_room(padded: _Padded, index: int | None) -> bool:
+    """Where the padded results would not fit, the true ones still may."""
+    if index is None or not usage.is_limited():
+        return True
+    return usage.has_room(index, shapes.result_bytes(padded.call, padded.hosts))
+
+
+@contextmanager
+def _blaming_the_padding(call: Call, unless: Callable[[], Any]) -> Iterator[None]:
     try:
-        results = _run(call, list(map(chosen.pad, hosts, chosen.inputs)))
+        yield
     except (TypeError, ValueError) as error:
-        raise _PaddedCallError from error
-    return [chosen.cut(i, r) if isinstance(r, Tensor) else r for i, r in enumerate(results)]
+        unless()  # If the call is wrong, this says so with the user's shapes.
+        fault = f"{call.name} failed only when it was padded, which is a fault in npujax"
+        raise AssertionError(fault) from error
 
 
 def _packed(result: Any, index: int) -> Tensor:

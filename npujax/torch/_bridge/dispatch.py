@@ -11,7 +11,7 @@ from npujax._ascend.common.description import ask
 from npujax.torch import _private
 from npujax.torch._bridge import compute, shapes
 from npujax.torch._bridge.call import OPERATORS, Call, parse, split
-from npujax.torch._device import generators
+from npujax.torch._device import deferred, generators
 from npujax.torch._report import events
 
 _LIBRARY = _private.dynamo.Library("npujax", "DEF")
@@ -58,7 +58,13 @@ def draw_stream(device: torch.device) -> Tensor:
 
 
 def _draw(like: Tensor) -> Tensor:
-    return like.new_tensor(generators.DEFAULTS[like.device.index].next_dropout_stream())
+    generator, stream = generators.DEFAULTS[like.device.index], like.new_empty(2)
+
+    def draw(hosts: list[Tensor]) -> None:
+        hosts[0].numpy()[:] = generator.next_dropout_stream()
+
+    deferred.now_or_later("draw", draw, [stream])
+    return stream
 
 
 def _update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:

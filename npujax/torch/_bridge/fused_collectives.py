@@ -213,7 +213,8 @@ def _experts_weight(x: Tensor, weight: Tensor, is_transposed: bool, ranks: int) 
 
 def _operator(schema: str, formula: Callable[..., Any]) -> Composed:
     names = [argument.name for argument in _private.operators.parse_schema(schema).arguments]
-    return Composed(schema, formula, out_of_scope=tuple(filter(_OUT_OF_SCOPE.search, names)))
+    out_of_scope = tuple(filter(_OUT_OF_SCOPE.search, names))
+    return Composed(schema, formula, out_of_scope=out_of_scope, is_capturable=True)
 
 
 _FOR_EXPERTS = (

@@ -12,10 +12,18 @@ from npujax._ascend.common import card
 from npujax._ascend.common.description import Operator, ask
 from npujax._ascend.common.out import written_names
 from npujax.torch import _private, _warnings
-from npujax.torch._bridge import composed, compute, dispatch, fused_collectives, missing, one_liners
+from npujax.torch._bridge import (
+    composed,
+    compute,
+    dispatch,
+    fused_collectives,
+    missing,
+    one_liners,
+    tasks,
+)
 from npujax.torch._bridge.call import OPERATORS, Call, split
-from npujax.torch._bridge.schemas import out_overload, schemas
-from npujax.torch._device import devices
+from npujax.torch._bridge.schemas import out_overload, schemas, workspace_schema
+from npujax.torch._device import devices, memory, queues
 
 _LIBRARIES = {namespace: _private.dynamo.Library(namespace, "DEF") for namespace in ("npu", "atb")}
 _ATEN = _private.dynamo.Library("aten", "IMPL")
@@ -25,6 +33,7 @@ NAMESPACES = {
     name: op.schema.namespace for name, op in OPERATORS.items() if not op.schema.is_pytorchs
 }
 NAMESPACES |= {operator.name: "npu" for operator in _COMPOSED}
+NAMESPACES |= {name: NAMESPACES[operator] for operator, name in tasks.WORKSPACES.items()}
 NAMES = sorted(NAMESPACES)
 
 
@@ -34,10 +43,15 @@ def register() -> None:
         if operator.schema.is_pytorchs:
             _implement_for_pytorch(operator)
             continue
-        for text in schemas(operator):
-            _define(text, _update if written_names(operator.function) else _compute)
+        kernel = _update if written_names(operator.function) else _compute
+        overloads = dict.fromkeys(schemas(operator), kernel)
         if operator.schema.has_out_overload:
-            _define(out_overload(operator), _compute_into)
+            overloads[out_overload(operator)] = _compute_into
+        is_a_task = operator.name in tasks.WORKSPACES
+        for text, kernel in overloads.items():
+            _define(text, partial(tasks.run, kernel) if is_a_task else kernel)
+        if is_a_task:
+            _define(workspace_schema(operator, tasks.WORKSPACES[operator.name]), tasks.workspace)
     composed.register()
     for formula in _COMPOSED:
         for text in formula.schemas():
@@ -137,6 +151,8 @@ def _update(schema: torch.FunctionSchema, /, *args: Any, **kwargs: Any) -> Any:
     operator = OPERATORS[schema.name]
     if operator.schema.out_names:
         _gather_out(schema.name, operator.schema.out_names, arguments)
+    if operator.execution.new_targets:
+        arguments |= ask(operator.execution.new_targets, arguments)
     for name in operator.card.on_cpu:
         arguments[name] = _from_the_cpu(schema.name, name, arguments[name], args[0].device)
     if operator.execution.from_formats:
@@ -172,7 +188,12 @@ def _from_the_cpu(operator: str, name: str, tensor: Tensor, device: torch.device
     # All the inputs of a traced module are on its device.
     if not tensor.is_cpu and _private.collectives.has_values(tensor):
         _warnings.fails(f"on a card {operator} takes {name} on the CPU")
-    return tensor.to(device)
+    if not (
+        tensor.is_cpu and queues.defers(device.index) and _private.collectives.has_values(tensor)
+    ):
+        return tensor.to(device)
+    with _private.operators.inside_a_kernel():  # A graph keeps the values that they have now.
+        return memory.on_device(tensor.detach().clone(), device.index)
 
 
 def _format_of(tensor: Tensor) -> int | None:

@@ -63,6 +63,13 @@ def out_overload(operator: Operator) -> str:
     return f"{operator.name}.out({', '.join(arguments)}) -> ({', '.join(returned)})"
 
 
+def workspace_schema(operator: Operator, name: str) -> str:
+    """That of the function which takes the operator's arguments, and gives scratch memory."""
+    arguments = _arguments(operator, operator.schema.types)
+    arguments = [a.replace("(a!)", "") for a in arguments if a != "Tensor? workspace=None"]
+    return f"{name}({', '.join(arguments).removesuffix(', *')}) -> Tensor"
+
+
 def _with_and_without_out(operator: Operator) -> list[str]:
     """Three overloads: without `out`, with it, and with it or a keyword for each of its tensors."""
     *inputs, star, out = _arguments(operator, operator.schema.types)

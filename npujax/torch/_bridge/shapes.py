@@ -27,18 +27,18 @@ def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> lis
     if stream is not None:
         call = call._replace(constants={**call.constants, "seed": card.DrawnSeed(0)})
     layouts = dict(enumerate(call.result_layouts(_varying_axes(call, tensors))))
-    examples = [
+    examples = tuple(
         jax.ShapeDtypeStruct(tuple(map(_private.dynamo.example_size, t.shape)), card.dtype_name(t))
         for t in tensors
-    ]
-    with in_jax.card_errors(), jax.enable_x64():
-        results = jax.eval_shape(partial(programs.run, call), examples)
+    )
+    with in_jax.card_errors():
+        results = _outline(programs.Static(call, repr(call)), examples)
 
     def fake(index: int, result: Any) -> Tensor:
         if result is None:
             return _none()
         if result.shape == () and result.dtype == "int64":
-            return torch.empty((), dtype=torch.int64, device="cpu")
+            return torch.zeros((), dtype=torch.int64, device="cpu")
         shape = buckets.result_shape(result.shape, layouts.get(index, ()))
         return tensors[0].new_empty(shape, dtype=getattr(torch, result.dtype.name))
 
@@ -50,16 +50,17 @@ def result_bytes(call: Call, tensors: Sequence[Tensor]) -> int:
     if "seed" in call.constants:  # Each call has another, on which no size depends.
         call = call._replace(constants={**call.constants, "seed": 1, "offset": 0})
     examples = tuple(jax.ShapeDtypeStruct(tuple(t.shape), card.dtype_name(t)) for t in tensors)
-    return _result_bytes(programs.Static(call, repr(call)), examples)
-
-
-@lru_cache(1024)
-def _result_bytes(static: programs.Static, examples: tuple[Any, ...]) -> int:
     try:
-        results = jax.eval_shape(partial(programs.run, static.call), examples)
+        results = _outline(programs.Static(call, repr(call)), examples)
     except (TypeError, ValueError, IndexError, NotImplementedError):
         return 0
     return sum(r.size * r.dtype.itemsize for r in jax.tree.leaves(results) if r.ndim > 0)
+
+
+@lru_cache(1024)
+def _outline(static: programs.Static, examples: tuple[Any, ...]) -> tuple[Any, ...]:
+    with jax.enable_x64():
+        return jax.eval_shape(partial(programs.run, static.call), examples)
 
 
 def _varying_axes(call: Call, tensors: list[Tensor]) -> Padding:

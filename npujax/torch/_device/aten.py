@@ -78,11 +78,10 @@ def _convolution(*args: Any) -> Tensor:
 
 def _histc(self: Tensor, *bins_and_range: Any) -> Tensor:
     """Unlike the CPU, a card counts integers too. Frameworks count each expert's tokens so."""
-    with _private.operators.inside_a_kernel():
-        host = memory.on_host(self)
-        values = host if host.is_floating_point() else host.double()
-        counts = values.histc(*bins_and_range).to(self.dtype)
-        return memory.on_device(counts, self.device.index)
+    if self.is_floating_point():
+        return run_on_host(_aten.histc.default, self, *bins_and_range)
+    values = run_on_host(_aten._to_copy.default, self, dtype=torch.float64)
+    return run_on_host(_aten.histc.default, values, *bins_and_range).to(self.dtype)
 
 
 def _both_dense(self: Tensor, other: Tensor) -> bool:

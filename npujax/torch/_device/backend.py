@@ -29,11 +29,14 @@ _IN_ACCELERATOR = (
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
     *("memory_stats", "reset_accumulated_memory_stats", "reset_peak_memory_stats"),
 )
+# Dynamo fails if one of these is also its namesake in `torch.cuda`, where programs put `npu`'s.
+_KNOWN_TO_DYNAMO = "current_stream", "synchronize"
 
 
 def register(npu: ModuleType) -> None:
     """`npu` becomes `torch.npu`."""
     _private.device.register_device(npu, guard.DeviceGuard())
+    _private.device.end_threads_before_forks()
     _signals.defer()
     aten.register(_ATEN, _ANYTHING)
     attention.register(_ATEN)
@@ -63,6 +66,7 @@ def _uses_npu(graph: torch.fx.GraphModule) -> bool:
 def _patch_accelerator(npu: ModuleType) -> None:
     """Its C++ would ask the device's allocator and guard, which know nothing of these."""
     own = {name: getattr(npu, name) for name in _IN_ACCELERATOR}
+    own |= {name: _private.dynamo.skipped_twin(own[name]) for name in _KNOWN_TO_DYNAMO}
     own |= {"get_memory_info": npu.mem_get_info, "device_index": npu.device}
     own |= {"current_device_index": npu.current_device, "set_device_index": npu.set_device}
     own |= {"current_device_idx": npu.current_device, "set_device_idx": npu.set_device}
@@ -77,7 +81,7 @@ def _patch_event(npu: ModuleType) -> None:
 
     class AnyEvent(type):
         def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, original | npu.Event)
+            return isinstance(instance, original | npu.Event | npu.ExternalEvent)
 
         def __call__(cls, device: Any = None, **options: Any) -> Any:
             if device is None or devices.is_npu(device):

@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npujax.torch._device import devices
+from npujax.torch._device import devices, queues
 
 _CpuGenerator: Any = torch.Generator
 _CPU_STATE_BYTES = len(_CpuGenerator().get_state())
+
+
+def _require_no_capture(index: int, verb: str) -> None:
+    if queues.is_capturing(index):
+        raise RuntimeError(f"a generator cannot be {verb} during a capture")
 
 
 class _AnyGenerator(type(_CpuGenerator)):  # type: ignore[misc]
@@ -19,6 +24,7 @@ class _AnyGenerator(type(_CpuGenerator)):  # type: ignore[misc]
     def __call__(cls, device: Any = "cpu") -> Any:
         if not devices.is_npu(device):
             return _CpuGenerator(device)
+        _require_no_capture(devices.index_of(device), "made")
         return cls.on(devices.index_of(device))
 
     def on(cls, index: int) -> Any:
@@ -59,6 +65,10 @@ class Generator(_CpuGenerator, metaclass=_AnyGenerator):
         super().set_state(state)
         self.offset = offset
         return self
+
+    def clone_state(self) -> "Generator":
+        _require_no_capture(self.index, "cloned")
+        return Generator.on(self.index).set_state(self.get_state())
 
     def next_dropout_stream(self) -> tuple[int, int]:
         """Its seed, as the signed 64 bits that a schema's `int` holds, and its offset."""

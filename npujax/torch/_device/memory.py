@@ -23,6 +23,7 @@ class _Memory:
     def __init__(self, host: UntypedStorage) -> None:
         self.host = host
         self.wait: Callable[[], None] | None = None  # For a collective that is using the bytes.
+        self.is_fixed = False  # Whether a graph or a weak reference may point at them.
 
 
 def _hold(storage: Any, host: UntypedStorage) -> None:
@@ -34,6 +35,13 @@ def storage_over(host: UntypedStorage, index: int) -> UntypedStorage:
     usage.require(index, host.nbytes())
     storage = _private.memory.storage_at(host.data_ptr(), torch.device("npu", index), host.nbytes())
     _hold(storage, host)
+    return storage
+
+
+def borrowing(host: UntypedStorage, index: int) -> Any:
+    """A storage over bytes that another owner has counted."""
+    storage = _private.memory.storage_at(host.data_ptr(), torch.device("npu", index), host.nbytes())
+    storage.memory = _Memory(host)
     return storage
 
 
@@ -72,6 +80,15 @@ def make_resizable(storage: UntypedStorage) -> None:
         follow(storage, host_storage(storage).clone())
 
 
+def fix(storage: Any) -> None:
+    """From now on only `resize_` may move its bytes. It must have been on the host."""
+    storage.memory.is_fixed = True
+
+
+def is_fixed(storage: Any) -> bool:
+    return hasattr(storage, "memory") and storage.memory.is_fixed
+
+
 def lay_out(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
     """Makes `tensor` view `storage` as `like` views its own."""
     layout = storage, like.storage_offset(), like.shape, like.stride()
@@ -98,6 +115,30 @@ def on_host(tensor: Tensor) -> Tensor:
     """A CPU tensor over the memory of an `npu` one."""
     # `data` is a new tensor each time, for a fraction of what a factory costs.
     return lay_out(_blank(tensor.dtype).data, host_storage(tensor.untyped_storage()), tensor)
+
+
+def fixed_on_host(tensor: Tensor) -> Tensor:
+    """The same, for a step that runs later."""
+    host = on_host(tensor)
+    fix(tensor.untyped_storage())
+    return host
+
+
+def weak_reference(tensor: Tensor) -> Tensor:
+    """A tensor over the same memory, which does not keep a graph's pool from reusing that."""
+    if tensor.device.type != "npu":
+        return tensor.detach()
+    with _private.operators.inside_a_kernel():
+        host = fixed_on_host(tensor)
+        storage = borrowing(host.untyped_storage(), tensor.device.index)
+        fix(storage)
+        if hasattr(tensor.untyped_storage(), "npu_format"):
+            storage.npu_format = tensor.untyped_storage().npu_format  # type: ignore[attr-defined]
+        return on_device(host, tensor.device.index, storage)
+
+
+def identity_on_host(host: Tensor) -> int:
+    return _private.memory.identity_of(host.untyped_storage())
 
 
 def on_device(host: Tensor, index: int, storage: UntypedStorage | None = None) -> Tensor:

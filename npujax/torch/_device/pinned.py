@@ -9,7 +9,7 @@ from torch import Tensor
 
 def register(aten: torch.library.Library) -> None:
     aten.impl("_pin_memory", lambda tensor, device=None: _pinned(tensor.clone()), "CPU")
-    aten.impl("is_pinned", lambda t, device=None: hasattr(t.untyped_storage(), "pinned"), "CPU")
+    aten.impl("is_pinned", lambda tensor, device=None: is_pinned(tensor), "CPU")
     # Every factory ends in one of these, whose own kernels would ask the device for an allocator.
     # C++ calls them too, in `DistributedDataParallel`.
     for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
@@ -23,5 +23,14 @@ def _allocate(original: Any, /, *args: Any, pin_memory: bool | None = None, **kw
 
 
 def _pinned(tensor: Tensor) -> Tensor:
-    tensor.untyped_storage().pinned = True  # type: ignore[attr-defined]
+    pin(tensor.untyped_storage())
     return tensor
+
+
+def pin(storage: Any) -> Any:
+    storage.pinned = True
+    return storage
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), "pinned")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from npujax._ascend.common import card
 from npujax.torch import _private
-from npujax.torch._device import memory
+from npujax.torch._device import memory, queues
 from npujax.torch._hccl import groups, jobs, limits, messages
 from npujax.torch._hccl.transport import DisagreementError, Reduction, exchange, reduced, to_all
 from npujax.torch._report import events
@@ -48,9 +48,12 @@ def _run(op: _private.operators.OpOverload, /, *args: Any, **kwargs: Any) -> Any
             limits.check(collective, arguments)
         if isinstance(backend, groups.ProcessGroupHCCL):
             backend.has_communicated = True
-        on_host = _private.operators.tree_map_only(Tensor, memory.on_host, arguments)
         written = args[0]
         results = _private.operators.tree_leaves(written)
+        if stream := _deferring_stream(arguments):
+            work = _deferred(collective, backend, arguments, results, stream)
+            return (written, work.boxed()) if len(schema.returns) == 2 else work.boxed()
+        on_host = _private.operators.tree_map_only(Tensor, memory.on_host, arguments)
         if collective in _POINT_TO_POINT:
             finish = _POINT_TO_POINT[collective](backend, **on_host)
             return jobs.Job().start(finish, results, is_awaited_at_exit=False).boxed()
@@ -63,6 +66,37 @@ def _run(op: _private.operators.OpOverload, /, *args: Any, **kwargs: Any) -> Any
     return (written, work.boxed()) if len(schema.returns) == 2 else work.boxed()
 
 
+def _deferring_stream(arguments: dict[str, Any]) -> queues.StreamId | None:
+    if queues.is_idle():
+        return None
+    leaves = _private.operators.tree_leaves(arguments)
+    index = next(leaf for leaf in leaves if isinstance(leaf, Tensor)).device.index
+    return queues.current(index) if queues.defers(index) else None
+
+
+def _deferred(
+    collective: str,
+    backend: Any,
+    arguments: dict[str, Any],
+    results: list[Any],
+    stream: queues.StreamId,
+) -> Any:
+    """Its `Work` is done at once, since whatever waits for that is later in the same stream."""
+    if collective == "barrier":
+        queues.refuse_waiting(stream, "a barrier")
+    if collective in _POINT_TO_POINT:
+        raise NotImplementedError("send and recv in a graph, or behind one, are not implemented")
+    on_host = _private.operators.tree_map_only(Tensor, memory.fixed_on_host, arguments)
+    task = partial(_COLLECTIVES[collective], backend, **on_host)
+
+    def run() -> None:
+        with events.errors_of("hccl", DisagreementError):
+            _after(_newest.pop(backend, None), task)
+
+    queues.submit(stream, queues.Step(collective, run, list(map(memory.on_host, results))))
+    return _finished_work(results)
+
+
 def _after(earlier: jobs.Job | None, collective: Callable[[], None]) -> None:
     if earlier:
         earlier.is_over.wait()
@@ -72,6 +106,10 @@ def _after(earlier: jobs.Job | None, collective: Callable[[], None]) -> None:
 def _at_once(task: Callable[[], None], results: list[Any]) -> Any:
     with events.errors_of("hccl", DisagreementError):
         task()
+    return _finished_work(results)
+
+
+def _finished_work(results: list[Any]) -> Any:
     done: Any = torch.futures.Future()
     done.set_result(results)
     return _private.collectives.work_from(done)

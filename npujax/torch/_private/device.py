@@ -1,5 +1,7 @@
 """Registering the device. PyTorch calls its support for a device in Python experimental."""
 
+import ctypes
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch.utils import backend_registration
 
 _C: Any = torch._C
 _parameter: Any = torch.nn.parameter
+_OMP_PAUSE_SOFT = 1
 
 DeviceGuard: Any = _C._acc.DeviceGuard
 DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
@@ -24,6 +27,17 @@ def register_device(npu: Any, guard: Any) -> None:
     backend_registration._setup_privateuseone_for_python_backend("npu", npu, device_guard=guard)
     backend_registration._generate_storage_methods_for_privateuse1_backend("npu")
     LAZY_PARAMETERS_METHODS.append(vars(Tensor)["npu"])
+
+
+def end_threads_before_forks() -> None:
+    """The device's operators use the CPU's threads. GNU OpenMP's would hang a forked child."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        os.register_at_fork(before=lambda: pause(_OMP_PAUSE_SOFT))
+
+
+def has_gpu() -> bool:
+    """A real one. Under `transfer_to_npu`, all of `torch.cuda` answers for `npu`."""
+    return hasattr(_C, "_cuda_getDeviceCount") and _C._cuda_getDeviceCount() > 0
 
 
 # The current device. C++ takes it to be 0, so a mode spells it out, and must outlast `with` blocks.

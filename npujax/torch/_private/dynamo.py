@@ -1,7 +1,7 @@
 """`torch.compile`. Its default back end has no hook for a device without a code generator."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -35,6 +35,17 @@ def hide_from_dynamo(function: Any) -> None:
 
 
 hide_from_dynamo(_signals.uninterrupted)
+
+
+def skipped_twin(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Another object that does the same, and that Dynamo does not look into."""
+
+    @wraps(function)
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    hide_from_dynamo(twin)
+    return twin
 
 
 class Library(torch.library.Library):

@@ -29,6 +29,16 @@ def is_running() -> bool:
     return "npujax.torch._bridge.operators" in sys.modules
 
 
+def defers(tensors: Sequence[Tensor]) -> bool:
+    """Whether work on these cannot run now, since their stream is being captured or must wait."""
+    indices = {tensor.device.index for tensor in tensors if tensor.device.type == "npu"}
+    if not indices:
+        return False
+    from npujax.torch._device import queues
+
+    return any(map(queues.defers, indices))
+
+
 def on_host(tensor: Tensor) -> Tensor:
     """An `npu` tensor's memory is the CPU's already."""
     if tensor.device.type != "npu":

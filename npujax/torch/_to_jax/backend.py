@@ -69,6 +69,8 @@ def compile_graph(graph: torch.fx.GraphModule, example_inputs: Any, **options: A
 
     def call(*args: Any) -> Any:
         of_args, tensors = Structure.of(args)
+        if ascend.defers(tensors):  # Then each operator becomes a step of a graph.
+            return graph(*args)
         settings = torch.is_grad_enabled(), isolation.current_autocasts()
         with jax.enable_x64():
             passes = passes_for(of_args, tuple(map(_Form.of, tensors)), *settings)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from npujax.torch import _missing
+from npujax.torch import _libraries, _missing
 from npujax.torch._bridge import missing, operators
 from npujax.torch._device import backend
 
@@ -21,6 +21,7 @@ unsupported_dtype = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32,
 int4, hifloat8, float4_e2m1fn_x2 = 285, 290, 296
 float8_e5m2, float8_e4m3fn, float8_e8m0fnu = 291, 292, 293
 
+_libraries.watch()
 backend.register(npu)
 operators.register()
 if torch.distributed.is_available():
@@ -39,7 +40,7 @@ sys.modules.update(
 )
 sys.meta_path.append(_missing.ModuleFinder)
 
-_SUBMODULES = "_C", "contrib", "optim", "profiler", "testing"
+_SUBMODULES = "_C", "atb", "contrib", "op_plugin", "optim", "profiler", "testing"
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,8 @@ The stand-in builds no graph for a card. Each of Dynamo's graphs runs as a JAX p
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from npujax.torch import _missing
 
 from . import ge
@@ -15,13 +17,21 @@ from .configs.compiler_config import CompilerConfig
 def get_npu_backend(
     *, compiler_config: CompilerConfig | None = None, custom_decompositions: Any = None
 ) -> Callable[..., Any]:
-    """It is `backend="npujax"`. The arguments tune a card's compiler, and have no effect."""
+    """It is `backend="npujax"`. Of the settings, only `debug.run_eagerly` has an effect."""
     from npujax.torch._to_jax.backend import compile_graph
 
     if not isinstance(compiler_config, CompilerConfig | None):
         kind = type(compiler_config).__name__
         raise TypeError(f"compiler_config must be a CompilerConfig, got {kind}")
+    if compiler_config and compiler_config.debug.run_eagerly is True:
+        return torch._dynamo.lookup_backend("aot_eager")
     return compile_graph
+
+
+def register_replacement(
+    search_fn: Any, replace_fn: Any, example_inputs: Any, *args: Any, **kwargs: Any
+) -> None:
+    """It would have a card's compiler fuse a pattern. Here the pattern runs as it is written."""
 
 
 def register_fx_node_ge_converter(aten_op: Any) -> Callable[[Any], Any]:

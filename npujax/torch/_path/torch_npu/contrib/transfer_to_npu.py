@@ -28,9 +28,7 @@ _TAKING_A_DEVICE = (
     " get_autocast_dtype set_autocast_dtype"
 )
 # Upstream redirects these too. Left alone, they would say that PyTorch was built without CUDA.
-_LACKING_IN_CUDA = (
-    "graph graph_pool_handle make_graphed_callables memory_snapshot use_mem_pool utilization"
-)
+_LACKING_IN_CUDA = "make_graphed_callables memory_snapshot use_mem_pool utilization"
 _NONE, _FIRST, _SECOND = slice(0), slice(0, 1), slice(1, 2)
 
 
@@ -138,7 +136,7 @@ def _patch_torch_cuda() -> None:
                 setattr(module, name, value if is_class else _translating(value, slice(None)))
     for name in _LACKING_IN_CUDA.split():
         setattr(torch.cuda, name, _missing.function(f"torch.npu.{name}"))
-    torch.cuda.CUDAGraph.__new__ = _missing.function("torch.npu.NPUGraph")  # type: ignore[method-assign]
+    torch.cuda.CUDAGraph = npu.NPUGraph  # type: ignore[assignment, misc]
     _private.transfer.replace_available_device_type(lambda: "npu" if npu.is_available() else None)
     _patch(npu.device, "__init__", _SECOND)
     _patch(npu.Stream, "__new__", _SECOND)

@@ -7,9 +7,20 @@ from typing import Any
 import torch
 
 from npujax.torch import _missing
-from npujax.torch._device import devices, generators, storages, tensors
+from npujax.torch._device import devices, generators, queues, storages, tensors
 
-from . import amp, memory, random, streams, utils
+from . import amp, graphs, memory, random, streams, utils
+from .graphs import (
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+    is_current_stream_capturing,
+    make_graphed_callables,
+)
 from .markers import mstx
 from .memory import (
     caching_allocator_alloc,
@@ -118,10 +129,6 @@ def is_initialized() -> bool:
     return True
 
 
-def is_current_stream_capturing() -> bool:
-    return False
-
-
 def is_bf16_supported(including_emulation: bool = False) -> bool:
     return True
 
@@ -168,7 +175,7 @@ def device_of(tensor: torch.Tensor) -> device:
 
 
 def synchronize(device: Any = None) -> None:
-    devices.index_of(device)
+    queues.require_finished("synchronize", devices.index_of(device))
 
 
 def can_device_access_peer(device_id: Any, peer_device_id: Any) -> bool:

@@ -36,6 +36,12 @@ def caching_allocator_delete(mem_ptr: int) -> None:
         raise RuntimeError(f"invalid device pointer: {mem_ptr:#x}")
 
 
+class NPUPluggableAllocator:
+    """Frameworks name it in annotations. It would load a library that calls CANN."""
+
+    __new__ = _missing.function("torch.npu.memory.NPUPluggableAllocator")
+
+
 def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")

@@ -1,17 +1,37 @@
-"""Streams and events. Every operator has finished when it returns, so nothing ever waits."""
+"""Streams and events. An operator has finished when it returns, unless its stream defers it."""
 
 import itertools
-import threading
 import time
 from typing import Any
 
 import torch
 
 from npujax.torch import _private
-from npujax.torch._device import devices
+from npujax.torch._device import devices, graphs, queues
+from npujax.torch._device.queues import Step, StreamId
 
 _ids = itertools.count(1)  # Each device's default stream is 0.
-_thread = threading.local()
+
+
+def id_of(stream: Any) -> StreamId:
+    """None is the current stream."""
+    if stream is None:
+        return queues.current(devices.current())
+    return StreamId(stream.device_index, stream.stream_id)
+
+
+class _Mark:
+    """Where an event was recorded. It gets its time when the stream comes to it."""
+
+    def __init__(self, stream: StreamId) -> None:
+        self.stream, self.capture = stream, graphs.capture_of(stream)
+        self.seconds: float | None = None
+
+    def reach(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def is_reached(self) -> bool:
+        return self.seconds is not None
 
 
 class Event:
@@ -19,27 +39,58 @@ class Event:
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
         self._timed = enable_timing
-        self._seconds: float | None = None
+        self._mark: _Mark | None = None
 
     def record(self, stream: Any = None) -> None:
-        self._seconds = time.perf_counter() if self._timed else None
+        self._mark = mark = _Mark(id_of(stream))
+        if queues.is_idle():
+            mark.reach()
+        elif mark.capture is None:
+            queues.submit(mark.stream, Step("record", mark.reach))
 
     def elapsed_time(self, end_event: "Event") -> float:
         """In milliseconds, on this machine's clock."""
-        if self._seconds is None or end_event._seconds is None:
+        start, end = (e._mark.seconds if e._timed and e._mark else None for e in (self, end_event))
+        if start is None or end is None:
             raise RuntimeError("both events must have enable_timing=True, and be recorded")
-        return (end_event._seconds - self._seconds) * 1e3
+        return (end - start) * 1e3
 
     def query(self) -> bool:
-        return True
+        mark = self._mark
+        if mark is None or mark.is_reached():
+            return True
+        if mark.capture:
+            return not queues.is_going_on(mark.capture)
+        return not queues.is_waiting(mark.stream) or mark.is_reached()
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        if self._mark and not self.query():
+            queues.refuse_waiting(self._mark.stream, "Event.synchronize")
 
-    def wait(self, stream: Any = None) -> None: ...
+    def wait(self, stream: Any = None) -> None:
+        """If it was recorded in a capture, the stream's work joins that capture."""
+        if self._mark is None or self.query():
+            return
+        if self._mark.capture:
+            queues.record_on(id_of(stream), self._mark.capture)
+        else:
+            queues.submit(id_of(stream), Step("wait", lambda: None, is_ready=self._mark.is_reached))
 
 
-class ExternalEvent(Event):
-    def reset(self, stream: Any = None) -> None: ...
+class ExternalEvent:
+    """A graph may wait for it, and the program record it at any time, once for each replay."""
+
+    def __init__(self) -> None:
+        self._gate = graphs.Gate()
+
+    def record(self, stream: Any = None) -> None:
+        self._gate.open(id_of(stream))
+
+    def wait(self, stream: Any = None) -> None:
+        self._gate.wait(id_of(stream))
+
+    def reset(self, stream: Any = None) -> None:
+        self._gate.close(id_of(stream))
 
 
 class Stream(torch.Stream):
@@ -69,16 +120,22 @@ class Stream(torch.Stream):
         event.record(self)
         return event
 
-    def wait_event(self, event: Any) -> None: ...
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
 
-    def wait_stream(self, stream: Any) -> None: ...
+    def wait_stream(self, stream: Any) -> None:
+        event = Event()
+        event.record(stream)
+        event.wait(self)
+
+    def query(self) -> bool:
+        return not queues.is_waiting(id_of(self))
+
+    def synchronize(self) -> None:
+        queues.require_finished("Stream.synchronize", *id_of(self))
 
 
 class SyncLaunchStream(Stream): ...
-
-
-def _current_streams() -> dict[int, Stream]:
-    return vars(_thread).setdefault("streams", {})
 
 
 def default_stream(device: Any = None) -> Stream:
@@ -86,14 +143,14 @@ def default_stream(device: Any = None) -> Stream:
 
 
 def current_stream(device: Any = None) -> Stream:
-    return _current_streams().get(devices.index_of(device)) or default_stream(device)
+    return queues.chosen_streams().get(devices.index_of(device)) or default_stream(device)
 
 
 def set_stream(stream: Stream | None) -> None:
     """Its device becomes the current one too."""
     if stream is not None:
         devices.set_current(stream.device_index)
-        _current_streams()[stream.device_index] = stream
+        queues.chosen_streams()[stream.device_index] = stream
 
 
 class StreamContext:

@@ -8,7 +8,7 @@ from torch.profiler import schedule as pytorchs_schedule
 
 from npujax.torch import _missing
 
-from . import profiler
+from . import dynamic_profile, profiler
 from .profiler import profile, tensorboard_trace_handler
 
 ProfilerActivity = Enum("ProfilerActivity", "CPU NPU")

@@ -1,0 +1,1 @@
+"""On a card, importing this gives Inductor a code generator. Here `npu` graphs run eagerly."""
