@@ -18,7 +18,7 @@ SANITIZER_FLAGS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno
 # Where there is a compiler, kernels that fail to build are an error and not a silent fallback.
 export NPUJAX_REQUIRE_KERNELS ?= $(if $(shell command -v $(firstword $(CXX))),1,0)
 
-.PHONY: demo finetune chat port test test-all test-slow test-optimized test-devices test-stand-in test-frameworks test-opinfo build-sanitized test-sanitized test-newest test-dispatch-newest lint docs bench gpu-check notebooks constraints
+.PHONY: demo finetune chat port test test-all test-slow test-optimized test-devices test-stand-in test-frameworks install-vllm test-vllm bench-vllm test-opinfo build-sanitized test-sanitized test-newest test-dispatch-newest lint docs bench gpu-check notebooks constraints
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -50,6 +50,16 @@ test-stand-in: .venv/dev.installed
 test-frameworks: .venv/frameworks.installed
 	$(UNOPTIMIZED) $(BIN)/python $(PYTEST) tests/test_stand_in_frameworks.py $(ARGS)
 
+install-vllm: .venv-vllm/installed
+
+# Its environment lacks what `tests/conftest.py` imports. CI leaves out the tests that are slow.
+test-vllm: .venv-vllm/installed
+	$(UNOPTIMIZED) JAX_PLATFORMS=cpu .venv-vllm/bin/python -m pytest -q -p npujax.torch \
+		--confcutdir tests/serving $(wildcard tests/serving/test_*.py) $(ARGS)
+
+bench-vllm: .venv-vllm/installed
+	.venv-vllm/bin/python -m benchmarks.serving $(ARGS)
+
 # All of PyTorch's samples of its operators, through `to_jax`. `make test-slow` runs two of each.
 test-opinfo: .venv/dev.installed
 	$(UNOPTIMIZED) $(BIN)/python -m tests.to_jax.opinfo $(ARGS)
@@ -65,7 +75,7 @@ test-sanitized: build-sanitized
 		$(UNOPTIMIZED) ASAN_OPTIONS=detect_leaks=0 NPUJAX_TEST_BUILD=$(SANITIZED) \
 		$(BIN)/python $(PYTEST) --capture=sys -m 'kernel and edges' $(ARGS)
 
-test-all: test test-slow test-optimized test-devices test-stand-in test-sanitized test-frameworks
+test-all: test test-slow test-optimized test-devices test-stand-in test-sanitized test-frameworks test-vllm
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -101,6 +111,20 @@ test-dispatch-newest: .venv/dev.installed .venv-dispatch/installed
 # It needs no card, and none of the CPU's kernels, so npujax is not built but run from the clone.
 gpu-check: .venv-gpu/installed
 	JAX_PLATFORMS=cpu NPUJAX_REQUIRE_KERNELS=0 .venv-gpu/bin/python $(PYTEST) tests/gpu $(ARGS)
+
+# vLLM needs older releases of transformers and NumPy than the rest, and so its own environment.
+.venv-vllm/packages: requirements-vllm.txt constraints.txt tests/serving/empty_torchvision.py
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python $(PIP_INSTALL) --constraint constraints.txt expecttest jax optax pytest torch tqdm
+	.venv-vllm/bin/python $(PIP_INSTALL) --no-deps --only-binary :all: --requirement $<
+	cp tests/serving/empty_torchvision.py "$$(echo .venv-vllm/lib/*/site-packages)/torchvision.py"
+	touch $@
+
+# The kernels are built where .venv's are, and so only once for both.
+.venv-vllm/installed: pyproject.toml CMakeLists.txt $(CXX_SOURCES) .venv/build-tools .venv-vllm/packages
+	PATH="$(CURDIR)/$(BIN):$$PATH" SKBUILD_BUILD_DIR=.venv/build $(BIN)/python $(PIP_INSTALL) \
+		--no-deps --no-build-isolation --ignore-installed --prefix .venv-vllm --editable .
+	touch $@
 
 .venv-%/installed: requirements-%-check.txt | .venv-%/bin/pip
 	.venv-$*/bin/python $(PIP_INSTALL) --no-deps --requirement $<

@@ -59,8 +59,8 @@ class Arguments:
         return self.callers_names.get(field_name, field_name)
 
 
-def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
-    """`(out, lse)`, in Ascend's layouts."""
+def attend(given: Arguments, wants_lse: bool = False) -> tuple[jax.Array, jax.Array]:
+    """`(out, lse)`, in Ascend's layouts. `lse` is empty unless it is wanted."""
     arrays = routes.Arrays(*read(*(getattr(given, name) for name in routes.Arrays._fields)))
     query_axes, key_axes, out_axes = _axes(given)
     query, key, value = _standard_shapes(given, arrays, query_axes, key_axes)
@@ -119,6 +119,7 @@ def attend(given: Arguments) -> tuple[jax.Array, jax.Array]:
         out_axes,
         (most_queries, most_keys) if route is routes.side_by_side else (0, 0),
         known_of(Window(), scale),
+        wants_lse,
     )
     return routes.run(plan, routes.Operands(arrays, scale, pattern, bias, table, scales))
 

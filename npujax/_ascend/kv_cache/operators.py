@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from npujax._ascend.common.ascend_checks import out_of_scope, require_mode
 from npujax._ascend.common.out import Tensor, ascend_operator
@@ -172,12 +171,7 @@ def npu_fused_infer_attention_score(
         scales=separate or stacked,
         callers_names={"scales": "key_antiquant_scale"},
     )
-    return _results(given, checks.flag("softmax_lse_flag", softmax_lse_flag))
-
-
-def _results(given: infer.Arguments, wants_lse: bool) -> tuple[jax.Array, jax.Array]:
-    out, lse = infer.attend(given)
-    return out, lse if wants_lse else jnp.zeros(0, lse.dtype)
+    return infer.attend(given, checks.flag("softmax_lse_flag", softmax_lse_flag))
 
 
 @ascend_operator
@@ -326,7 +320,7 @@ def npu_fused_infer_attention_score_v2(
             "actual_seq_lengths_kv": "actual_seq_kvlen",
         },
     )
-    return _results(given, checks.flag("return_softmax_lse", return_softmax_lse))
+    return infer.attend(given, checks.flag("return_softmax_lse", return_softmax_lse))
 
 
 @ascend_operator

@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     out_axes: Axes
     room: tuple[int, int]  # For `side_by_side`: the most queries and keys of any sequence.
     known: Known
+    wants_lse: bool
 
 
 def choose(
@@ -73,8 +74,11 @@ def copies_no_page(route: Callable[..., Any], key: Any, key_axes: Axes, scales: 
 @partial(jax.jit, static_argnums=0)
 def run(plan: Plan, operands: Operands) -> tuple[jax.Array, jax.Array]:
     out, lse = plan.route(plan, operands)
+    out = plan.out_axes.from_standard(out)
+    if not plan.wants_lse:
+        return out, jnp.zeros(0, lse.dtype)
     lse = jnp.where(lse == -jnp.inf, jnp.inf, lse)[..., None]
-    return plan.out_axes.from_standard(out), lse if lse.ndim == 3 else lse.swapaxes(1, 2)
+    return out, lse if lse.ndim == 3 else lse.swapaxes(1, 2)
 
 
 def _inputs(operands: Operands, of_queries: Callable, of_keys: Callable) -> Inputs:

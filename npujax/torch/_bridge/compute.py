@@ -5,6 +5,7 @@ A result that is no tensor travels as a CPU tensor: a number has no axes, and No
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -54,19 +55,23 @@ def _results(call: Call, hosts: list[Tensor], drawn: Tensor | None, index: int |
 
 
 def _deferred(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
-    call = parse(text)
+    call, index = parse(text), tensors[0].device.index
     with events.errors_of(call.name), _private.operators.inside_a_kernel():
-        results = shapes.fake_results(text, tensors, stream)
+        results = shapes.empty_results(
+            text, tensors, stream, partial(deferred.new_tensor, index=index)
+        )
         hosts = list(map(memory.fixed_on_host, tensors))
         drawn = None if stream is None else memory.fixed_on_host(stream)
         places = [None if result.is_cpu else memory.fixed_on_host(result) for result in results]
 
     def run() -> None:
         with events.errors_of(call.name), in_jax.computing():
-            deferred.fill(places, _results(call, hosts, drawn, None))
+            for place, value in zip(places, _results(call, hosts, drawn, None), strict=True):
+                if place is not None:
+                    place.copy_(value)
 
     written = [place for place in places if place is not None]
-    queues.submit(queues.current(tensors[0].device.index), queues.Step(call.name, run, written))
+    queues.submit(queues.current(index), queues.Step(call.name, run, written))
     return results
 
 

@@ -1,6 +1,6 @@
 """The shapes and dtypes of a `Call`'s results, for `torch.compile` and for the memory's budget."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,12 +16,24 @@ from npujax.torch._bridge.call import Call, parse
 
 
 def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
+    return empty_results(
+        text, tensors, stream, lambda s, dtype: tensors[0].new_empty(s, dtype=dtype)
+    )
+
+
+def empty_results(
+    text: str,
+    tensors: list[Tensor],
+    stream: Tensor | None,
+    new: Callable[[Sequence[int], torch.dtype], Tensor],
+) -> list[Tensor]:
+    """`new` makes each that is on the device, from its shape and dtype."""
     call = parse(text)
     if call.pullbacks:
         used, wanted = call.pullbacks[-1]
         count = len(call.tensor_names) if call.uses_saved else len(tensors) - len(used)
         return [
-            t.new_empty(t.shape) if i in wanted else _none() for i, t in enumerate(tensors[:count])
+            new(t.shape, t.dtype) if i in wanted else _none() for i, t in enumerate(tensors[:count])
         ]
 
     if stream is not None:
@@ -40,7 +52,7 @@ def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> lis
         if result.shape == () and result.dtype == "int64":
             return torch.zeros((), dtype=torch.int64, device="cpu")
         shape = buckets.result_shape(result.shape, layouts.get(index, ()))
-        return tensors[0].new_empty(shape, dtype=getattr(torch, result.dtype.name))
+        return new(shape, getattr(torch, result.dtype.name))
 
     return [fake(index, result) for index, result in enumerate(results)]
 

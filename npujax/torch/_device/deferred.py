@@ -1,5 +1,6 @@
 """Turns a call into a step of its stream, whose results get their memory before it has run."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from npujax.torch import _private
 from npujax.torch._device import memory, pools, queues
-from npujax.torch._private.operators import OpOverload, tree_leaves, tree_map_only
+from npujax.torch._private.operators import OpOverload
 
 _ONLY_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _NEEDING_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -21,6 +22,12 @@ def new_storage(nbytes: int, index: int) -> UntypedStorage:
     if recording and recording.pool and nbytes > 0:
         return recording.pool.storage(nbytes, index)
     return memory.storage_over(pools.zeros(nbytes), index)
+
+
+def new_tensor(shape: Sequence[int], dtype: torch.dtype, index: int) -> Tensor:
+    storage = new_storage(math.prod(shape) * dtype.itemsize, index)
+    host = memory.empty(dtype, "cpu").set_(memory.host_storage(storage), 0, shape)
+    return memory.on_device(host, index, storage)
 
 
 def now_or_later(
@@ -56,9 +63,12 @@ def submit(
         written: The identities of the tensors that it writes.
         allocate: Gives a new result that many bytes on the host.
     """
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    name, tensors = _private.operators.name_of(op), _tensors_in(list(arguments.values()))
+    if name == "copy_" and tensors[0].shape == tensors[1].shape:  # The commonest needs no outline.
+        queues.submit(stream, queues.Step(name, partial(compute, arguments), tensors[:1]))
+        return tensors[0]
     shapes = {id(tensor): _shape_alone(tensor) for tensor in tensors}
-    outline = _outline(op, tree_map_only(Tensor, lambda t: shapes[id(t)], arguments), stream)
+    outline = _outline(op, with_tensors(arguments, lambda tensor: shapes[id(tensor)]), stream)
     targets = {id(shapes[id(tensor)]): tensor for tensor in tensors if id(tensor) in written}
     for target in targets.values():
         if target.shape != shapes[id(target)].shape:  # It is an `out`.
@@ -70,14 +80,30 @@ def submit(
         host = allocate(shape.untyped_storage().nbytes())
         return memory.lay_out(memory.empty(shape.dtype, "cpu"), host, shape)
 
-    results = tree_map_only(Tensor, with_memory, outline)
-    name = _private.operators.name_of(op)
+    results = with_tensors(outline, with_memory)
     if name not in _ONLY_ALLOCATING:
-        places = tree_leaves(results)
-        changed = [*targets.values(), *(t for t in places if isinstance(t, Tensor))]
+        places = _tensors_in(results)
         run = partial(_compute_into, places, compute, arguments)
-        queues.submit(stream, queues.Step(name, run, changed))
+        queues.submit(stream, queues.Step(name, run, [*targets.values(), *places]))
     return results
+
+
+# These two take a tenth of the time of PyTorch's functions for trees.
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: with_tensors(item, change) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [with_tensors(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def _shape_alone(tensor: Tensor) -> Tensor:
@@ -101,12 +127,6 @@ def _outline(op: OpOverload, arguments: dict[str, Any], stream: queues.StreamId)
 def _compute_into(
     places: list[Any], compute: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]
 ) -> None:
-    results = compute(arguments)
-    fill(places, results if isinstance(results, list | tuple) else [results])
-
-
-def fill(places: Collection[Any], results: Collection[Any]) -> None:
-    """Copies a step's results to the memory that they were given."""
-    for place, result in zip(places, results, strict=True):
-        if isinstance(place, Tensor) and isinstance(result, Tensor) and place is not result:
+    for place, result in zip(places, _tensors_in(compute(arguments)), strict=True):
+        if place is not result:
             place.copy_(result)

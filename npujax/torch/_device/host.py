@@ -155,9 +155,7 @@ class _Call:
                 queues.refuse_waiting(stream, _BLOCKING_COPY)
         elif self.from_the_cpu:  # They count as numbers, and so their values are fixed now.
             copies = {id(tensor): tensor.clone() for tensor in self.from_the_cpu}
-            arguments = _private.operators.tree_map_only(
-                Tensor, lambda t: copies.get(id(t), t), arguments
-            )
+            arguments = deferred.with_tensors(arguments, lambda t: copies.get(id(t), t))
         for storage in self.storages.values():
             memory.fix(storage)
 

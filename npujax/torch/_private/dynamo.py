@@ -37,6 +37,12 @@ def hide_from_dynamo(function: Any) -> None:
 hide_from_dynamo(_signals.uninterrupted)
 
 
+def break_graphs_at(function: Any) -> None:
+    """As `torch.compiler.disable` does, but to the function itself, which others hold already."""
+    function._torchdynamo_disable = True
+    hide_from_dynamo(function)
+
+
 def skipped_twin(function: Callable[..., Any]) -> Callable[..., Any]:
     """Another object that does the same, and that Dynamo does not look into."""
 

@@ -4,6 +4,7 @@ Only this file may be imported before Triton is.
 """
 
 import importlib.metadata
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -18,7 +19,7 @@ _SWITCH = "TRITON_INTERPRET"
 def around_import(run_import: Callable[[], None]) -> None:
     """Another release is left as it is. So is one that has a GPU, unless it is to interpret."""
     is_too_late = hasattr(sys.modules["triton"], "language")
-    is_wanted = os.environ.get(_SWITCH) == "1" or not (is_too_late or _private.device.has_gpu())
+    is_wanted = is_asked_for() or not (is_too_late or _private.device.has_gpu())
     if not (is_wanted and _release() == RELEASE):
         run_import()
         return
@@ -31,7 +32,15 @@ def around_import(run_import: Callable[[], None]) -> None:
             part.patch()
 
 
+def is_asked_for() -> bool:
+    """Whether the user has asked for Triton's interpreter."""
+    return os.environ.get(_SWITCH) == "1"
+
+
 def is_standing_in() -> bool:
+    """It imports Triton, if there is one."""
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton")
     return f"{__name__}.launch" in sys.modules
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
 from npujax.torch import _private
@@ -21,6 +22,8 @@ _interpreting = threading.Lock()  # The interpreter has one program's index for 
 
 def patch() -> None:
     GridExecutor.__call__ = _launch
+    for kind in (interpreter.InterpretedFunction, Autotuner):
+        _private.dynamo.break_graphs_at(kind.run)
     # Triton would do this at each launch and each call of a function, which takes milliseconds.
     interpreter._patch_lang = lambda function: _language_patched_once()
     # Those checks can only fail in Triton's debug mode, and triple the time of integer arithmetic.
@@ -60,6 +63,3 @@ def _launch(executor: Any, *args: Any, **kwargs: Any) -> None:
         deferred.now_or_later(executor.fn.__name__, run, [], tensors)
     else:
         run([])
-
-
-_private.dynamo.hide_from_dynamo(_launch)

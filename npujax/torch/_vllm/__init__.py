@@ -2,8 +2,12 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
 
-from npujax.torch import _settings
+from npujax.torch import _imports, _settings, _triton
 from npujax.torch._device import usage
 from npujax.torch._report import events
 from npujax.torch._vllm import kernels
@@ -15,12 +19,20 @@ _DEFAULT_SHARE = 1 / 8  # Of the host's memory, for each device.
 
 def start() -> None:
     """Call it once `vllm_ascend.utils` has been imported."""
+    if not _triton.is_standing_in():
+        raise RuntimeError(
+            f"on the stand-in, vllm-ascend needs Triton {_triton.RELEASE} from PyPI. If that is"
+            " installed, and this machine has a GPU, set TRITON_INTERPRET=1"
+        )
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     _limit_memory()
     kernels.register()
     # Its compiled library needs CANN. Left to find that out, it may do so under Dynamo, and fail.
     vars(sys.modules["vllm_ascend.utils"])["_CUSTOM_OP_ENABLED"] = False
+    if not _triton.is_asked_for():
+        for name, change in _INSTEAD_OF_TRITON.items():
+            _imports.around_import(name, partial(_changed_after_import, name, change))
 
 
 def _limit_memory() -> None:
@@ -30,3 +42,26 @@ def _limit_memory() -> None:
         settings.memory = int(_DEFAULT_SHARE * usage.total())
         settings.pass_to_children()
         events.settled()
+
+
+def _changed_after_import(
+    name: str, change: Callable[[ModuleType], None], run_import: Callable[[], None]
+) -> None:
+    run_import()
+    change(sys.modules[name])
+
+
+def _rope_by_atb(module: Any) -> None:
+    module.HAS_TRITON = False
+
+
+def _no_fused_norm_and_rope(module: Any) -> None:
+    module.QKNormRopeFusionPass.is_applicable_for_range = lambda self, compile_range: False
+
+
+# Two of its Triton kernels run in every layer, where interpreting them would take nearly all the
+# time. vllm-ascend has Ascend's operators for both, and these choose those.
+_INSTEAD_OF_TRITON = {
+    "vllm_ascend.ops.rotary_embedding": _rope_by_atb,
+    "vllm_ascend.compilation.passes.qknorm_rope_fusion_pass": _no_fused_norm_and_rope,
+}

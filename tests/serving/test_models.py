@@ -1,0 +1,125 @@
+"""vllm-ascend gives the tokens and the log-probabilities of transformers in float32."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.serving import environment, stopping
+from tests.serving import models
+
+PAGE, CHUNK = 128, 160
+OPTIONS = {"max_model_len": 512, "max_num_batched_tokens": CHUNK, "max_num_seqs": 4}
+EAGER = {"enforce_eager": True}
+# In units of a dtype's epsilon. The logits are about 1, and pass through some twenty roundings.
+TOLERANCE = 8
+ATTENTION = {"npu_fused_infer_attention_score", "_npu_reshape_and_cache"}
+EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
+LATENT = {"npu_kv_rmsnorm_rope_cache", "npu_paged_cache_load", "npu_fused_infer_attention_score_v2"}
+
+
+def batches():
+    """The first prompt takes two chunks, and the third crosses a page while it is answered."""
+    generator = random.Random(0)
+
+    def tokens(count):
+        return [generator.randrange(2, models.VOCABULARY) for _ in range(count)]
+
+    prefix = tokens(2 * PAGE + 4)
+    return [[prefix + tokens(5), tokens(3), tokens(PAGE - 3)], [prefix + tokens(40), tokens(1)]]
+
+
+def generate(folder, model, dtype, options, **variables):
+    """Each prompt's results, what vLLM printed, and the names of the operators that it called."""
+    model.save_pretrained(folder)
+    job = {"options": OPTIONS | options | {"dtype": dtype}, "batches": batches()}
+    (folder / "job.json").write_text(json.dumps(job))
+    report_file, log = folder / "report.json", folder / "log.txt"
+    stand_in = "-m", "npujax.torch", "--strict", "--memory", "1G", "--report-json", report_file
+    command = sys.executable, *stand_in, Path(__file__).with_name("generate.py"), folder
+    with stopping(command, log, environment(folder) | variables) as process:
+        try:
+            process.wait(600)
+        except subprocess.TimeoutExpired:
+            pytest.fail(log.read_text())
+    assert process.returncode == 0, log.read_text()
+    report = json.loads(report_file.read_text())
+    assert report["warnings"] == []
+    operators = {row["name"] for row in report["operators"]}
+    return json.loads((folder / "results.json").read_text()), log.read_text(), operators
+
+
+def check(folder, name, dtype, options, **variables):
+    model = models.build(name, getattr(torch, dtype))
+    results, log, operators = generate(folder, model, dtype, options, **variables)
+    tolerance = TOLERANCE * torch.finfo(getattr(torch, dtype)).eps
+    prompts = [prompt for batch in batches() for prompt in batch]
+    assert [result["cached"] for result in results] == [0, 0, 0, 2 * PAGE, 0]
+    assert ("Replaying aclgraph" in log) == ("enforce_eager" not in options)
+
+    steps, same_tokens = 0, 0
+    for prompt, result in zip(prompts, results, strict=True):
+        expected, margins = models.scores(model, prompt + result["tokens"])
+        answer = zip(result["tokens"], result["top"], strict=True)
+        for position, (token, top) in enumerate(answer, len(prompt) - 1):
+            steps += 1
+            if margins[position] < tolerance / 2:
+                continue
+            tokens, got = map(list, zip(*top, strict=True))
+            assert got == pytest.approx(expected[position, tokens].tolist(), abs=tolerance)
+            # Another token is allowed only where 16 bits cannot tell it from the best.
+            assert expected[position, token] >= expected[position].max() - tolerance
+            same_tokens += token == expected[position].argmax()
+    print(f"{same_tokens} of {steps} tokens are transformers'")
+    assert steps == 8 * len(prompts) and same_tokens >= 0.8 * steps
+    return operators
+
+
+def test_qwen3_in_the_default_graph_mode(tmp_path):
+    operators = check(tmp_path, "qwen3", "bfloat16", {})
+    assert operators >= ATTENTION | {"_npu_rotary_embedding", "npu_add_rms_norm", "npu_swiglu"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_dense_model(name, dtype, tmp_path):
+    assert check(tmp_path, name, dtype, EAGER) >= ATTENTION
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [EAGER, {}], ids=["eager", "graphs"])
+def test_qwen3_moe(options, tmp_path):
+    assert check(tmp_path, "qwen3-moe", "bfloat16", options) >= EXPERTS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [EAGER, {}], ids=["eager", "graphs"])
+def test_deepseek_v3(options, tmp_path):
+    assert check(tmp_path, "deepseek-v3", "bfloat16", options) >= EXPERTS | LATENT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [EAGER, {}], ids=["eager", "graphs"])
+def test_qwen3_on_two_ranks(options, tmp_path):
+    check(tmp_path, "qwen3", "float16", options | {"tensor_parallel_size": 2})
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert all(row["ranks"] == [0, 1] for row in report["operators"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_with_all_of_its_triton_kernels(name, tmp_path):
+    operators = check(tmp_path, name, "bfloat16", {}, TRITON_INTERPRET="1")
+    assert "_npu_rotary_embedding" not in operators
+
+
+@pytest.mark.slow
+def test_with_one_graph_for_each_step_of_decoding(tmp_path):
+    check(
+        tmp_path, "llama", "float16", {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+    )
