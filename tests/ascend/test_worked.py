@@ -15,7 +15,7 @@ from tests.ops.table import WORKED
 each_row = pytest.mark.parametrize("row", WORKED, ids=lambda row: row.name)
 ONE_OF_EACH = {row.name: row for row in reversed(WORKED)}
 WITHOUT_EFFECT = {"inner_precise", "padding_mask", "workspace", "expert_capacity", "tuning_config"}
-WITHOUT_EFFECT |= {"restore_shape"}
+WITHOUT_EFFECT |= {"restore_shape", "inner_k_tiles", "dequant_dtype"}
 IGNORED_BY_THE_CONVOLUTION = {"initial_state_mode", "bias", "activation", "run_mode"}
 IGNORED_BY_THE_CONVOLUTION |= {"max_query_len", "block_size"}
 

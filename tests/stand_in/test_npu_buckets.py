@@ -29,6 +29,10 @@ def run(case, length, order=1):
     torch.manual_seed(length)
     name, args, options = PADDED[case](length)
     results = getattr(torch_npu, name)(*args, **options)
+    if results is None:  # It has written some of its arguments.
+        results = [
+            a.clone(memory_format=torch.contiguous_format) for a in args if torch.is_tensor(a)
+        ]
     results = list(results) if isinstance(results, tuple | list) else [results]
     inputs = [a for a in (*args, *options.values()) if getattr(a, "requires_grad", False)]
     newest = results

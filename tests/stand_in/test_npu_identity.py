@@ -165,9 +165,9 @@ def test_overflow_flags_are_refused_as_on_a_card():
         "torch_npu._C._npu_init",
         "torch_npu._C._distributed_c10d.ParallelStore",
         "torch_npu.utils.save_async",
-        "torch_npu.profiler.dynamic_profile",
+        "torch_npu.profiler.dynamic_profile.init",
         "torch_npu.contrib.module",
-        "torch.npu.NPUGraph",
+        "torch.npu.MemPool",
         "torchair.dynamo_export",
     ],
 )

@@ -93,6 +93,19 @@ def test_format_29_tiles_a_cache_and_cannot_be_gathered_from():
         torch_npu.npu_gather_pa_kv_cache(*caches, ids(1, 1, 1), ids(1, 1), key, key.clone())
 
 
+@pytest.mark.parametrize(("lengths", "cumsum"), [([3, 1], False), ([0, 3, 4], True)])
+def test_loading_from_a_cache_makes_its_results_if_it_is_given_none(lengths, cumsum):
+    cache, table = npu(3, 2, 1, 4, dtype=HALF), torch.tensor([[2, 0], [1, 1]]).int().npu()
+    arguments = cache, -cache, table, torch.tensor(lengths).int().npu()
+    key, value = torch_npu.atb.npu_paged_cache_load(*arguments, cumsum=cumsum)
+    expected = cache.flatten(0, 1)[[4, 5, 0, 2]]
+    assert torch.equal(key, expected) and torch.equal(value, -expected)
+    written = torch_npu.atb.npu_paged_cache_load.out(
+        *arguments, cumsum=cumsum, key=value, value=key
+    )
+    assert written[0] is value and torch.equal(value, expected)
+
+
 @pytest.mark.parametrize("wants_lse", [False, True])
 def test_the_out_overload(wants_lse):
     x, attend = npu(2, 3, 4, dtype=HALF), torch_npu.npu_fused_infer_attention_score

@@ -38,7 +38,7 @@ NAMES = [name for name in compat.__all__ if name != "embedding_renorm_"]
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_operator_of_compat_is_defined(name):
-    is_atbs = name.startswith("_npu_") and name != "_npu_dropout_gen_mask"
+    is_atbs = name.startswith(("_npu_", "npu_paged_")) and name != "_npu_dropout_gen_mask"
     assert getattr(torch_npu, name) is getattr(torch.ops.atb if is_atbs else torch.ops.npu, name)
     assert hasattr(torch.ops.npu, name) != is_atbs
 

@@ -69,10 +69,6 @@ UNPADDED = {
     "npu_apply_adam_w": lambda: (*[0.9] * 6, 1e-8, npu(5), None, False, False, moments()),
     "npu_bert_apply_adam": lambda: (0.1, 0.9, 0.99, 1e-6, npu(5), 1.0, 2.0, 0.01, moments()),
     "_npu_dropout_gen_mask": lambda: (npu(1), [3, 40], 0.5, 1, 0),
-    "_npu_paged_attention": lambda: (
-        *(half(2, 1, 4), *caches(), 1, 1, 0.5, ints([2, 0], [1, 1]), ints(20, 3).cpu()),
-        half(2, 1, 4),
-    ),
     "_npu_flash_attention": lambda: (
         *packed(),
         half(3, 3),
@@ -86,7 +82,6 @@ UNPADDED = {
     "npu_attention_update": lambda: ([npu(2), npu(2, seed=1)], [npu(2, 8), npu(2, 8, seed=1)], 1),
     "_npu_reshape_and_cache": lambda: (*rows(), *caches(), ints(17, 3)),
     "npu_scatter_pa_kv_cache": lambda: (*rows(), *caches(), ints(17, 3), {"cache_mode": "Norm"}),
-    "npu_gather_pa_kv_cache": lambda: (*caches(), ints([1, 0]), ints(2), *rows()),
     "npu_scatter_nd_update_": lambda: (npu(4, 3), ints([2], [0]), npu(2, 3)),
     "npu_scatter_nd_update": lambda: (npu(4, 3), ints([2], [0]), npu(2, 3)),
     "npu_recurrent_gated_delta_rule": delta_rule_on_a_pool,
@@ -97,10 +92,7 @@ UNPADDED = {
     ),
     "npu_trans_quant_param": lambda: (npu(4),),
     "npu_moe_gating_top_k_softmax": lambda: (npu(3, 8), None, 2),
-    "npu_moe_init_routing_v2": lambda: (
-        *(npu(3, 4), ids(4, 3, 2).int()),
-        {"expert_num": 4, "expert_tokens_num_flag": True},
-    ),
+    "npu_convert_weight_to_int4pack": lambda: (ids(8, 2, 8).int(),),
     "npu_quantize": lambda: (npu(3, 4), npu(4).abs() / 9, None, torch.int8, -1),
     "npu_dynamic_block_quant": lambda: (half(2, 128),),
     "npu_dynamic_mx_quant": lambda: (half(2, 64), {"dst_type": 24}),
@@ -112,11 +104,6 @@ UNPADDED = {
     "npu_sign_bits_unpack": lambda: (ints(21, 3).byte(), 2, torch.float32),
     "embedding_renorm_": lambda: (npu(4, 3), ids(4, 2), 0.5, 2.0),
     "npu_apply_rotary_pos_emb": lambda: (*(half(2, 1, 128, seed=n) for n in range(4)), "TND"),
-    "npu_interleave_rope": lambda: tuple(half(1, 1, 2, 64, seed=n) for n in range(3)),
-    "npu_kv_rmsnorm_rope_cache": lambda: (
-        *(half(1, 1, 1, 576), half(512), half(1, 1, 1, 64), half(1, 1, 1, 64, seed=1)),
-        *(ints([1]).long(), half(1, 1, 2, 64), half(1, 1, 2, 512)),
-    ),
     "npu_lightning_indexer": lambda: (
         *(half(1, 2, 64, 128), half(1, 5, 1, 128), half(1, 2, 64)),
         {"sparse_count": 3},

@@ -37,21 +37,27 @@ class Side(NamedTuple):
 
 def separate(**arguments: Any) -> tuple[Given, Given] | None:
     """From the keys' scale, offset and mode and then the values', under the caller's names."""
-    names, values = list(arguments), read(*arguments.values())
-    keys, values_ = (
-        Given(
-            *values[i : i + 2], require_mode(names[i + 2], values[i + 2], 0, 1), *names[i : i + 2]
-        )
-        for i in (0, 3)
-    )
-    if (keys.mode, values_.mode) == (_BY_TOKEN, _BY_CHANNEL):
+
+    def given(scale_name: str, offset_name: str, mode_name: str) -> Given:
+        scale, offset = read(arguments[scale_name], arguments[offset_name])
+        mode = require_mode(mode_name, arguments[mode_name], _BY_CHANNEL, _BY_TOKEN)
+        return Given(scale, offset, mode, scale_name, offset_name)
+
+    names = list(arguments)
+    keys, values = given(*names[:3]), given(*names[3:])
+    if (keys.mode, values.mode) == (_BY_TOKEN, _BY_CHANNEL):
         raise ValueError(f"where {names[2]} is 1, {names[5]} must be 1 too")
-    for i in (0, 1):
-        if (values[i] is None) != (values[i + 3] is None):
-            raise ValueError(f"{names[i]} and {names[i + 3]} must both be given, or neither")
+    if (keys.scale is None) != (values.scale is None):
+        raise ValueError(
+            f"{keys.scale_name} and {values.scale_name} must both be given, or neither"
+        )
+    if (keys.offset is None) != (values.offset is None):
+        raise ValueError(
+            f"{keys.offset_name} and {values.offset_name} must both be given, or neither"
+        )
     if keys.scale is None and keys.offset is not None:
         raise ValueError(f"{keys.offset_name} needs {keys.scale_name}")
-    return None if keys.scale is None else (keys, values_)
+    return None if keys.scale is None else (keys, values)
 
 
 def stacked(scale: Any, offset: Any, mode: Any) -> tuple[Given, Given] | None:
@@ -85,8 +91,8 @@ def checked(given: Given, batch: int, heads: int, width: int) -> Side:
         expected = f"[B, Sk] or [1, B, Sk] in mode 1, with a B of {batch}"
     else:
         shape = (1, 1, 1, 1) if scale.size == 1 else (1, 1, heads, width)
-        spellings = [], _without_ones((heads, width)), _without_ones((heads * width,))
-        fits = _without_ones(scale.shape) in spellings
+        spellings = _without_ones((heads, width)), _without_ones((heads * width,))
+        fits = scale.size == 1 or _without_ones(scale.shape) in spellings
         expected = f"one number, or one for each of the [K, D] = {[heads, width]} channels"
     if not fits:
         raise ValueError(f"{scale_name} must be {expected}, got shape {scale.shape}")

@@ -75,7 +75,7 @@ def npu_gather_pa_kv_cache(
     """
     lengths = _lengths(_GATHERS, seq_lens, is_seq_lens_cumsum)
     caches, targets = read(key_cache, value_cache), {"key": key, "value": value}
-    return _gather(_GATHERS, caches, *read(block_tables, seq_offset), lengths, targets)
+    return _gather(_GATHERS, caches, block_tables, seq_offset, lengths, targets)
 
 
 @ascend_operator
@@ -130,7 +130,7 @@ def npu_paged_cache_load(
             targets[name] = jax.ShapeDtypeStruct(
                 (int(lengths.sum()), *cache.shape[2:]), cache.dtype
             )
-    return _gather(_LOADS, caches, *read(block_table, seq_starts), lengths, targets)
+    return _gather(_LOADS, caches, block_table, seq_starts, lengths, targets)
 
 
 def _lengths(names: _Names, given: Any, is_cumulative: Any) -> Any:
@@ -151,6 +151,7 @@ def _gather(
     targets: dict[str, Any],
 ) -> tuple[Written, Written]:
     out.check_writable(**targets)
+    table, offsets = read(table, offsets)
     if offsets is not None:
         offsets = checks.naturals(names.offsets, offsets)
         checks.shape(names.offsets, offsets, lengths.shape, "one for each sequence")

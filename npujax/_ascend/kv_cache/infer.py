@@ -80,7 +80,9 @@ def attend(given: Arguments, wants_lse: bool = False) -> tuple[jax.Array, jax.Ar
 
     # The most queries and keys that a sequence may have.
     most_queries = query.shape[-3]
-    most_keys = key.shape[-3] if table is None else table.shape[1] * key.shape[1]
+    most_keys = key.shape[-3]
+    if table is not None:
+        most_keys *= sequences.pages_in_use(table, key_lengths, key.shape[1])
     for name, corner in (("atten_mask", mask), ("pse_shift", bias)):
         if corner is not None:
             name, (rows, columns) = given.name_of(name), corner.shape[2:]
@@ -93,7 +95,7 @@ def attend(given: Arguments, wants_lse: bool = False) -> tuple[jax.Array, jax.Ar
             )
     if is_packed:
         most_queries = sequences.room_for(query_lengths, most_queries)
-    if is_packed or table is not None:
+    if is_packed and table is None:
         most_keys = sequences.room_for(key_lengths, most_keys)
 
     if arrays.learnable_sink is not None:

@@ -34,16 +34,23 @@ def require_at_most(name: str, lengths: Any, most: int, of: str) -> None:
         raise ValueError(f"{name} gives a length of {longest}, but {of} has room for {most}")
 
 
+def pages_in_use(table: Any, lengths: Any, page_size: int) -> int:
+    """How many of the table's columns to read. Concrete lengths are known to fit it."""
+    if checks.is_traced(lengths) or not checks.is_static(*table.shape):
+        return table.shape[1]
+    return -(-room_for(lengths, 2**31) // max(page_size, 1))
+
+
 def in_use(table: Any, lengths: Any, page_size: int, free_pages: int = 0) -> Any:
-    """The table with a width that follows from concrete lengths, which are known to fit it.
+    """The table with a width that follows from the lengths, if they are concrete.
 
     So a wide table costs nothing, and one that grows with its sequences compiles few programs. It
     is not cut below `free_pages`, so that a server's table keeps one width whatever its lengths.
     """
     if checks.is_traced(lengths) or not checks.is_static(*table.shape):
         return table
-    needed = -(-room_for(lengths, 2**31) // max(page_size, 1))
-    width = max(needed, min(next_power_of_two(table.shape[1]), free_pages))
+    kept = min(next_power_of_two(table.shape[1]), free_pages)
+    width = max(pages_in_use(table, lengths, page_size), kept)
     if width == table.shape[1]:
         return table
     xp = numpy_or_jax(table)

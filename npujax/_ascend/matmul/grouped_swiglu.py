@@ -71,7 +71,7 @@ def npu_grouped_matmul_swiglu_quant(
         [[ 40 127]]
     """
     out_of_scope(bias=bias, offset=offset)
-    q, scale = _checked_and_run(*read(x, weight, weight_scale, x_scale, group_list), 0)
+    q, scale = _checked_and_run(x, weight, weight_scale, x_scale, group_list, 0)
     return q, scale, jnp.zeros((), jnp.float32)
 
 
@@ -139,8 +139,8 @@ def npu_grouped_matmul_swiglu_quant_v2(
     for name, mode in {"dequant_mode": dequant_mode, "quant_mode": quant_mode}.items():
         require_mode(name, 0 if mode is None else mode, 0)
     dtype_numbers.require_int8("quant_dtype", quant_dtype)
-    of_weight = _only("weight", weight), _only("weight_scale", weight_scale)
-    return _checked_and_run(*read(x, *of_weight, x_scale, group_list), group_list_type)
+    matrices, scales = _only("weight", weight), _only("weight_scale", weight_scale)
+    return _checked_and_run(x, matrices, scales, x_scale, group_list, group_list_type)
 
 
 def _only(name: str, arrays: Any) -> Any:
@@ -160,6 +160,9 @@ def _sizes(x: Any, group_list: Any, group_list_type: Any) -> Any:
 def _checked_and_run(
     x: Any, weight: Any, weight_scale: Any, x_scale: Any, group_list: Any, group_list_type: Any
 ) -> tuple[jax.Array, jax.Array]:
+    x, weight, weight_scale, x_scale, group_list = read(
+        x, weight, weight_scale, x_scale, group_list
+    )
     for name, operand in {"x": x, "weight": weight}.items():
         checks.arrays(**{name: operand})
         if operand.dtype == np.int32 or operand.dtype.name.startswith("float8"):

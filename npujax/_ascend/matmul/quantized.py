@@ -328,7 +328,8 @@ def npu_weight_quant_batchmatmul(
     require_dtype("weight", weight, "int8", "int32")
     checks.rank("weight", weight, "K", "N")
     shape = nibbles.weight_shape("weight", weight, x.shape[1])
-    _, columns = product_shape(x=x, weight=jax.ShapeDtypeStruct(shape, np.int8))
+    unpacked: Any = jax.ShapeDtypeStruct(shape, np.int8)
+    _, columns = product_shape(x=x, weight=unpacked)
     group_size = checks.whole("antiquant_group_size", antiquant_group_size, 0, 2**31 - 1) or None
 
     checks.arrays(antiquant_scale=scale)

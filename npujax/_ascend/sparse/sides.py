@@ -9,6 +9,7 @@ import numpy as np
 
 from npujax._ascend.common.ascend_checks import between_ends
 from npujax._ascend.kv_cache import sequences
+from npujax._ascend.kv_cache.layouts import Axes
 from npujax._core import checks
 from npujax._core.spoiling import spoiled
 from npujax._ops.kv_cache import pages
@@ -35,7 +36,8 @@ class Side:
         if self.layout == "TND":
             return sequences.from_packed(array, self.lengths, self.size)
         if self.layout == "PA_BSND":
-            return sequences.from_pages(array, self.table, self.lengths)
+            copied = sequences.from_pages(array, Axes("BSND", array.shape[2]), self.table)
+            return sequences.without_padding(copied, self.lengths)
         return sequences.without_padding(array, self.lengths)
 
     def restored(

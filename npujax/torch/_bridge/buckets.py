@@ -15,7 +15,14 @@ from npujax.torch._bridge.call import Call
 # An axis's first sizes get programs of their own, so that a run at a fixed length pads nothing.
 # It takes two, since a model gives its queries and its keys to the same operators.
 _EXACT_SIZES = 2
+_FEW = 0  # Up to this length, an axis is padded only this far.
 _exact: defaultdict[Any, list[tuple[int, ...]]] = defaultdict(list)
+
+
+def pad_for_a_server() -> None:
+    """Its lengths change from the start, and most of its calls have only a few tokens."""
+    global _EXACT_SIZES, _FEW
+    _EXACT_SIZES, _FEW = 0, 8
 
 
 class Side(NamedTuple):
@@ -184,6 +191,7 @@ def choose(call: Call, padding: Padding, tensors: Sequence[Tensor]) -> Buckets |
             exact.append(sizes)
         lengths[axis] = math.prod(sizes)
         if sizes not in exact:
-            lengths[axis] = max(axis.least, next_power_of_two(lengths[axis]))
+            least = min(axis.least, _FEW) if lengths[axis] <= _FEW else axis.least
+            lengths[axis] = max(least, next_power_of_two(lengths[axis]))
             is_padded = True
     return Buckets(call, padding, lengths) if is_padded else None

@@ -26,8 +26,8 @@ def new_storage(nbytes: int, index: int) -> UntypedStorage:
 
 def new_tensor(shape: Sequence[int], dtype: torch.dtype, index: int) -> Tensor:
     storage = new_storage(math.prod(shape) * dtype.itemsize, index)
-    host = memory.empty(dtype, "cpu").set_(memory.host_storage(storage), 0, shape)
-    return memory.on_device(host, index, storage)
+    layout = torch.ops.aten.empty(shape, dtype=dtype, device="meta")
+    return memory.on_device(layout, index, storage)
 
 
 def now_or_later(

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from npujax.torch import _imports, _settings, _triton
+from npujax.torch._bridge import buckets
 from npujax.torch._device import usage
 from npujax.torch._report import events
 from npujax.torch._vllm import kernels
@@ -27,6 +28,7 @@ def start() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     _limit_memory()
+    buckets.pad_for_a_server()
     kernels.register()
     # Its compiled library needs CANN. Left to find that out, it may do so under Dynamo, and fail.
     vars(sys.modules["vllm_ascend.utils"])["_CUSTOM_OP_ENABLED"] = False

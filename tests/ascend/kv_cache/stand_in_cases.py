@@ -15,7 +15,42 @@ def on_a_cache(page_size):
     return torch_npu.npu_incre_flash_attention(*arrays, **where)
 
 
+def decoding(n):
+    """The heads, the scale, the table and the lengths of `n` sequences."""
+    return [1, 1, 0.5, ids(2, n, 2).int(), (1 + ids(32, n)).int().cpu()]
+
+
+def gathering(n):
+    return [half(2, 16, 1, 4), -half(2, 16, 1, 4), ids(2, 1, 2).int(), ids(1, 1).int() + n]
+
+
 PADDED = {
+    "paged": lambda n: (
+        "_npu_paged_attention",
+        [half(n, 1, 4), half(2, 16, 1, 4), half(2, 16, 1, 3), *decoding(n), half(n, 1, 3)],
+        {},
+    ),
+    "latent": lambda n: (
+        "_npu_paged_attention_mla",
+        [half(n, 1, 4), half(2, 16, 1, 4), *decoding(n), 3, half(n, 1, 3)],
+        {},
+    ),
+    "gather": lambda n: (
+        "npu_gather_pa_kv_cache",
+        [*gathering(n), half(n, 1, 4), half(n, 1, 4)],
+        {},
+    ),
+    "load": lambda n: (
+        "npu_paged_cache_load",
+        gathering(n),
+        {"key": half(n, 1, 4), "value": half(n, 1, 4)},
+    ),
+    "infer on more sequences": lambda n: (
+        "npu_fused_infer_attention_score",
+        [half(n, 1, 4), half(2, 16, 4), half(2, 16, 4)],
+        {"input_layout": "TND", "block_table": ids(2, n, 2).int()}
+        | {"actual_seq_lengths": [*range(1, n + 1)], "actual_seq_lengths_kv": [n] * n},
+    ),
     "infer": lambda n: (
         "npu_fused_infer_attention_score",
         [half(n, 2, 4), half(n + 1, 2, 4), half(n + 1, 2, 3)],

@@ -164,8 +164,7 @@ ONES = np.ones((2, 3, 4), np.float32)
         ({"input_layout": "TND", "num_heads": 3}, ValueError, "needs actual_seq_lengths and"),
         ({"num_heads": 2, "key": ONES[..., :2]}, ValueError, "key must have shape"),
         ({"input_layout": "NSD"}, NotImplementedError, "NSD"),
-        ({"key": ONES[None, None], "block_table": [[0]]}, NotImplementedError, "five axes"),
-        ({"antiquant_mode": 1}, NotImplementedError, "antiquant_mode=1"),
+        ({"antiquant_mode": 2}, NotImplementedError, "antiquant_mode=2"),
     ],
 )
 def test_what_is_refused(changes, error, message):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.ascend.worked import Worked, bfloat, half, int32, int64, single
+from tests.ascend.worked import Worked, bfloat, half, int8, int32, int64, single
 
 NO_LSE = single([])
 VALUES = half([1, 2, 4], 1, 3, 1)
@@ -128,4 +128,58 @@ WORKED = [
     ),
     Worked("npu_scatter_nd_update_", SCATTER, SCATTERED),
     Worked("npu_scatter_nd_update", SCATTER, SCATTERED),
+]
+
+QUANTIZED = {"query": half([[[1]]]), "key": int8([0, 2], 1, 2, 1), "value": int8([2, 6], 1, 2, 1)}
+HALVED, RESULT = half([0.5]), half([[[2.96212]]])
+# Only the first of the eight values that an int32 packs is not zero.
+IN_FOUR_BITS = {"query": half([1] + [0] * 7, 1, 1, 8)}
+IN_FOUR_BITS |= {name: int32(QUANTIZED[name]) for name in ("key", "value")}
+LOAD = {"key_cache": SMALL_CACHE, "value_cache": -SMALL_CACHE, "block_table": int32([[2, 0, 1]])}
+WORKED += [
+    Worked(
+        "npu_fused_infer_attention_score",
+        {**QUANTIZED, "key_antiquant_scale": HALVED, "value_antiquant_scale": HALVED}
+        | {"key_antiquant_offset": half([1]), "value_antiquant_offset": half([1])},
+        [RESULT, NO_LSE],
+    ),
+    Worked(
+        "npu_fused_infer_attention_score_v2",
+        {**QUANTIZED, "dequant_scale_key": HALVED, "dequant_offset_key": half([0])}
+        | {"dequant_scale_value": single([[0.5, 0.25]]), "dequant_offset_value": single([[1, 8]])}
+        | {"value_quant_mode": 1},
+        [RESULT, NO_LSE],
+    ),
+    Worked(
+        "npu_incre_flash_attention",
+        {
+            **IN_FOUR_BITS,
+            "antiquant_scale": half([[0.5], [0.5]]),
+            "antiquant_offset": half([[0], [1]]),
+        },
+        [half([2.96212] + [0.5] * 7, 1, 1, 8)],
+    ),
+    Worked(
+        "npu_scatter_pa_kv_cache",
+        {"key": ROW.reshape(1, 1, 32), "value": -ROW.reshape(1, 1, 32), "slot_mapping": int32([5])}
+        | {"key_cache": NO_TILES[:, None], "value_cache": NO_TILES[:, None].copy()},
+        [TILES[:, None], -TILES[:, None]],
+    ),
+    Worked(
+        "_npu_paged_attention_mla",
+        {
+            "query": half([[[0, 1]]]),
+            "key_cache": half([1, 0, 3, 1], 1, 2, 1, 2),
+            "out": half([[[9]]]),
+        }
+        | {"num_kv_heads": 1, "num_heads": 1, "scale_value": 1.0, "mla_vheadsize": 1}
+        | {"block_table": int32([[0]]), "context_lens": int32([2])},
+        [half([[[2.46212]]])],
+    ),
+    Worked(
+        "npu_paged_cache_load",
+        {**LOAD, "context_lens": int32([2]), "seq_starts": int32([3])}
+        | {"key": half([9] * 3, 3, 1, 1), "value": half([9] * 3, 3, 1, 1)},
+        [half([0, 1, 0], 3, 1, 1), half([0, -1, 0], 3, 1, 1)],
+    ),
 ]

@@ -22,6 +22,11 @@ def grouped(**changes):
 
 
 PADDED = {
+    "matmul_add": lambda n: (
+        "_npu_matmul_add_fp32",
+        [npu(n, 2, dtype=HALF), npu(n, 3, dtype=HALF), npu(2, 3)],
+        {},
+    ),
     "linear": lambda n: ("npu_linear", [rand(n, 8), rand(3, 8), rand(3)], {}),
     "linear_backward": lambda n: ("npu_linear_backward", [rand(n, 3), rand(n, 8), rand(3, 8)], {}),
     "grouped rows": lambda n: two_groups(rand(n, 8), rand(2, 8, 3), n, 0),

@@ -32,6 +32,12 @@ LIKE_PYTORCH = {
 
 
 PADDED = {
+    "routing": lambda n: (
+        "npu_moe_init_routing_v2",
+        [rand(n, 4).detach(), ids(4, n, 2).int()],
+        {"scale": rand(n).detach(), "active_num": 2 * n, "active_expert_range": [1, 4]}
+        | {"expert_num": 4, "expert_tokens_num_flag": True},
+    ),
     "permute": lambda n: ("npu_moe_token_permute", [rand(n, 8), ids(4, n, 3), 3 * n], {}),
     "unpermute": lambda n: (
         "npu_moe_token_unpermute",
@@ -53,4 +59,6 @@ REFUSED = [
     ),
     ("E must be at most 2048", lambda: torch_npu.npu_moe_gating_top_k(npu(1, 2049), 1)),
 ]
-OUT_OF_SCOPE = [("renorm=1", lambda: torch_npu.npu_moe_gating_top_k(npu(1, 2), 1, renorm=1))]
+OUT_OF_SCOPE = [
+    ("tid2eid", lambda: torch_npu.npu_moe_gating_top_k(npu(1, 2), 1, tid2eid=ids(2, 2)))
+]

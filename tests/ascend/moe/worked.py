@@ -59,3 +59,11 @@ WORKED = [
         [half([0.5] * 4, 2, 1, 2), int32([0, 1] * 2, 2, 1, 2), int32([0, 2, 1, 3], 2, 1, 2)],
     ),
 ]
+
+WORKED.append(
+    Worked(
+        "npu_moe_gating_top_k",
+        {"x": single(np.log([[1 / 3, 1, 3]])), "k": 2, "bias": single([1, 0, 0]), "renorm": 1},
+        [single([[0.1, 0.9]]), int32([[0, 2]]), single([[0, 0, 0]])],
+    )
+)

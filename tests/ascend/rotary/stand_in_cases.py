@@ -19,7 +19,33 @@ def mrope(positions, **options):
     return "npu_mrope", [positions, npu(tokens, 16), npu(tokens, 8), npu(5, 6), 8], options
 
 
+def half(*shape, seed=0):
+    return npu(*shape, dtype=HALF, seed=seed)
+
+
+def angles(tokens):
+    return [half(tokens, 1, 1, 64, seed=seed) for seed in (1, 2)]
+
+
 PADDED = {
+    "in place": lambda n: (
+        "_npu_rotary_embedding",
+        [ids(5, n), half(n, 12)[:, :8], half(n, 4), 4, half(5, 4), True],
+        {},
+    ),
+    "interleave": lambda n: ("npu_interleave_rope", [half(n, 2, 1, 64), *angles(n)], {}),
+    "latent cache": lambda n: (
+        "npu_kv_rmsnorm_rope_cache",
+        [
+            half(n, 1, 1, 576),
+            half(512),
+            *angles(n),
+            1 + torch.arange(n).npu(),
+            half(1, 16, 1, 64),
+            half(1, 16, 1, 512),
+        ],
+        {"cache_mode": "PA", "is_output_kv": True},
+    ),
     "rotary": lambda n: (
         "npu_rotary_mul",
         [rand(2, 3, n, 4), rand(2, 1, n, 4), rand(2, 1, n, 4)],

@@ -55,3 +55,18 @@ WORKED = [
         fits_a_card=False,
     ),
 ]
+
+IN_PLACE = {
+    "positions": int64([[0]]),
+    "query": half([[1, 2, 3, 4]]),
+    "key": half([[0] * 4 + [1, 2, 3, 4]]),
+}
+IN_PLACE |= {"head_size": 4, "cos_sin_cache": half([[0, 0, 1, 1]])}
+WORKED += [
+    Worked(
+        "_npu_rotary_embedding",
+        {**IN_PLACE, "is_neox_style": is_neox_style},
+        [half([turned]), half([[0] * 4 + turned])],
+    )
+    for is_neox_style, turned in [(True, [-3, -4, 1, 2]), (False, [-2, 1, -4, 3])]
+]

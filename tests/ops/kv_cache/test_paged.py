@@ -186,3 +186,78 @@ def test_merging_parts_gives_attention_over_all_of_them():
     assert not out.any() and (lse == -np.inf).all()
     gradients = jax.grad(lambda *a: npujax.merge_attention(*a)[0].sum(), (0, 1))(outs, lses)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def int8_cache(lengths, scale_shape):
+    """The pages and their table, and the scales and offsets. Those of unused slots are NaN."""
+    keys, values, table = cache(lengths, 4, 2, (8, 8))
+    is_unused = np.isnan(keys[..., :1, :1]) & (scale_shape == "by slot")
+    shape = (*keys.shape[:3], 1) if scale_shape == "by slot" else scale_shape
+
+    def numbers(seed, scale):
+        drawn = normal(seed, shape, scale=scale)
+        return np.where(is_unused, np.nan, drawn) if is_unused.any() else drawn
+
+    pages = [np.rint(30 * np.nan_to_num(array)).astype(np.int8) for array in (keys, values)]
+    scales = {"key_scale": numbers(3, 0.02), "value_scale": numbers(4, 0.02)}
+    return *pages, table, scales | {"key_offset": numbers(5, 9), "value_offset": numbers(6, 9)}
+
+
+@pytest.mark.parametrize(
+    ("scale_shape", "query_lengths"),
+    quick_and_slow([((2, 8), None), ("by slot", [20, 0, 2]), ((), [1, 0, 3])], ((2, 8), None)),
+)
+def test_an_int8_cache(scale_shape, query_lengths, dtype):
+    lengths = [300, 0, 5]
+    *pages, table, numbers = int8_cache(lengths, scale_shape)
+    query = normal(2, (sum(query_lengths or [3]), 4, 8), dtype)
+    options = {"is_causal": True, "sink": normal(7, 4), "logits_soft_cap": 3.0}
+    check(query, *pages, table, lengths, query_lengths, **numbers, **options)
+
+
+@pytest.mark.slow
+def test_the_gradients_on_an_int8_cache_are_those_on_its_floats():
+    keys, values, table, numbers = int8_cache([13, 3], "by slot")
+
+    def on_int8(query, numbers):
+        return npujax.paged_attention(query, keys, values, table, [13, 3], **numbers)
+
+    def on_floats(query, numbers):
+        numbers = jax.tree.map(jnp.nan_to_num, numbers)
+        key = (keys.astype(np.float32) + numbers["key_offset"]) * numbers["key_scale"]
+        value = (values.astype(np.float32) + numbers["value_offset"]) * numbers["value_scale"]
+        return npujax.paged_attention(query, key, value, table, [13, 3])
+
+    query = normal(2, (2, 4, 8))
+    got, expected = (jax.vjp(f, query, numbers)[1](query) for f in (on_int8, on_floats))
+    for ours, theirs in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(got[1]["key_scale"]).max())
+
+
+def test_an_int8_cache_is_never_widened_or_copied():
+    pages = jax.ShapeDtypeStruct((4096, 64, 2, 64), np.int8)
+    scale = jax.ShapeDtypeStruct((*pages.shape[:3], 1), np.float32)
+
+    def attend(query, pages, scale, table, lengths):
+        scales = {"key_scale": scale, "value_scale": 0.5}
+        return npujax.paged_attention(query, pages, pages, table, lengths, **scales)
+
+    where = np.zeros((2, 2048), np.int32), np.zeros(2, np.int32)
+    compiled = (
+        jax.jit(attend).lower(normal(0, (2, 4, 64), jnp.bfloat16), pages, scale, *where).compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < pages.size / 16
+
+
+@pytest.mark.parametrize(
+    ("pages", "scales", "error", "message"),
+    [
+        (np.int8, {"key_scale": 1}, TypeError, "value_pages of int8 need a value_scale"),
+        (np.float32, {"key_offset": 1}, TypeError, "key_offset needs int8 in key_pages"),
+        (np.int8, {"key_scale": np.ones(3), "value_scale": 1}, ValueError, "key_scale must have"),
+    ],
+)
+def test_scales_that_do_not_fit_the_pages(pages, scales, error, message):
+    query, pages = np.ones((1, 1, 2), np.float32), np.ones((1, 2, 1, 2), pages)
+    with pytest.raises(error, match=message):
+        npujax.paged_attention(query, pages, pages, [[0]], [2], **scales)
