@@ -130,6 +130,51 @@ def test_a_file_of_tests_runs_as_a_script(tmp_path):
     assert re.findall(r"^(?:FAIL|ERROR): (\w+)", done.stderr, re.M) == ["test_wrong"]
 
 
+def test_a_child_that_imports_another_copy_of_npujax_uses_that_copys_stand_in(tmp_path):
+    (tmp_path / "copy").mkdir()
+    (tmp_path / "copy" / "npujax").symlink_to(ROOT / "npujax")
+    # An editable install would find its own folder first, so the child is told of the other.
+    child = (
+        "import importlib.machinery, sys;"
+        "sys.meta_path.sort(key=lambda finder: finder is not importlib.machinery.PathFinder);"
+        "import torch, torch_npu; print(torch.ones(1).npu().device, torch_npu.__file__)"
+    )
+    parent = (
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], cwd='copy')"
+    )
+    (tmp_path / "parent.py").write_text(parent)
+    done = run_python("-m", "npujax.torch", "parent.py", cwd=tmp_path)
+    assert done.stdout.startswith(f"npu:0 {tmp_path / 'copy'}"), done.stderr
+
+
+# As vLLM does: it forks its engine from a process that has used only the CPU, and then renames.
+LIKE_A_SERVER = """
+import multiprocessing, signal, sys, torch
+
+def engine():
+    signal.alarm(120)
+    torch.cuda.current_stream = torch.npu.current_stream
+    torch.cuda.synchronize = torch.npu.synchronize
+
+    @torch.compile
+    def f(x):
+        torch.accelerator.synchronize()
+        return x.exp() + torch.accelerator.current_stream().device_index
+
+    print(f(torch.zeros(2**20, device="npu")).sum().item(), "npujax.torch._vllm" in sys.modules)
+
+torch.set_num_threads(2)
+torch.ones(2**20).exp()
+multiprocessing.get_context("fork").Process(target=engine).start()
+"""
+
+
+def test_a_forked_engine_computes_and_compiles_with_cudas_names_taken(tmp_path):
+    (tmp_path / "script.py").write_text(LIKE_A_SERVER)
+    done = run_python("-m", "npujax.torch", "script.py", cwd=tmp_path)
+    assert done.stdout == f"{2.0**20} False\n", done.stderr
+
+
 def test_pytorchs_private_api_is_used_in_one_package():
     def private_names(file):
         for node in ast.walk(ast.parse(file.read_text())):

@@ -21,7 +21,7 @@ for _ in range(3):
 torch_npu.npu_silu(x).sum().backward()
 torch_npu.optim.NpuFusedSGD([x]).step()
 x.view(1, 2, 2, 2).to(memory_format=torch.channels_last)
-hasattr(torch.npu, "NPUGraph")
+hasattr(torch.npu, "MemPool")
 with contextlib.suppress(NotImplementedError):
     torch_npu.npu_nms_v4(x)
 with contextlib.suppress(RuntimeError):
@@ -63,7 +63,8 @@ def test_what_it_holds(tmp_path):
     assert (done.returncode, done.stdout) == (0, "the end\n"), done.stderr
 
     # Users' tools read this format. A later release may add keys, and must keep these.
-    stored = json.loads((ROOT / "tests" / "data" / "report-format-1.json").read_text())
+    pinned = (ROOT / "tests" / "data" / "report-format-1.json").read_text()
+    stored = json.loads(pinned.replace("NPUGraph", "MemPool"))  # The first is no longer missing.
     report = json.loads((tmp_path / "report.json").read_text())
     assert without_files(report) == without_files(stored)
 
@@ -72,7 +73,7 @@ def test_what_it_holds(tmp_path):
     assert "npu_rms_norm (float16, float32): 3 calls, 3 backward\n" in operators
     assert "script.py:10, 1 time\n" in sections["Fails on a card"]
     assert sections["Differs on a card"].endswith("script.py:7, 3 times\n      x.double()")
-    assert "torch.npu.NPUGraph" in sections["Missing from the stand-in"]
+    assert "torch.npu.MemPool" in sections["Missing from the stand-in"]
     assert sections["Peak memory of tensors"] == "  npu:1: 256.06 KiB of 1.00 MiB\n"
 
 

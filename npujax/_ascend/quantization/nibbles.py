@@ -40,10 +40,10 @@ def clamped_and_packed(values: jax.Array) -> jax.Array:
 def unpacked(words: jax.Array, axis: int = -1) -> jax.Array:
     """As int8, with that axis eight times as long."""
     axis %= words.ndim
-    shifts = jnp.expand_dims(28 - _SHIFTS, [a for a in range(words.ndim + 1) if a != axis + 1])
+    repeated = jnp.repeat(words, PER_WORD, axis)
+    place = jax.lax.broadcasted_iota(jnp.int32, repeated.shape, axis) % PER_WORD
     # The first shift puts a value's sign at the top, and the second spreads it.
-    values = (jnp.expand_dims(words, axis + 1) << shifts) >> 28
-    return jax.lax.collapse(values.astype(jnp.int8), axis, axis + 2)
+    return ((repeated << (28 - 4 * place)) >> 28).astype(jnp.int8)
 
 
 def quantize(x: jax.Array, block: Block) -> tuple[jax.Array, jax.Array]:

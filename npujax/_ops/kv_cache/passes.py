@@ -20,6 +20,7 @@ from npujax._ops.attention.operands import Inputs, Results
 from npujax._ops.attention.spans import KeySpans, Pattern
 from npujax._ops.attention.tokamax import TOKAMAX
 from npujax._ops.kv_cache import formula
+from npujax._ops.kv_cache.int8_pages import Int8Pages
 from npujax._ops.kv_cache.seen import as_packed, room_of, seen_keys
 from npujax._ops.kv_cache.slots import read_pages, read_slots, slots_of, write_pages
 
@@ -58,13 +59,13 @@ def _decoding_declines(
 
 
 def _decoding_kernel(
-    run: Run, inputs: Inputs, table: jax.Array, pattern: Pattern, *, known: Known
+    run: Run, inputs: Inputs, table: jax.Array, pattern: Pattern, *, known: Known, **by_slot: Any
 ) -> tuple[jax.Array, ...]:
     query, key_pages, value_pages, _, sink, scale = inputs
     tokens, heads, _ = query.shape
     count, page_size, key_heads, value_width = value_pages.shape
     arrays = {"query": query, "keys": key_pages, "values": value_pages, "sink": sink}
-    arrays |= {"table": table, "scale": scale}
+    arrays |= {"table": table, "scale": scale, **by_slot}
     return run(
         "paged_decode",
         inputs=arrays | seen_keys(inputs, table, pattern)._asdict(),
@@ -79,6 +80,37 @@ def _decoding_kernel(
         key_heads=key_heads,
         soft_cap=known.soft_cap or 0,
     )
+
+
+def _is_by_channel(pages: Int8Pages) -> bool:
+    return pages.scale.shape[:2] == (1, 1)
+
+
+def _int8_declines(inputs: Any, table: jax.Array, pattern: Pattern, *, known: Known) -> str | None:
+    for pages in (inputs.key, inputs.value):
+        is_by_slot = pages.scale.shape[:2] == pages.shape[:2] and pages.scale.shape[3] == 1
+        if pages.offset is not None or not (_is_by_channel(pages) or is_by_slot):
+            return "takes scales by channel or by slot, and no offsets"
+    return _decoding_declines(inputs, table, pattern, known=known)
+
+
+def _int8_kernel(
+    run: Run, inputs: Any, table: jax.Array, pattern: Pattern, *, known: Known
+) -> tuple[jax.Array, ...]:
+    """The kernel applies scales by slot. Those by channel go on the query and on the result."""
+    caches = {"key_scale": inputs.key, "value_scale": inputs.value}
+    by_slot = {name: None if _is_by_channel(p) else p.scale for name, p in caches.items()}
+
+    def times_channels(per_head: jax.Array, pages: Int8Pages) -> jax.Array:
+        if not _is_by_channel(pages):
+            return per_head
+        scale = pages.scale[0].astype(per_head.dtype)
+        return per_head * scale.repeat(per_head.shape[1] // scale.shape[1], 1)
+
+    query = times_channels(inputs.query.astype(jnp.float32), inputs.key)
+    plain = inputs._replace(query=query, key=inputs.key.values, value=inputs.value.values)
+    out, lse = _decoding_kernel(run, plain, table, pattern, known=known, **by_slot)
+    return times_channels(out, inputs.value).astype(inputs.query.dtype), lse
 
 
 def _tokamax_on_copies(
@@ -143,7 +175,10 @@ forward = Pass(
 # JAX differentiates this one's formula, for the query and the cache's scales.
 forward_on_int8 = Pass(
     formula.paged_forward,
-    [_stopping_early(formula.paged_forward)],
+    [
+        cpu_kernel(_int8_kernel, (*_DTYPES, jnp.int8), declines=_int8_declines),
+        _stopping_early(formula.paged_forward),
+    ],
     name="paged_attention on int8",
     is_product=True,
 )

@@ -11,14 +11,19 @@ from npujax.torch import _signals
 _C: Any = torch._C
 
 
+def run_eagerly(graph: Any, inputs: Any) -> Any:
+    """A back end that traces a graph, with its backward pass, and compiles nothing."""
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
 def bypass_inductor(is_bypassed: Callable[[Any], bool]) -> None:
-    """A graph for which that holds is traced, with its backward pass, and runs eagerly."""
+    """A graph for which that holds runs eagerly."""
     wrapper: Any = torch._TorchCompileInductorWrapper
     with_inductor = wrapper.__call__
 
     def compile_graph(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
         if is_bypassed(graph):
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            return run_eagerly(graph, inputs)
         return with_inductor(self, graph, inputs, **options)
 
     wrapper.__call__ = compile_graph

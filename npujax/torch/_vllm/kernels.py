@@ -7,18 +7,20 @@ from torch import Tensor
 
 from npujax.torch import _missing, _private
 
-_LIBRARY = _private.dynamo.Library("_C_ascend", "FRAGMENT")
+_NAMESPACE = "_C_ascend"
+_LIBRARY = _private.dynamo.Library(_NAMESPACE, "FRAGMENT")
 
 
 def register() -> None:
     for schema, kernel in _KERNELS.items():
         _LIBRARY.impl(_LIBRARY.define(schema), kernel, "CompositeImplicitAutograd")
-    _private.operators.explain_missing_operators(torch.ops._C_ascend, _no_kernel)
+    _private.operators.explain_missing_operators(getattr(torch.ops, _NAMESPACE), _no_kernel)
 
 
 def _no_kernel(name: str) -> AttributeError:
-    text = f"{_missing.message(f'_C_ascend.{name}')}, which vllm-ascend compiles for a card"
-    return _missing.no_attribute("torch.ops._C_ascend", name, text)
+    owner = f"torch.ops.{_NAMESPACE}"
+    text = f"{_missing.message(f'{owner}.{name}')}, which vllm-ascend compiles for a card"
+    return _missing.no_attribute(owner, name, text)
 
 
 def _gate(x: Tensor, k: int, *, bias_opt: Tensor | None = None, **options: Any) -> Any:

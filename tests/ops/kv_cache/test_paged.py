@@ -215,6 +215,30 @@ def test_an_int8_cache(scale_shape, query_lengths, dtype):
     check(query, *pages, table, lengths, query_lengths, **numbers, **options)
 
 
+@pytest.mark.edges
+@pytest.mark.parametrize(
+    ("key_shape", "value_shape"),
+    quick_and_slow(
+        [((2, 1), "by slot"), ("by slot", (2, 40)), ("by token", ())], ((2, 1), "by slot")
+    ),
+)
+@pytest.mark.usefixtures("implementation")
+def test_decoding_on_int8_without_offsets_and_a_missing_page(key_shape, value_shape, dtype):
+    lengths = np.array([0, 1, *around(128), 600, 9])
+    *floats, table = cache(lengths, 5, 2, (72, 40))
+    pages = [np.rint(30 * np.nan_to_num(array)).astype(np.int8) for array in floats]
+    slots = {"by slot": (*pages[0].shape[:3], 1), "by token": (*pages[0].shape[:2], 1, 1)}
+    key_scale, value_scale = (
+        normal(3, slots.get(s, s), dtype, 0.02) for s in (key_shape, value_shape)
+    )
+    options = {"key_scale": key_scale, "value_scale": value_scale, "sink": normal(7, 6)}
+    query = normal(2, (len(lengths), 6, 72), dtype)
+    check(query, *pages, table, lengths, **options)
+    table[-1, 1] = len(pages[0])
+    out = jax.jit(npujax.paged_attention)(query, *pages, table, lengths, **options)
+    assert np.isnan(out).any((1, 2)).tolist() == [False] * 6 + [True]
+
+
 @pytest.mark.slow
 def test_the_gradients_on_an_int8_cache_are_those_on_its_floats():
     keys, values, table, numbers = int8_cache([13, 3], "by slot")

@@ -178,6 +178,15 @@ with patch.object(settings, "chip", "950"), warnings.catch_warnings(action="erro
     assert [call() for _, call, _ in NEED_A_950] == [expected for *_, expected in NEED_A_950]
     assert reduced(torch.float64) == 8
 
+graph, x = torch.npu.NPUGraph(), own()
+with torch.npu.graph(graph):
+    dist.all_reduce(x, async_op=True).wait()
+    dist.all_gather_into_tensor(gathered := blank(4), x + rank)
+assert x.tolist() == own().tolist()
+for expected in ([12, 14, 13, 15], [24, 28, 25, 29]):
+    graph.replay()
+    assert gathered.tolist() == expected
+
 dist.all_gather_object(names := [None, None], f"rank {rank}")
 assert names == ["rank 0", "rank 1"]
 with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):

@@ -128,6 +128,13 @@ for device_ids in (None, [0], ["cuda:0", "cuda:1"]):
     parallel = nn.DataParallel(nn.Linear(2, 1).cuda(), device_ids)
     parallel(torch.arange(6.0).view(3, 2)).sum().backward()
     assert parallel.module.weight.grad.tolist() == [[6, 9]]
-for lacking in (torch.cuda.CUDAGraph, torch.cuda.utilization):
+graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+with torch.cuda.graph(graph, pool=torch.cuda.graph_pool_handle()):
+    counter += 1
+graph.replay()
+graph.replay()
+assert counter.item() == 2
+
+for lacking in (torch.cuda.memory_snapshot, torch.cuda.utilization):
     with pytest.raises(NotImplementedError, match=r"the npujax stand-in has no torch\.npu"):
         lacking()

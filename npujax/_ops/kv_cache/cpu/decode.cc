@@ -171,9 +171,12 @@ std::pair<float, float> ToWeights(float* logits, int64_t keys, float scale, floa
   return {largest, Sum(totals)};
 }
 
-// One round of tokens, which bounds the memory of their pieces' sums.
+// One round of tokens, which bounds the memory of their pieces' sums. `T` is the cache's dtype.
 template <class T>
 class Decoder {
+  static constexpr bool kIsInt8 = std::is_same_v<T, int8_t>;
+  using Query = std::conditional_t<kIsInt8, float, T>;
+
  public:
   Decoder(const Call& call, int64_t first_token)
       : call_(call),
@@ -271,7 +274,7 @@ class Decoder {
     const Rows<T> keys = RowsOf(piece, call_["keys"], width);
     const Rows<T> values = RowsOf(piece, call_["values"], value_width);
     const Rows<T> next_keys = RowsOf(pieces_[has_next ? index + 1 : index], call_["keys"], width);
-    const T* query = call_["query"].As<T>() + piece.token * heads * width;
+    const Query* query = call_["query"].As<Query>() + piece.token * heads * width;
     for (int64_t h = 0; h < heads; ++h) ReadQuery(query + h * width, queries[h]);
     ForTiles(sizes_, keys, values, [&](auto tile, int64_t head, const Step<T>& step) {
       const Matrix own = queries.From(head, 0), logits = weights.From(head, step.first);
@@ -282,8 +285,12 @@ class Decoder {
 
     const float scale = *call_["scale"].As<float>();
     const auto cap = static_cast<float>(call_.Value("soft_cap"));
+    if constexpr (kIsInt8) ScaleBySlot(keys, call_["keys"], call_.Optional("key_scale"), weights);
     for (int64_t h = 0; h < heads; ++h) {
       statistics_[index * heads + h] = ToWeights(weights[h], keys.count, scale, cap);
+    }
+    if constexpr (kIsInt8) {
+      ScaleBySlot(values, call_["values"], call_.Optional("value_scale"), weights);
     }
     const Matrix sums = sums_.From(index * heads, 0);
     Fill(sums, {heads, value_width + kLanes}, 0);
@@ -300,8 +307,25 @@ class Decoder {
     });
   }
 
+  // Multiplies each head's number for each row by that slot's scale, if there are scales. They are
+  // for each key head, or for all. No int8 is NaN, so it is here that a missing page becomes that.
+  void ScaleBySlot(const Rows<T>& rows, const Array& cache, const Array& scales,
+                   Matrix numbers) const {
+    const int64_t in_a_slot = scales.data ? scales.size / (pages_ * page_size_) : 1;
+    const int64_t sharing_heads = sizes_.heads / in_a_slot;
+    for (int64_t j = 0; j < rows.count; ++j) {
+      const bool is_missing = rows.at[j] == missing_row_.data();
+      if (!is_missing && !scales.data) continue;
+      const int64_t first = is_missing ? 0 : (rows.at[j] - cache.As<T>()) / rows.size * in_a_slot;
+      for (int64_t i = 0, h = 0; i < in_a_slot; ++i) {
+        const float scale = is_missing ? kNan : Load(scales, first + i, 1)[0];
+        for (; h < (i + 1) * sharing_heads; ++h) numbers[h][j] *= scale;
+      }
+    }
+  }
+
   // In the order in which `Score` loads a key.
-  void ReadQuery(const T* query, float* to) const {
+  void ReadQuery(const Query* query, float* to) const {
     int64_t d = 0;
     for (; d + 2 * kLanes <= sizes_.width; d += 2 * kLanes) {
       const Pairs values = LoadTwo(query + d);
@@ -362,12 +386,15 @@ class Decoder {
   std::vector<std::pair<float, float>> statistics_;
 };
 
+template <class T>
+void Decode(const Call& call) {
+  for (int64_t token = 0; token < call["sequence"].size;) token = Decoder<T>(call, token).Run();
+}
+
 const Kernel kDecode("paged_decode", [](const Call& call) {
-  WithData(call["query"], [&](auto* query) {
-    for (int64_t token = 0; token < call["sequence"].size;) {
-      token = Decoder<std::remove_pointer_t<decltype(query)>>(call, token).Run();
-    }
-  });
+  if (call["keys"].dtype == Dtype::kInt8) return Decode<int8_t>(call);
+  WithData(call["query"],
+           [&](auto* query) { Decode<std::remove_pointer_t<decltype(query)>>(call); });
 });
 
 }  // namespace

@@ -6,9 +6,7 @@ The stand-in builds no graph for a card. Each of Dynamo's graphs runs as a JAX p
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from npujax.torch import _missing
+from npujax.torch import _missing, _private
 
 from . import ge
 from .configs.compiler_config import CompilerConfig
@@ -24,7 +22,7 @@ def get_npu_backend(
         kind = type(compiler_config).__name__
         raise TypeError(f"compiler_config must be a CompilerConfig, got {kind}")
     if compiler_config and compiler_config.debug.run_eagerly is True:
-        return torch._dynamo.lookup_backend("aot_eager")
+        return _private.dynamo.run_eagerly
     return compile_graph
 
 
