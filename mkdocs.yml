@@ -60,6 +60,7 @@ nav:
       - docs/operators.md
       - docs/torch.md
       - docs/torch-checks.md
+      - docs/vllm.md
   - docs/reference.md
   - The project:
       - docs/examples.md

@@ -124,11 +124,22 @@ def _paged(scale: float, rounds: int) -> Rows:
         attend, small, cache = call(capacity, 16)
         return Jitted(attend, small, *cache)
 
+    def in_int8(keys: int) -> dict[str, Run]:
+        attend, small, cache = call(keys, keys)
+        scales = {"key_scale": normal((8, 128), BF16) / 32, "value_scale": 1 / 32}
+
+        def on_int8(small: Any, *cache: jax.Array) -> jax.Array:
+            return npujax.paged_attention(small[0], *cache, *small[1:], **scales)
+
+        stored = [(32 * pages).astype(jnp.int8) for pages in cache]
+        return {"int8": Jitted(on_int8, small, *stored), "bfloat16": Jitted(attend, small, *cache)}
+
     keys = count(scale, 4096, 4096)
     by_capacity = {"8192": short(64 + count(scale, 8128, 8128)), "64": short(64)}
     return [
         _beside_reading("paged_attention", *call(keys, keys), scale, rounds),
         _row("paged_attention/capacity", by_capacity, rounds, calls=50),
+        _row("paged_attention/int8", in_int8(keys), rounds, calls=4),
     ]
 
 

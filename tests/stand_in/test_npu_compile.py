@@ -146,3 +146,13 @@ def test_a_trace_computes_on_its_new_input(make, is_frozen):
     model = make().npu().eval().requires_grad_(not is_frozen)
     first, second = torch.randn(2, 3, 4, 8).npu()
     assert_close(torch.jit.trace(model, first)(second), model(second))
+
+
+def test_streams_and_synchronize_do_not_break_the_graph():
+    def f(x):
+        stream = torch.npu.current_stream()
+        stream.wait_event(stream.record_event())
+        torch.npu.synchronize()
+        return x + 1
+
+    assert torch.compile(f, fullgraph=True)(torch.ones(1).npu()).item() == 2

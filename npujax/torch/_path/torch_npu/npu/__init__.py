@@ -175,6 +175,9 @@ def device_of(tensor: torch.Tensor) -> device:
 
 
 def synchronize(device: Any = None) -> None:
+    if torch.compiler.is_dynamo_compiling():  # It knows that name, and cannot follow the rest.
+        wait = torch.accelerator.synchronize
+        return wait() if device is None else wait(device)
     queues.require_finished("synchronize", devices.index_of(device))
 
 

@@ -143,6 +143,9 @@ def default_stream(device: Any = None) -> Stream:
 
 
 def current_stream(device: Any = None) -> Stream:
+    if torch.compiler.is_dynamo_compiling():  # It knows that name, and cannot follow the rest.
+        find: Any = torch.accelerator.current_stream
+        return find() if device is None else find(device)
     return queues.chosen_streams().get(devices.index_of(device)) or default_stream(device)
 
 
