@@ -27,7 +27,8 @@ class _Finder:
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _wrappers:
             return None
-        later_finders = sys.meta_path[sys.meta_path.index(_Finder) + 1 :]
+        later = sys.meta_path[sys.meta_path.index(_Finder) + 1 :]
+        later_finders = [finder for finder in later if hasattr(finder, "find_spec")]
         specs = (finder.find_spec(name, path, target) for finder in later_finders)
         spec = next(filter(None, specs), None)
         if spec and spec.loader:

@@ -37,6 +37,18 @@ def test_it_answers_reports_its_operators_and_compiles_only_for_powers_of_two(tm
         answer = reply["choices"][0]["message"]["content"]
         assert "Paris" in answer and answer == answer_of_transformers(path)
 
+        sampled = request | {
+            "temperature": 0.7,
+            "top_k": 20,
+            "top_p": 0.9,
+            "repetition_penalty": 1.1,
+        }
+        choices = {"structured_outputs": {"choice": ["Lyon", "Nice"]}}
+        reply = (
+            client.post("/v1/chat/completions", json=sampled | choices).raise_for_status().json()
+        )
+        assert reply["choices"][0]["message"]["content"] in ("Lyon", "Nice")
+
         # A first chunk has its keys beside it, and a later one reads the cache.
         for length in [2**power for power in range(9)]:
             complete(client, random_prompts(1, length), 3)

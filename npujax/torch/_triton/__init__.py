@@ -7,8 +7,8 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
-from unittest import mock
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from npujax.torch import _private
 
@@ -23,13 +23,25 @@ def around_import(run_import: Callable[[], None]) -> None:
     if not (is_wanted and _release() == RELEASE):
         run_import()
         return
-    # Triton's own functions choose when they are defined. A child process chooses for itself.
-    with mock.patch.dict(os.environ, {_SWITCH: "1"}):
+    with _interpreting():
         run_import()
         from npujax.torch._triton import driver, floats, language, launch
 
         for part in (driver, floats, language, launch):
             part.patch()
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    """Triton's own functions choose when they are defined. A child process chooses for itself."""
+    before = os.environ.get(_SWITCH)
+    os.environ[_SWITCH] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_SWITCH]
+        if before is not None:
+            os.environ[_SWITCH] = before
 
 
 def is_asked_for() -> bool:

@@ -23,7 +23,7 @@ def start() -> None:
     if not _triton.is_standing_in():
         raise RuntimeError(
             f"on the stand-in, vllm-ascend needs Triton {_triton.RELEASE} from PyPI. If that is"
-            " installed, and this machine has a GPU, set TRITON_INTERPRET=1"
+            " installed, set TRITON_INTERPRET=1: it has a GPU, or was imported before the stand-in"
         )
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)

@@ -30,8 +30,11 @@ class _Mark:
     def reach(self) -> None:
         self.seconds = time.perf_counter()
 
-    def is_reached(self) -> bool:
-        return self.seconds is not None
+    def is_passed(self) -> bool:
+        """A queue that has failed is gone, and so holds nothing back."""
+        if self.capture:
+            return not queues.is_going_on(self.capture)
+        return self.seconds is not None or not queues.is_waiting(self.stream)
 
 
 class Event:
@@ -56,12 +59,7 @@ class Event:
         return (end - start) * 1e3
 
     def query(self) -> bool:
-        mark = self._mark
-        if mark is None or mark.is_reached():
-            return True
-        if mark.capture:
-            return not queues.is_going_on(mark.capture)
-        return not queues.is_waiting(mark.stream) or mark.is_reached()
+        return self._mark is None or self._mark.is_passed()
 
     def synchronize(self) -> None:
         if self._mark and not self.query():
@@ -74,7 +72,7 @@ class Event:
         if self._mark.capture:
             queues.record_on(id_of(stream), self._mark.capture)
         else:
-            queues.submit(id_of(stream), Step("wait", lambda: None, is_ready=self._mark.is_reached))
+            queues.submit(id_of(stream), Step("wait", lambda: None, is_ready=self._mark.is_passed))
 
 
 class ExternalEvent:
