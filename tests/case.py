@@ -75,7 +75,9 @@ def of_call(name, ignoring=(), **expectations):
     call = CALLS[name]
 
     def exact(**arguments):
-        return getattr(reference, name)(**{k: a for k, a in arguments.items() if k not in ignoring})
+        return getattr(reference, call.f.__name__)(
+            **{k: a for k, a in arguments.items() if k not in ignoring}
+        )
 
     shared = "f", "numbers", "options", "scales", "per_token", "positive", "updates"
     fields = {key: getattr(call, key) for key in shared}

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import npujax
 from npujax import reference
+from tests.case import of_call
 from tests.helpers import assert_near, f64, normal, quick_and_slow
 from tests.ops.table import OPERATORS, RULES
 
@@ -157,6 +158,14 @@ NESTINGS = [(name, number) for name in RULES for number in range(NESTINGS_FOR_EA
 @pytest.mark.usefixtures("widest_kernel")
 def test_a_generated_nesting(name, number):
     assert_as_the_formula(generated(name, OPERATORS[name], number))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(3))
+@pytest.mark.usefixtures("widest_kernel")
+def test_a_generated_nesting_on_an_int8_cache(number):
+    case = of_call("paged_attention, int8", is_tokenwise=False)
+    assert_as_the_formula(generated("paged_attention", case, number))
 
 
 WITH_JVP = [(name, number) for name in RULES for number in range(NESTINGS_WITH_JVP)]

@@ -97,6 +97,24 @@ def test_ascends_operators_and_their_gradients_replay_as_they_run(case):
     assert_close(got, expected)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: F.batch_norm(x, x.new_zeros(2), x.new_ones(2)),
+        lambda x: F.embedding_bag(x.new_ones(2, 3, dtype=torch.long), x),
+        lambda x: F.multi_margin_loss(x, x.new_ones(3, dtype=torch.long)),
+    ],
+)
+def test_operators_whose_shapes_the_meta_device_does_not_give(f):
+    def with_gradient(x):
+        return f(x), torch.autograd.grad(f(x).square().sum(), x)
+
+    x = npu(3, 2).requires_grad_()
+    graph, got = captured(lambda: with_gradient(x))
+    graph.replay()
+    assert_close(got, with_gradient(x.cpu()), check_device=False)
+
+
 def test_results_that_are_resized_and_an_input_that_is_later_an_out():
     x = torch_npu.npu_swiglu(npu(3, 4))  # Its memory is JAX's, which an `out=` would replace.
     out = torch.empty(0).npu()

@@ -53,6 +53,8 @@ def _attention_calls(size: Size) -> list[Call]:
         "key_lengths": np.array([3, 0, 8, 5]) * pages * rows // 8,
     }
     prompts = long | {"is_causal": True}
+    in_int8 = {name: np.resize(np.arange(-125, 126, 10, np.int8), s) for name, s in cache.items()}
+    scales = {"key_scale": (key_heads, size.head_width), "value_scale": (pages, rows, key_heads, 1)}
     attending = partial(Call, paged_attention, has_backward_forms=False)
     return [
         attending(
@@ -65,6 +67,13 @@ def _attention_calls(size: Size) -> list[Call]:
             {"query": (4, heads, size.head_width)} | cache,
             options=long,
             variant="paged_attention, long",
+        ),
+        attending(
+            {"query": for_each_token["query"]} | scales,
+            options=in_int8,
+            per_token=of_two_pages,
+            scales=dict.fromkeys(scales, 1 / 64),
+            variant="paged_attention, int8",
         ),
         attending(
             for_each_token,

@@ -146,10 +146,9 @@ def _write(call: Call, hosts: Sequence[Tensor], count: int) -> None:
         return unpadded()
     with _blaming_the_padding(call, unless=unpadded):
         programs.update(padded.call, list(map(in_jax.array_of, padded.hosts)))
-    for target, written, side in zip(
-        hosts[:count], padded.hosts, padded.buckets.inputs, strict=False
-    ):
-        if written.data_ptr() != target.data_ptr():
+    for index, target in enumerate(hosts[:count]):
+        written, side = padded.hosts[index], padded.buckets.inputs[index]
+        if written.data_ptr() != target.data_ptr():  # It is a copy.
             target.copy_(padded.buckets.cut_back(written, side))
 
 
@@ -175,9 +174,8 @@ def _padded(call: Call, hosts: Sequence[Tensor]) -> _Padded | None:
     chosen = buckets.choose(call, padding, hosts)
     if chosen is None:
         return None
-    return _Padded(
-        call._replace(constants=constants), list(map(chosen.pad, hosts, chosen.inputs)), chosen
-    )
+    padded_hosts = list(map(chosen.pad, hosts, chosen.inputs))
+    return _Padded(call._replace(constants=constants), padded_hosts, chosen)
 
 
 def _has_room(padded: _Padded, index: int | None) -> bool:

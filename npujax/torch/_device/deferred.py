@@ -1,6 +1,7 @@
 """Turns a call into a step of its stream, whose results get their memory before it has run."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from npujax.torch._device import memory, pools, queues
 from npujax.torch._private.operators import OpOverload
 
 _ONLY_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# What these save for their backward passes has other shapes on the CPU than on the device "meta".
+_SIZED_BY_DEVICE = re.compile("batch_norm|^_embedding_bag")
 _NEEDING_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -67,8 +70,7 @@ def submit(
     if name == "copy_" and tensors[0].shape == tensors[1].shape:  # The commonest needs no outline.
         queues.submit(stream, queues.Step(name, partial(compute, arguments), tensors[:1]))
         return tensors[0]
-    shapes = {id(tensor): _shape_alone(tensor) for tensor in tensors}
-    outline = _outline(op, with_tensors(arguments, lambda tensor: shapes[id(tensor)]), stream)
+    shapes, outline = _outline(op, arguments, stream)
     targets = {id(shapes[id(tensor)]): tensor for tensor in tensors if id(tensor) in written}
     for target in targets.values():
         if target.shape != shapes[id(target)].shape:  # It is an `out`.
@@ -106,22 +108,37 @@ def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     return change(value) if isinstance(value, Tensor) else value
 
 
-def _shape_alone(tensor: Tensor) -> Tensor:
-    layout = tensor.shape, tensor.stride()
-    return torch.ops.aten.empty_strided(*layout, dtype=tensor.dtype, device="meta")
-
-
-def _outline(op: OpOverload, arguments: dict[str, Any], stream: queues.StreamId) -> Any:
-    """The results' shapes, from the arguments'."""
-    names = [argument.name for argument in _private.operators.schema_of(op).arguments]
-    changes = {"device": torch.device("meta"), "generator": None}
-    try:
-        return op(**arguments | {name: changes[name] for name in changes if name in names})
-    except RuntimeError:
-        if _NEEDING_VALUES.isdisjoint(op.tags):
-            raise
+def _outline(
+    op: OpOverload, arguments: dict[str, Any], stream: queues.StreamId
+) -> tuple[dict[int, Tensor], Any]:
+    """A call on tensors of the same shapes: those, by their originals' ids, and its results."""
     name = _private.operators.name_of(op)
-    queues.refuse_waiting(stream, "item()" if name == "_local_scalar_dense" else name)
+    if not _SIZED_BY_DEVICE.search(name):
+        try:
+            return _call_on_zeros(op, arguments, "meta")
+        except RuntimeError as error:
+            if not _NEEDING_VALUES.isdisjoint(op.tags):
+                queues.refuse_waiting(stream, "item()" if name == "_local_scalar_dense" else name)
+            if not isinstance(error, NotImplementedError):
+                raise
+    return _call_on_zeros(op, arguments, "cpu")
+
+
+def _call_on_zeros(
+    op: OpOverload, arguments: dict[str, Any], device: str
+) -> tuple[dict[int, Tensor], Any]:
+    def zeros_like(tensor: Tensor) -> Tensor:
+        layout = tensor.shape, tensor.stride()
+        blank = torch.ops.aten.empty_strided(*layout, dtype=tensor.dtype, device=device)
+        return blank if blank.is_meta else blank.zero_()
+
+    zeros = {id(tensor): zeros_like(tensor) for tensor in _tensors_in(list(arguments.values()))}
+    arguments = with_tensors(arguments, lambda tensor: zeros[id(tensor)])
+    changes = {"device": torch.device(device), "generator": None}
+    for described in _private.operators.schema_of(op).arguments:
+        if described.name in changes:
+            arguments[described.name] = changes[described.name]
+    return zeros, op(**arguments)
 
 
 def _compute_into(
