@@ -123,3 +123,23 @@ def test_with_one_graph_for_each_step_of_decoding(tmp_path):
     check(
         tmp_path, "llama", "float16", {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
     )
+
+
+ON_IMPORT = """
+import sys, torch, vllm
+print("npujax.torch._vllm" in sys.modules, torch.npu.mem_get_info()[1])
+import vllm_ascend.utils
+print("npujax.torch._vllm" in sys.modules, torch.npu.mem_get_info()[1])
+torch.ops._C_ascend.mla_preprocess
+"""
+
+
+@pytest.mark.slow
+def test_what_importing_vllm_ascend_changes(tmp_path):
+    (tmp_path / "script.py").write_text(ON_IMPORT)
+    command = sys.executable, "-m", "npujax.torch", tmp_path / "script.py"
+    done = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
+    lines = done.stdout.splitlines()
+    host = torch.npu.mem_get_info()[1]
+    assert f"False {host}" in lines and f"True {min(host // 8, 2**32)}" in lines
+    assert "the npujax stand-in has no torch.ops._C_ascend.mla_preprocess" in done.stderr

@@ -77,53 +77,64 @@ def attend(given: Arguments, wants_lse: bool = False) -> tuple[jax.Array, jax.Ar
     mask, band = _mask_and_band(given, batch, is_one_query, ignores_band)
     bias = _bias(given, batch, query_axes.heads)
     scales = _scales(given, batch, key, value)
-
-    # The most queries and keys that a sequence may have.
-    most_queries = query.shape[-3]
-    most_keys = key.shape[-3]
-    if table is not None:
-        most_keys *= sequences.pages_in_use(table, key_lengths, key.shape[1])
-    for name, corner in (("atten_mask", mask), ("pse_shift", bias)):
-        if corner is not None:
-            name, (rows, columns) = given.name_of(name), corner.shape[2:]
-            most_queries = _covered(name, rows, "queries", query_lengths, most_queries)
-            most_keys = _covered(name, columns, "keys", key_lengths, most_keys)
-    for named, side in zip(given.scales or (), scales or (), strict=True):
-        if antiquant.is_by_token(side):
-            most_keys = _covered(
-                named.scale_name, side.scale.shape[1], "keys", key_lengths, most_keys
-            )
-    if is_packed:
-        most_queries = sequences.room_for(query_lengths, most_queries)
-    if is_packed and table is None:
-        most_keys = sequences.room_for(key_lengths, most_keys)
+    pattern = Pattern(band_array(band), mask, query_lengths, key_lengths)
 
     if arrays.learnable_sink is not None:
         checks.floats(learnable_sink=arrays.learnable_sink)
         checks.shape("learnable_sink", arrays.learnable_sink, (query_axes.heads,), "[N]")
     number = checks.number(given.name_of("scale"), given.scale)
     scale = checks.narrow(number, checks.compute_dtype(query, bias, arrays.learnable_sink))
-    pattern = Pattern(band_array(band), mask, query_lengths, key_lengths)
-    route = routes.choose(arrays, key_axes, pattern, band, bias, table is not None)
-    is_in_place = routes.copies_no_page(route, arrays.key, key_axes, scales)
-    if table is not None:
-        free_pages = sequences.FREE_PAGES if is_in_place else 0
-        table = sequences.in_use(table, key_lengths, key.shape[1], free_pages)
-    if is_packed and (is_in_place or route is routes.packed):  # So that few counts compile.
-        query_lengths, key_lengths, table = sequences.with_empty_ones(
-            query_lengths, key_lengths, table
-        )
-        pattern = pattern._replace(query_lengths=query_lengths, key_lengths=key_lengths)
+    operands = routes.Operands(arrays, scale, pattern, bias, table, scales)
+    room = _room(given, query, key, operands)
+    route = routes.choose(operands, key_axes, band)
     plan = routes.Plan(
         route,
         query_axes,
         key_axes,
         out_axes,
-        (most_queries, most_keys) if route is routes.side_by_side else (0, 0),
+        room if route is routes.side_by_side else (0, 0),
         known_of(Window(), scale),
         wants_lse,
     )
-    return routes.run(plan, routes.Operands(arrays, scale, pattern, bias, table, scales))
+    return routes.run(plan, _in_few_shapes(plan, operands, is_packed, key.shape[1]))
+
+
+def _room(given: Arguments, query: Any, key: Any, operands: routes.Operands) -> tuple[int, int]:
+    """The most queries and keys of a sequence. Masks, biases and scales must cover those."""
+    pattern, table = operands.pattern, operands.table
+    most_queries, most_keys = query.shape[-3], key.shape[-3]
+    if table is not None:
+        most_keys *= sequences.pages_in_use(table, pattern.key_lengths, key.shape[1])
+    for name, corner in (("atten_mask", pattern.mask), ("pse_shift", operands.bias)):
+        if corner is not None:
+            name, (rows, columns) = given.name_of(name), corner.shape[2:]
+            most_queries = _covered(name, rows, "queries", pattern.query_lengths, most_queries)
+            most_keys = _covered(name, columns, "keys", pattern.key_lengths, most_keys)
+    for named, side in zip(given.scales or (), operands.scales or (), strict=True):
+        if antiquant.is_by_token(side):
+            tokens = side.scale.shape[1]
+            most_keys = _covered(named.scale_name, tokens, "keys", pattern.key_lengths, most_keys)
+    if query.ndim == 3:
+        most_queries = sequences.room_for(pattern.query_lengths, most_queries)
+    if query.ndim == 3 and table is None:
+        most_keys = sequences.room_for(pattern.key_lengths, most_keys)
+    return most_queries, most_keys
+
+
+def _in_few_shapes(
+    plan: routes.Plan, operands: routes.Operands, is_packed: bool, page_size: int
+) -> routes.Operands:
+    """The table's width and the number of sequences, rounded so that few programs compile."""
+    pattern, table = operands.pattern, operands.table
+    copies_no_page = routes.copies_no_page(plan, operands)
+    if table is not None:
+        free_pages = sequences.FREE_PAGES if copies_no_page else 0
+        table = sequences.in_use(table, pattern.key_lengths, page_size, free_pages)
+    if is_packed and (copies_no_page or plan.route is routes.packed):
+        lengths = pattern.query_lengths, pattern.key_lengths
+        query_lengths, key_lengths, table = sequences.with_empty_ones(*lengths, table)
+        pattern = pattern._replace(query_lengths=query_lengths, key_lengths=key_lengths)
+    return operands._replace(pattern=pattern, table=table)
 
 
 def _axes(given: Arguments) -> tuple[Axes, Axes, Axes]:

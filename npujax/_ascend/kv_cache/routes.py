@@ -50,11 +50,12 @@ class Plan(NamedTuple):
 
 
 def choose(
-    arrays: Arrays, key_axes: Axes, pattern: Pattern, band: Band, bias: Any, has_table: bool
+    operands: Operands, key_axes: Axes, band: Band
 ) -> Callable[..., tuple[jax.Array, jax.Array]]:
     """The first two routes widen only the keys that they are reading. The last takes any call."""
-    if pattern.mask is not None or bias is not None:
+    if operands.pattern.mask is not None or operands.bias is not None:
         return side_by_side
+    arrays, has_table = operands.arrays, operands.table is not None
     is_quantized = arrays.key.dtype in antiquant.DTYPES
     if not has_table and "T" in key_axes.letters:
         return side_by_side if is_quantized else packed
@@ -63,12 +64,12 @@ def choose(
     return paged if (is_an_ordinary_cache or is_quantized) and is_at_the_end else side_by_side
 
 
-def copies_no_page(route: Callable[..., Any], key: Any, key_axes: Axes, scales: Any) -> bool:
-    """For a cache, of which only `paged` can read the pages where they lie."""
-    is_by_token = scales is not None and any(map(antiquant.is_by_token, scales))
-    return (
-        route is paged and key_axes.letters == "BSH" and key.dtype != np.int32 and not is_by_token
-    )
+def copies_no_page(plan: Plan, operands: Operands) -> bool:
+    """Whether there is a cache, and its pages are read where they lie."""
+    if plan.route is not paged or operands.table is None or plan.key_axes.letters != "BSH":
+        return False
+    is_by_token = any(map(antiquant.is_by_token, operands.scales or ()))
+    return operands.arrays.key.dtype != np.int32 and not is_by_token
 
 
 @partial(jax.jit, static_argnums=0)
@@ -100,7 +101,7 @@ def _in_int8_pages(plan: Plan, operands: Operands) -> tuple[Int8Pages, Int8Pages
     """The keys, the values and their table. What must be rearranged is copied, in int8."""
     arrays, table, axes = operands.arrays, operands.table, plan.key_axes
     assert operands.scales
-    stays = table is not None and copies_no_page(plan.route, arrays.key, axes, operands.scales)
+    stays = copies_no_page(plan, operands)
 
     def pages_of(cache: jax.Array, side: antiquant.Side) -> Int8Pages:
         if stays or table is None:

@@ -141,7 +141,9 @@ def _softmax_gate(x: jax.Array, finished: jax.Array | None, k: int) -> Any:
 
 
 def _limits(x: Any, bias: Any) -> None:
-    """`x` is float16, bfloat16 or float32, and `bias` has that dtype. `E` is at most 2048."""
+    """`x` is float16, bfloat16 or float32, and `bias` has that dtype. `E` is at most 2048. The
+    manual's limit of `renorm` to 0 is not enforced.
+    """
     card.floats(x=x)
     card.dtypes(card.dtype_name(x), bias=bias)
     card.ranks(2, x=x)

@@ -59,11 +59,13 @@ def _step_now_or_later(batch: Batch) -> None:
         _step(batch.rule, rows)
         return
 
-    @in_jax.computing()
-    def step() -> None:
-        _step(batch.rule, rows)
+    # The batch and the tensors themselves would keep a graph's pool from reusing their memory.
+    rule, weak_rows = batch.rule, [tuple(map(memory.weak_reference, row)) for row in rows]
 
-    rows = [tuple(map(memory.weak_reference, row)) for row in rows]
+    def step() -> None:
+        with in_jax.computing():
+            _step(rule, weak_rows)
+
     queues.submit(queues.current(index), queues.Step("a fused optimizer", step))
 
 

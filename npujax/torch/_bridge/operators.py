@@ -185,12 +185,10 @@ def _write(call: Call, written: list[Tensor], others: list[Tensor]) -> list[Any]
 
 
 def _from_the_cpu(operator: str, name: str, tensor: Tensor, device: torch.device) -> Tensor:
-    # All the inputs of a traced module are on its device.
-    if not tensor.is_cpu and _private.collectives.has_values(tensor):
+    has_values = _private.collectives.has_values(tensor)
+    if not tensor.is_cpu and has_values:  # All the inputs of a traced module are on its device.
         _warnings.fails(f"on a card {operator} takes {name} on the CPU")
-    if not (
-        tensor.is_cpu and queues.defers(device.index) and _private.collectives.has_values(tensor)
-    ):
+    if not (tensor.is_cpu and has_values and queues.defers(device.index)):
         return tensor.to(device)
     with _private.operators.inside_a_kernel():  # A graph keeps the values that they have now.
         return memory.on_device(tensor.detach().clone(), device.index)

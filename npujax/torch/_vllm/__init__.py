@@ -15,7 +15,8 @@ from npujax.torch._vllm import kernels
 
 # vLLM 0.23 was made for PyTorch 2.11. It cannot save or load what a later one has compiled.
 _ENVIRONMENT = {"VLLM_USE_AOT_COMPILE": "0", "VLLM_DISABLE_COMPILE_CACHE": "1"}
-_DEFAULT_SHARE = 1 / 8  # Of the host's memory, for each device.
+# Each device's memory by default: this share of the host's, but at most so many bytes.
+_SHARE, _MOST_BYTES = 1 / 8, 4 * 2**30
 
 
 def start() -> None:
@@ -41,7 +42,7 @@ def _limit_memory() -> None:
     """vLLM fills nine tenths of a device with its cache, and by default that would be the host."""
     settings = _settings.current
     if settings.memory is None:
-        settings.memory = int(_DEFAULT_SHARE * usage.total())
+        settings.memory = min(int(_SHARE * usage.total()), _MOST_BYTES)
         settings.pass_to_children()
         events.settled()
 

@@ -45,6 +45,12 @@ PADDED = {
         gathering(n),
         {"key": half(n, 1, 4), "value": half(n, 1, 4)},
     ),
+    "infer on 4 bits, with scales by token": lambda n: (
+        "npu_fused_infer_attention_score",
+        [half(2, 1, 8), ids(2**31, 2, n, 1).int(), ids(2**31, 2, n, 1).int()],
+        dict.fromkeys(["key_antiquant_scale", "value_antiquant_scale"], npu(2, 16) / 8)
+        | {"key_antiquant_mode": 1, "value_antiquant_mode": 1},
+    ),
     "infer on more sequences": lambda n: (
         "npu_fused_infer_attention_score",
         [half(n, 1, 4), half(2, 16, 4), half(2, 16, 4)],
