@@ -126,7 +126,7 @@ def _paged(scale: float, rounds: int) -> Rows:
 
     def in_int8(keys: int) -> dict[str, Run]:
         attend, small, cache = call(keys, keys)
-        scales = {"key_scale": normal((8, 128), BF16) / 32, "value_scale": 1 / 32}
+        scales: dict[str, Any] = {"key_scale": normal((8, 128), BF16) / 32, "value_scale": 1 / 32}
 
         def on_int8(small: Any, *cache: jax.Array) -> jax.Array:
             return npujax.paged_attention(small[0], *cache, *small[1:], **scales)

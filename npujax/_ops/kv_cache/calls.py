@@ -53,7 +53,8 @@ def _attention_calls(size: Size) -> list[Call]:
         "key_lengths": np.array([3, 0, 8, 5]) * pages * rows // 8,
     }
     prompts = long | {"is_causal": True}
-    in_int8 = {name: np.resize(np.arange(-125, 126, 10, np.int8), s) for name, s in cache.items()}
+    stored = np.arange(-125, 126, 10).astype(np.int8)
+    in_int8 = {name: np.resize(stored, shape) for name, shape in cache.items()}
     scales = {"key_scale": (key_heads, size.head_width), "value_scale": (pages, rows, key_heads, 1)}
     attending = partial(Call, paged_attention, has_backward_forms=False)
     return [
