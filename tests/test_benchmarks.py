@@ -107,7 +107,7 @@ def test_decoding_and_generation_check_their_contenders_and_time_them(standard_p
 
     rows = run_study("decoding", 0.005, 1) + generation.rows_of("int4", 1, 0.005, 1)
     rows += run_study("recurrent", 0.005, 1)
-    assert len(rows) == 23 and all(len(row["seconds"]) >= 2 and row["ratio"] > 0 for row in rows)
+    assert len(rows) == 24 and all(len(row["seconds"]) >= 2 and row["ratio"] > 0 for row in rows)
 
 
 def test_an_unknown_case_is_refused():
