@@ -1,6 +1,7 @@
 """transformers' Trainer on a tiny BERT. Its argument is JSON for `TrainingArguments`."""
 
 import json
+import os
 import sys
 
 import torch
@@ -32,6 +33,10 @@ if trainer.is_world_process_zero():
     run = {"device": model.device.type, "processes": arguments.world_size, "optimizer": optimizer}
     print(json.dumps({**run, "losses": histories}))
 if torch.distributed.is_initialized():
-    # Otherwise gloo's thread may still be freeing tensors when Python ends, and abort the process.
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+    # Gloo's thread may still be freeing tensors when Python ends, which aborts the process. So the
+    # run without the stand-in, which only gives the expected losses, does not wait for that end.
+    if arguments.use_cpu:
+        sys.stdout.flush()
+        os._exit(0)
