@@ -12,7 +12,12 @@ from jax import ShapeDtypeStruct
 from npujax._ascend.attention.arguments import FusionArguments, TrueSizes
 from npujax._ascend.attention.layout import Layout, layout_of
 from npujax._ascend.common import card
-from npujax._ascend.common.ascend_checks import between_ends, none_if_empty, out_of_scope
+from npujax._ascend.common.ascend_checks import (
+    are_both_given,
+    between_ends,
+    none_if_empty,
+    out_of_scope,
+)
 from npujax._core import checks
 from npujax._core.spoiling import spoiled
 from npujax._ops.attention import api, core, dropout
@@ -158,10 +163,8 @@ def _standard(name: str, arrays: Arrays, layout: Layout) -> Any:
 
 
 def _check_ropes(arrays: Arrays, layout: Layout) -> None:
-    if arrays.query_rope is None and arrays.key_rope is None:
+    if not are_both_given(query_rope=arrays.query_rope, key_rope=arrays.key_rope):
         return
-    if arrays.query_rope is None or arrays.key_rope is None:
-        raise ValueError("query_rope and key_rope must both be given, or neither")
     checks.floats(query_rope=arrays.query_rope, key_rope=arrays.key_rope)
     checks.rank("query_rope", arrays.query_rope, *layout.name)
     width = _standard("query_rope", arrays, layout).shape[-1]

@@ -60,6 +60,14 @@ def required(**arguments: Any) -> None:
             raise TypeError(f"{name} is required, and must not be None")
 
 
+def are_both_given(**pair: Any) -> bool:
+    """Of two optional arguments that go together. One without the other is an error."""
+    first, second = (value is not None for value in pair.values())
+    if first != second:
+        raise ValueError(f"{' and '.join(pair)} must both be given, or neither")
+    return first
+
+
 def optional_flag(name: str, value: Any) -> bool:
     """Upstream's flags may be None, which is false."""
     return value is not None and flag(name, value)
@@ -75,13 +83,19 @@ def between_ends(name: str, ends: Array) -> Array:
     return counts
 
 
-def group_sizes(name: str, value: Any, are_ends: bool, rows: int, of: str) -> Array:
-    """From cumulative ends or from counts. There must be a group, and they must fit in `rows`."""
+def as_counts(name: str, value: Any, are_ends: bool) -> Array:
+    """The sizes of groups, from their cumulative ends or from their counts."""
     entries = naturals(name, value)
     rank(name, entries, "G")
-    if entries.size == 0:
+    return between_ends(name, entries) if are_ends else entries
+
+
+def group_sizes(name: str, value: Any, are_ends: bool, rows: int, of: str) -> Array:
+    """The same, where there must be a group, and they must fit in `rows`."""
+    counts = as_counts(name, value, are_ends)
+    if counts.size == 0:
         raise ValueError(f"{name} must have at least one group")
-    return lengths(name, between_ends(name, entries) if are_ends else entries, rows, of)
+    return lengths(name, counts, rows, of)
 
 
 def between_starts(name: str, value: Any) -> Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npujax._ascend.common.ascend_checks import require_mode
+from npujax._ascend.common.ascend_checks import are_both_given, require_mode
 from npujax._ascend.common.out import read
 from npujax._ascend.quantization import nibbles
 from npujax._core import checks
@@ -47,17 +47,11 @@ def separate(**arguments: Any) -> tuple[Given, Given] | None:
     keys, values = given(*names[:3]), given(*names[3:])
     if (keys.mode, values.mode) == (_BY_TOKEN, _BY_CHANNEL):
         raise ValueError(f"where {names[2]} is 1, {names[5]} must be 1 too")
-    if (keys.scale is None) != (values.scale is None):
-        raise ValueError(
-            f"{keys.scale_name} and {values.scale_name} must both be given, or neither"
-        )
-    if (keys.offset is None) != (values.offset is None):
-        raise ValueError(
-            f"{keys.offset_name} and {values.offset_name} must both be given, or neither"
-        )
-    if keys.scale is None and keys.offset is not None:
+    has_scales = are_both_given(**{side.scale_name: side.scale for side in (keys, values)})
+    has_offsets = are_both_given(**{side.offset_name: side.offset for side in (keys, values)})
+    if has_offsets and not has_scales:
         raise ValueError(f"{keys.offset_name} needs {keys.scale_name}")
-    return None if keys.scale is None else (keys, values)
+    return (keys, values) if has_scales else None
 
 
 def stacked(scale: Any, offset: Any, mode: Any) -> tuple[Given, Given] | None:

@@ -272,7 +272,6 @@ def _packed(
         callers_names={
             "num_key_value_heads": "num_kv_heads",
             "scale": "scale_value",
-            "scales": "scales that this operator lacks",
             **dict.fromkeys(["actual_seq_lengths", "actual_seq_lengths_kv"], "seq_len"),
             **dict.fromkeys(["atten_mask", "pse_shift"], "mask"),
         },

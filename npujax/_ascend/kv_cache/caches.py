@@ -22,10 +22,7 @@ from npujax._ascend.common.out import Tensor, Written, ascend_operator, read
 from npujax._ascend.kv_cache import in_place
 from npujax._ascend.kv_cache.in_place import Rows
 from npujax._core import checks
-from npujax._ops.kv_cache.pages import (
-    check_pages,
-    checked_slots,
-)
+from npujax._ops.kv_cache.pages import check_pages, checked_slots
 
 _TILE_BYTES = 32
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from npujax._ascend.common import out
-from npujax._ascend.common.ascend_checks import between_starts
+from npujax._ascend.common.ascend_checks import are_both_given, between_starts
 from npujax._ascend.common.description import NO_BACKWARD, Execution, Operator, Schema, adapted
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, read
 from npujax._ascend.common.padding import Padding, by_token
@@ -119,10 +119,8 @@ def npu_paged_cache_load(
         [2. 3. 0.]
     """
     lengths, caches = _lengths(_LOADS, context_lens, cumsum), read(key_cache, value_cache)
-    if (key is None) != (value is None):
-        raise ValueError("key and value must both be given, or neither")
     targets: dict[str, Any] = {"key": key, "value": value}
-    if key is None:
+    if not are_both_given(**targets):
         if checks.is_traced(lengths):
             raise TypeError("with traced context_lens, key and value must give the results' size")
         for name, cache in zip(targets, caches, strict=True):

@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct
 
 from npujax._ascend.attention.fusion import COMPRESSED_MASK
 from npujax._ascend.common.ascend_checks import (
+    are_both_given,
     between_ends,
     none_if_empty,
     out_of_scope,
@@ -174,9 +175,7 @@ def _standard_shapes(
     batch = key.shape[:1] if has_own_batch else query.shape[:1]
     checks.shape("key", key, (*batch, *key.shape[1:-1], query.shape[-1]), why, query=query)
     checks.shape("value", value, (*key.shape[:-1], value.shape[-1]), why, key=key)
-    if (arrays.query_rope is None) != (arrays.key_rope is None):
-        raise ValueError("query_rope and key_rope must both be given, or neither")
-    if arrays.query_rope is not None:
+    if are_both_given(query_rope=arrays.query_rope, key_rope=arrays.key_rope):
         query_rope, key_rope = standard("query_rope"), standard("key_rope")
         width = query_rope.shape[-1]
         checks.shape("query_rope", query_rope, (*query.shape[:-1], width), why, query=query)
@@ -194,9 +193,8 @@ def _check_dtypes(given: Arguments, arrays: routes.Arrays) -> None:
     floats.pop("learnable_sink", None)
     if key.dtype in antiquant.DTYPES:
         if given.scales is None:
-            raise TypeError(
-                f"a key of {key.dtype} is quantized, and needs {given.name_of('scales')}"
-            )
+            needed = given.callers_names.get("scales", "scales that this operator lacks")
+            raise TypeError(f"a key of {key.dtype} is quantized, and needs {needed}")
         out_of_scope(**{"key_rope with a quantized key": arrays.key_rope})
         checks.same_dtype("value", floats.pop("value"), "key", floats.pop("key"))
     elif given.scales:

@@ -395,7 +395,7 @@ def npu_prompt_flash_attention(
         next_tokens=next_tokens,
         sparse_mode=sparse_mode,
         is_for_prompts=True,
-        callers_names={"scale": "scale_value", "scales": "scales that this operator lacks"},
+        callers_names={"scale": "scale_value"},
     )
     return infer.attend(given)[0]
 

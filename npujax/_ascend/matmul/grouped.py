@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax._ascend.common import card
-from npujax._ascend.common.ascend_checks import between_ends, none_if_empty, out_of_scope
+from npujax._ascend.common.ascend_checks import as_counts, none_if_empty, out_of_scope
 from npujax._ascend.common.description import (
     NO_BACKWARD,
     CardRules,
@@ -232,9 +232,7 @@ def _group_sizes(group_list: Any, group_list_type: Any) -> Any:
         raise NotImplementedError("group_list_type=2 is not implemented, only 0 and 1")
     if group_list is None:
         return None
-    entries = checks.naturals("group_list", group_list)
-    checks.rank("group_list", entries, "G")
-    return entries if list_type == 1 else between_ends("group_list", entries)
+    return as_counts("group_list", group_list, are_ends=list_type == 0)
 
 
 def _one_for_each(count: int, of: str, **lists: list[Any] | None) -> None:

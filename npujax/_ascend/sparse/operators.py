@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax._ascend.common import card
-from npujax._ascend.common.ascend_checks import out_of_scope, require_mode
+from npujax._ascend.common.ascend_checks import are_both_given, out_of_scope, require_mode
 from npujax._ascend.common.description import (
     FIRST_RESULT_ONLY,
     CardRules,
@@ -211,10 +211,8 @@ def npu_sparse_flash_attention(
 
 
 def _with_ropes(query: Any, key: Any, query_rope: Any, key_rope: Any) -> tuple[list, list]:
-    if query_rope is None and key_rope is None:
+    if not are_both_given(query_rope=query_rope, key_rope=key_rope):
         return [query], [key]
-    if query_rope is None or key_rope is None:
-        raise ValueError("query_rope and key_rope must both be given, or neither")
     _check_beside("query_rope", query_rope, query, None, query)
     _check_beside("key_rope", key_rope, key, query_rope.shape[-1], query)
     return [query, query_rope], [key, key_rope]
