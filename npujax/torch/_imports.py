@@ -22,6 +22,16 @@ def around_import(module_name: str, wrapper: Wrapper) -> None:
     _wrappers[module_name] = wrapper
 
 
+def after_import(module_name: str, then: Callable[[ModuleType], None]) -> None:
+    """`then` is given the module."""
+
+    def wrapper(run_import: Callable[[], None]) -> None:
+        run_import()
+        then(sys.modules[module_name])
+
+    around_import(module_name, wrapper)
+
+
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

@@ -1,17 +1,16 @@
 """The libraries for which the stand-in has support of its own."""
 
-from collections.abc import Callable
+from types import ModuleType
 
 from npujax.torch import _imports, _triton
 
 
 def watch() -> None:
     _imports.around_import("triton", _triton.around_import)
-    _imports.around_import("vllm_ascend.utils", _around_vllm_ascend)
+    _imports.after_import("vllm_ascend.utils", _start_vllm)
 
 
-def _around_vllm_ascend(run_import: Callable[[], None]) -> None:
-    run_import()
+def _start_vllm(utils: ModuleType) -> None:
     from npujax.torch import _vllm
 
-    _vllm.start()
+    _vllm.start(utils)

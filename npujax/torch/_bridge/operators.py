@@ -79,11 +79,10 @@ def number_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, 
     """By name, what a call of that operator gives where its schema wants numbers."""
     if name not in OPERATORS:
         return {}
-    described = _widest_schema(name).arguments
-    given = dict(zip((a.name for a in described), args, strict=False)) | kwargs
-    return {
-        a.name: given[a.name] for a in described if a.name in given and "Tensor" not in str(a.type)
-    }
+    schema = _widest_schema(name)
+    given = _private.operators.given_by_name(schema, args, kwargs)
+    numbers = [a.name for a in schema.arguments if "Tensor" not in str(a.type)]
+    return {number: given[number] for number in numbers if number in given}
 
 
 def call_converting_numbers(
@@ -91,7 +90,7 @@ def call_converting_numbers(
 ) -> Any:
     """Calls an operator past its schema, so that `convert` may make tensors of those arguments."""
     schema = _widest_schema(name)
-    given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+    given = _private.operators.given_by_name(schema, args, kwargs)
     given = {
         key: list(value) if isinstance(value, tuple) else value for key, value in given.items()
     }

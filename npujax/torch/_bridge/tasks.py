@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from npujax.torch import _private
+from npujax.torch._bridge.call import OPERATORS
 from npujax.torch._device import devices, graphs, queues
 
 # The operators for which `auto_dispatch_capture` makes a task, each with its workspace's function.
@@ -34,7 +35,7 @@ def run(
         return kernel(schema, *args, **kwargs)
     if not _private.collectives.has_values(args[0]):
         return kernel(schema, *args, **kwargs)
-    given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+    given = _private.operators.given_by_name(schema, args, kwargs)
     task = graphs.Task(_Repeatable(schema), given, stream)
     capture.tasks.append(task)
     return task.results
@@ -44,7 +45,7 @@ class _Repeatable:
     """The operator, with the results of each call left where those of the first are."""
 
     def __init__(self, schema: torch.FunctionSchema) -> None:
-        namespace = torch.ops.atb if schema.name == "_npu_paged_attention" else torch.ops.npu
+        namespace = getattr(torch.ops, OPERATORS[schema.name].schema.namespace)
         self._op = getattr(getattr(namespace, schema.name), schema.overload_name or "default")
         self._has_out = any(argument.name == "out" for argument in schema.arguments)
         self._kept: tuple[Tensor, ...] = ()

@@ -90,11 +90,13 @@ def end_group(stream: StreamId) -> TaskGroup:
     return group
 
 
-def begin_update(stream: StreamId, group: TaskGroup) -> None:
+def begin_update(stream: StreamId, group: TaskGroup) -> Recording:
     if not isinstance(group, TaskGroup):
         kind = type(group).__name__
         raise TypeError(f"handle must be what graph_task_group_end returned, got {kind}")
-    queues.record_on(stream, _Update(group))
+    update = _Update(group)
+    queues.record_on(stream, update)
+    return update
 
 
 def end_update(stream: StreamId) -> None:
@@ -127,8 +129,7 @@ class Task:
     def update(self, changes: Mapping[str, Any], stream: StreamId) -> None:
         """`stream` is the current one. A name that the call was not given is ignored."""
         arguments = {name: changes.get(name, old) for name, old in self._arguments.items()}
-        update = _Update(self._group)
-        queues.record_on(stream, update)
+        update = begin_update(stream, self._group)
         try:
             self._call(**arguments)
         except BaseException:

@@ -162,9 +162,7 @@ class _Call:
         def allocate(nbytes: int) -> torch.UntypedStorage:
             if leaves_the_npu:
                 return pinned.pin(pools.zeros(nbytes))
-            storage = deferred.new_storage(nbytes, index)
-            self.storages[_private.memory.identity_of(memory.host_storage(storage))] = storage
-            return memory.host_storage(storage)
+            return self.remember(deferred.new_storage(nbytes, index))
 
         # The step must not hold this call, whose `npu` tensors would then never leave their pool.
         written = set(self.targets)
@@ -181,6 +179,12 @@ class _Call:
             return leaves_the_npu or bool(self.from_the_cpu)
         is_moved = (t.ndim > 0 or id(t) in self.targets for t in self.from_the_cpu)
         return self.roles.operator in _CROSSING and any(is_moved)
+
+    def remember(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """Gives its host, a view of which then comes back as a view of `storage`."""
+        host = memory.host_storage(storage)
+        self.storages[_private.memory.identity_of(host)] = storage
+        return host
 
     def update_targets(self) -> None:
         for host, tensor in self.targets.values():
@@ -210,7 +214,7 @@ class _Call:
             if name in self.roles.resized and may_move:
                 memory.make_resizable(storage)
             host = memory.on_host(value)
-            self.storages[_private.memory.identity_of(memory.host_storage(storage))] = storage
+            self.remember(storage)
         elif value.is_cpu:
             self.from_the_cpu.append(value)
         if name in self.roles.written:
@@ -230,11 +234,7 @@ class _Call:
         if id(result) in self.targets:
             return self.targets[id(result)][1]
         # Some operators return views that their schemas do not declare.
-        key = (
-            _private.memory.identity_of(result.untyped_storage())
-            if _private.memory.has_storage(result)
-            else 0
-        )
+        key = _private.memory.storage_identity(result) if _private.memory.has_storage(result) else 0
         tensor = memory.on_device(result, index, self.storages.get(key))
         self.storages[key] = tensor.untyped_storage()
         return tensor

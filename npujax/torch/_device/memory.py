@@ -26,15 +26,10 @@ class _Memory:
         self.is_fixed = False  # Whether a graph or a weak reference may point at them.
 
 
-def _hold(storage: Any, host: UntypedStorage) -> None:
-    storage.memory = _Memory(host)  # This frees the bytes that it held before.
-    usage.add(storage.memory, storage.device.index, host.nbytes())
-
-
 def storage_over(host: UntypedStorage, index: int) -> UntypedStorage:
     usage.require(index, host.nbytes())
-    storage = _private.memory.storage_at(host.data_ptr(), torch.device("npu", index), host.nbytes())
-    _hold(storage, host)
+    storage = borrowing(host, index)
+    usage.add(storage.memory, index, host.nbytes())
     return storage
 
 
@@ -71,7 +66,8 @@ def follow(storage: Any, host: UntypedStorage) -> None:
         usage.require(storage.device.index, host.nbytes() - storage.nbytes())
     finally:  # The bytes have moved whether or not they fit.
         _private.memory.point_at(storage, host)
-        _hold(storage, host)
+        storage.memory = _Memory(host)  # This frees the bytes that it held before.
+        usage.add(storage.memory, storage.device.index, host.nbytes())
 
 
 def make_resizable(storage: UntypedStorage) -> None:
@@ -135,10 +131,6 @@ def weak_reference(tensor: Tensor) -> Tensor:
         if hasattr(tensor.untyped_storage(), "npu_format"):
             storage.npu_format = tensor.untyped_storage().npu_format  # type: ignore[attr-defined]
         return on_device(host, tensor.device.index, storage)
-
-
-def identity_on_host(host: Tensor) -> int:
-    return _private.memory.identity_of(host.untyped_storage())
 
 
 def on_device(host: Tensor, index: int, storage: UntypedStorage | None = None) -> Tensor:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from npujax.torch import _private, _signals
-from npujax.torch._device import memory
 from npujax.torch._device.pools import Pool
+from npujax.torch._private.memory import storage_identity
 from npujax.torch._report import events
 
 
@@ -161,8 +161,8 @@ def require_finished(what: str, device: int, number: int | None = None) -> None:
 
 def require_written(what: str, hosts: Iterable[Tensor]) -> None:
     """No step that is waiting, on any stream, may have yet to write these."""
-    read = set(map(memory.identity_on_host, hosts))
+    read = set(map(storage_identity, hosts))
     with _running:
         for stream, queue in _queues.items():
-            if any(memory.identity_on_host(t) in read for step in queue for t in step.written):
+            if any(storage_identity(t) in read for step in queue for t in step.written):
                 refuse_waiting(stream, what)

@@ -52,18 +52,21 @@ def _run(op: _private.operators.OpOverload, /, *args: Any, **kwargs: Any) -> Any
         results = _private.operators.tree_leaves(written)
         if stream := _deferring_stream(arguments):
             work = _deferred(collective, backend, arguments, results, stream)
-            return (written, work.boxed()) if len(schema.returns) == 2 else work.boxed()
-        on_host = _private.operators.tree_map_only(Tensor, memory.on_host, arguments)
-        if collective in _POINT_TO_POINT:
-            finish = _POINT_TO_POINT[collective](backend, **on_host)
-            return jobs.Job().start(finish, results, is_awaited_at_exit=False).boxed()
-        earlier = _newest.pop(backend, None)
-        task = partial(_after, earlier, partial(_COLLECTIVES[collective], backend, **on_host))
-        if arguments.get("async_op"):
-            work = _in_the_background(task, backend, arguments, results)
         else:
-            work = _at_once(task, results)
+            work = _started(collective, backend, arguments, results)
     return (written, work.boxed()) if len(schema.returns) == 2 else work.boxed()
+
+
+def _started(collective: str, backend: Any, arguments: dict[str, Any], results: list[Any]) -> Any:
+    on_host = _private.operators.tree_map_only(Tensor, memory.on_host, arguments)
+    if collective in _POINT_TO_POINT:
+        finish = _POINT_TO_POINT[collective](backend, **on_host)
+        return jobs.Job().start(finish, results, is_awaited_at_exit=False)
+    earlier = _newest.pop(backend, None)
+    task = partial(_after, earlier, partial(_COLLECTIVES[collective], backend, **on_host))
+    if arguments.get("async_op"):
+        return _in_the_background(task, backend, arguments, results)
+    return _at_once(task, results)
 
 
 def _deferring_stream(arguments: dict[str, Any]) -> queues.StreamId | None:

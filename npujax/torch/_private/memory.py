@@ -38,6 +38,10 @@ def identity_of(storage: UntypedStorage) -> int:
     return storage._cdata
 
 
+def storage_identity(tensor: Tensor) -> int:
+    return identity_of(tensor.untyped_storage())
+
+
 def point_at(storage: Any, host: UntypedStorage) -> None:
     """Makes a storage that does not own its bytes, and so all its tensors, view those of `host`."""
     if hasattr(storage, "_swap_data_ptr_"):

@@ -40,6 +40,11 @@ def arguments_by_name(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> d
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+def given_by_name(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The same, without the defaults."""
+    return dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+
+
 def name_of(op: OpOverload) -> str:
     return op._opname
 

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from npujax.torch._private import tracing as private
-from npujax.torch._private.memory import identity_of
+from npujax.torch._private.memory import storage_identity
 from npujax.torch._to_jax import ascend, isolation, tracing
 from npujax.torch._to_jax.arrays import array_of
 from npujax.torch._to_jax.passes import Passes
@@ -129,7 +129,7 @@ def _view_of(output: Tensor, roots: list[Tensor]) -> _View:
         base = output
 
     def serves(root: Tensor) -> bool:
-        is_alike = root.dtype == output.dtype and _storage_of(root) == _storage_of(output)
+        is_alike = root.dtype == output.dtype and storage_identity(root) == storage_identity(output)
         return root is base or (is_alike and not output.requires_grad and not output.is_conj())
 
     place = next((place for place, root in enumerate(roots) if serves(root)), len(roots))
@@ -148,15 +148,11 @@ def _output(view: _View, root: Tensor) -> Tensor:
     return root.as_strided(view.form.shape, view.form.strides, root.storage_offset() + view.offset)
 
 
-def _storage_of(tensor: Tensor) -> int:
-    return identity_of(tensor.untyped_storage())
-
-
 def _writes_what_is_shared(passes: Passes, tensors: Sequence[Tensor]) -> bool:
     """Whether a write would have to reach another input, or autograd. Such a graph runs eagerly."""
     for place in passes.program.written:
         target = tensors[place]
-        shares = sum(_storage_of(tensor) == _storage_of(target) for tensor in tensors) > 1
+        shares = sum(storage_identity(tensor) == storage_identity(target) for tensor in tensors) > 1
         if shares or place in passes.program.written_with_gradients:
             return True
         if passes.program.written[place].out != passes.program.inputs[place].out:

@@ -1,10 +1,6 @@
 """All that knows of vLLM. It is imported when vllm-ascend is, and not otherwise."""
 
 import os
-import sys
-from collections.abc import Callable
-from functools import partial
-from types import ModuleType
 from typing import Any
 
 from npujax.torch import _imports, _settings, _triton
@@ -19,8 +15,8 @@ _ENVIRONMENT = {"VLLM_USE_AOT_COMPILE": "0", "VLLM_DISABLE_COMPILE_CACHE": "1"}
 _SHARE, _MOST_BYTES = 1 / 8, 4 * 2**30
 
 
-def start() -> None:
-    """Call it once `vllm_ascend.utils` has been imported."""
+def start(utils: Any) -> None:
+    """`utils` is the module `vllm_ascend.utils`, which has just been imported."""
     if not _triton.is_standing_in():
         raise RuntimeError(
             f"on the stand-in, vllm-ascend needs Triton {_triton.RELEASE} from PyPI. If that is"
@@ -32,10 +28,10 @@ def start() -> None:
     buckets.pad_for_a_server()
     kernels.register()
     # Its compiled library needs CANN. Left to find that out, it may do so under Dynamo, and fail.
-    vars(sys.modules["vllm_ascend.utils"])["_CUSTOM_OP_ENABLED"] = False
+    vars(utils)["_CUSTOM_OP_ENABLED"] = False
     if not _triton.is_asked_for():
         for name, change in _INSTEAD_OF_TRITON.items():
-            _imports.around_import(name, partial(_changed_after_import, name, change))
+            _imports.after_import(name, change)
 
 
 def _limit_memory() -> None:
@@ -45,13 +41,6 @@ def _limit_memory() -> None:
         settings.memory = min(int(_SHARE * usage.total()), _MOST_BYTES)
         settings.pass_to_children()
         events.settled()
-
-
-def _changed_after_import(
-    name: str, change: Callable[[ModuleType], None], run_import: Callable[[], None]
-) -> None:
-    run_import()
-    change(sys.modules[name])
 
 
 def _rope_by_atb(module: Any) -> None:
