@@ -10,6 +10,10 @@ def npu(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, generator=generator).to("npu", dtype)
 
 
+def half(*shape, seed=0):
+    return npu(*shape, dtype=HALF, seed=seed)
+
+
 def rand(*shape, dtype=torch.float32):
     """It needs a gradient. Like the two below, it draws from PyTorch's global generator."""
     return torch.randn(shape).to("npu", dtype).requires_grad_()

@@ -171,7 +171,7 @@ def test_a_compiled_function_and_a_fused_optimizer(backend):
 
 
 def test_graphs_that_share_a_pool_take_the_memory_of_one():
-    x, pool, graphs = torch.ones(2**16).npu(), torch.npu.graph_pool_handle(), []
+    x, pool = torch.ones(2**16).npu(), torch.npu.graph_pool_handle()
 
     def long_chain():
         y = x

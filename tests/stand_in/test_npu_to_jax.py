@@ -16,7 +16,7 @@ import npujax
 from npujax.torch import load_from_jax, to_jax
 from npujax.torch._bridge.call import OPERATORS
 from tests.stand_in.table import PADDED
-from tests.stand_in.tensors import BF16, HALF, ids, npu
+from tests.stand_in.tensors import BF16, HALF, half, ids, npu
 from tests.stand_in.test_npu_compile import Block
 from tests.to_jax.helpers import (
     Module,
@@ -32,10 +32,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::npujax.torch.CardWarning", "ignore::DeprecationWarning"
 )
 TRIANGLE = torch.ones(2048, 2048, dtype=bool).triu(1).npu()
-
-
-def half(*shape, seed=0):
-    return npu(*shape, dtype=HALF, seed=seed)
 
 
 def ints(*values):

@@ -2,11 +2,7 @@
 
 import torch_npu
 
-from tests.stand_in.tensors import HALF, ids, npu
-
-
-def half(*shape):
-    return npu(*shape, dtype=HALF)
+from tests.stand_in.tensors import half, ids, npu
 
 
 def on_a_cache(page_size):

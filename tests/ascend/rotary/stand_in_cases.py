@@ -3,7 +3,7 @@
 import torch
 import torch_npu
 
-from tests.stand_in.tensors import HALF, ids, npu, rand
+from tests.stand_in.tensors import HALF, half, ids, npu, rand
 
 LIKE_PYTORCH = {
     "rotary_mul": (
@@ -17,10 +17,6 @@ LIKE_PYTORCH = {
 def mrope(positions, **options):
     tokens = positions.shape[-1]
     return "npu_mrope", [positions, npu(tokens, 16), npu(tokens, 8), npu(5, 6), 8], options
-
-
-def half(*shape, seed=0):
-    return npu(*shape, dtype=HALF, seed=seed)
 
 
 def angles(tokens):
