@@ -46,7 +46,10 @@ def generate(folder, model, dtype, options, **variables):
             process.wait(600)
         except subprocess.TimeoutExpired:
             pytest.fail(log.read_text())
-    assert process.returncode == 0, log.read_text()
+    if process.returncode:
+        # The engine's error is the cause, and comes hundreds of lines before the script's.
+        logged = [line for line in log.read_text().splitlines() if " ERROR " in line]
+        pytest.fail("\n".join([log.read_text(), "The last errors:", *logged[-8:]]), pytrace=False)
     report = json.loads(report_file.read_text())
     assert report["warnings"] == []
     operators = {row["name"] for row in report["operators"]}
@@ -80,7 +83,8 @@ def check(folder, name, dtype, options, **variables):
 
 
 def test_qwen3_in_the_default_graph_mode(tmp_path):
-    operators = check(tmp_path, "qwen3", "bfloat16", {})
+    # Services for continuous integration set `CI`, which makes PyTorch's compiler stricter.
+    operators = check(tmp_path, "qwen3", "bfloat16", {}, CI="true")
     assert operators >= ATTENTION | {"_npu_rotary_embedding", "npu_add_rms_norm", "npu_swiglu"}
 
 

@@ -29,6 +29,18 @@ def bypass_inductor(is_bypassed: Callable[[Any], bool]) -> None:
     wrapper.__call__ = compile_graph
 
 
+def allow_operators_that_return_their_input() -> None:
+    """PyTorch warns of one in a compiled graph, but raises where the variable `CI` is set.
+
+    The setting's default is changed, since a value that is assigned holds in one thread only.
+    """
+    from torch._functorch import config
+
+    setting = vars(config)["_config"].get("error_on_custom_op_aliasing")
+    if setting is not None:  # Not every release has it.
+        setting.default = False
+
+
 def hide_from_dynamo(function: Any) -> None:
     """At a graph break Dynamo would compile a Python kernel, and JAX beneath it, as user code.
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from npujax.torch import _imports, _settings, _triton
+from npujax.torch import _imports, _private, _settings, _triton
 from npujax.torch._bridge import buckets
 from npujax.torch._device import usage
 from npujax.torch._report import events
@@ -24,6 +24,8 @@ def start(utils: Any) -> None:
         )
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    # On one rank, its `maybe_pad_and_reduce` returns its input.
+    _private.dynamo.allow_operators_that_return_their_input()
     _limit_memory()
     buckets.pad_for_a_server()
     kernels.register()
