@@ -428,3 +428,26 @@ def test_the_wrong_order_of_calls(monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE=2"), torch.npu.graph(graph):
         pass
+
+
+def _by_a_view(mask):
+    mask[5, 2:3].fill_(1)
+
+
+def _by_an_operator_of_ascends(mask):
+    place, one = torch.tensor([[5, 2]]).npu(), torch.ones(1, dtype=mask.dtype).npu()
+    torch_npu.npu_scatter_nd_update_(mask, place, one)
+
+
+@pytest.mark.parametrize("spoil", [_by_a_view, _by_an_operator_of_ascends, "a replay"])
+def test_a_compressed_mask_is_checked_again_after_a_write(spoil):
+    with torch.inference_mode():  # As in a server, where a tensor has no version.
+        x, mask = VALUES.npu(), torch.ones(2048, 2048, dtype=torch.int8).triu(1).npu()
+        if spoil == "a replay":
+            graph, _ = captured(lambda: _by_a_view(mask))
+        for _ in range(2):
+            out, _ = attend(x, x, x, atten_mask=mask, sparse_mode=3, scale=0.0)
+            assert out.flatten().tolist() == [mean_of_the_first(n) for n in range(1, 17)]
+        graph.replay() if spoil == "a replay" else spoil(mask)
+        with pytest.raises(RuntimeError, match="true above the diagonal, and only there"):
+            attend(x, x, x, atten_mask=mask, sparse_mode=3, scale=0.0)

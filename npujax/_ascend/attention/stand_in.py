@@ -59,15 +59,15 @@ def require_triangle(mask: Any) -> None:
     """One of another shape is left for the operator to refuse.
 
     A model passes one mask to every layer at every step, and reading it takes longer than a small
-    attention. So its memory remembers having passed, which no result depends on.
+    attention. So it is read again only after it has been written.
     """
-    mask, passed = mask.squeeze(), vars(mask.untyped_storage()).setdefault("triangles", set())
-    place = mask.storage_offset(), mask.stride(), mask.dtype
-    if mask.shape == fusion.COMPRESSED_MASK and place not in passed:
-        is_triangle = np.array_equal(mask.bool().numpy(), _triangle())
+    passed = card.checks_passed(mask)
+    check = "triangle", mask.storage_offset(), mask.shape, mask.stride(), mask.dtype
+    if check not in passed and mask.squeeze().shape == fusion.COMPRESSED_MASK:
+        is_triangle = np.array_equal(mask.squeeze().bool().numpy(), _triangle())
         rule = "a compressed atten_mask must be true above the diagonal, and only there"
         card.require(is_triangle, rule, "another")
-        passed.add(place)
+        passed.add(check)
 
 
 def _gradients(grad: Any, **saved: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Checks from which a card's limits are written. They take PyTorch's tensors, with no import."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from npujax._ascend.common import dtype_numbers
@@ -13,6 +13,16 @@ class DrawnSeed(int):
 def require(holds: bool, rule: str, got: Any) -> None:
     if not holds:
         raise RuntimeError(f"{rule}, but got {got}")
+
+
+def checks_passed(tensor: Any) -> set[Any]:
+    """A rule that reads many values notes here that they passed. It lasts until a write."""
+    return vars(tensor.untyped_storage()).setdefault("checks_passed", set())
+
+
+def forget_checks(written: Iterable[Any]) -> None:
+    for tensor in written:
+        vars(tensor.untyped_storage()).pop("checks_passed", None)
 
 
 def dtype_name(tensor: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from npujax._ascend.common import card
 from npujax.torch import _private
 from npujax.torch._device import memory, pools, queues
 from npujax.torch._private.operators import OpOverload
@@ -44,7 +45,9 @@ def now_or_later(
     index = tensors[0].device.index
     with _private.operators.inside_a_kernel():
         if not queues.defers(index):
-            run(list(map(memory.on_host, tensors)))
+            hosts = list(map(memory.on_host, tensors))
+            card.forget_checks(hosts[: len(written)])
+            run(hosts)
             return
         hosts = list(map(memory.fixed_on_host, tensors))
     step = queues.Step(name, partial(run, hosts), hosts[: len(written)])

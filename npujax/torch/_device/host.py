@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npujax._ascend.common import card
 from npujax.torch import _callers, _private, _warnings
 from npujax.torch._device import (
     deferred,
@@ -189,6 +190,7 @@ class _Call:
     def update_targets(self) -> None:
         for host, tensor in self.targets.values():
             if host is not tensor:
+                card.forget_checks([host])
                 memory.follow(tensor.untyped_storage(), host.untyped_storage())
                 if (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
                     memory.lay_out(tensor, tensor.untyped_storage(), host)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from npujax._ascend.common import card
 from npujax.torch import _private, _signals
 from npujax.torch._device.pools import Pool
 from npujax.torch._private.memory import storage_identity
@@ -127,7 +128,9 @@ def _advance_one(stream: StreamId) -> bool:
     queue, has_run = _queues[stream], False
     try:
         while queue and (queue[0].is_ready is None or queue[0].is_ready()):
-            queue.popleft().run()
+            step = queue.popleft()
+            card.forget_checks(step.written)
+            step.run()
             has_run = True
     except BaseException:
         queue.clear()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from npujax._ascend.common import card
+from npujax._ascend.common import card
 from npujax.torch import _private
 from npujax.torch._device import memory, queues
 from npujax.torch._hccl import groups, jobs, limits, messages
@@ -59,6 +60,7 @@ def _run(op: _private.operators.OpOverload, /, *args: Any, **kwargs: Any) -> Any
 
 def _started(collective: str, backend: Any, arguments: dict[str, Any], results: list[Any]) -> Any:
     on_host = _private.operators.tree_map_only(Tensor, memory.on_host, arguments)
+    card.forget_checks(map(memory.on_host, results))
     if collective in _POINT_TO_POINT:
         finish = _POINT_TO_POINT[collective](backend, **on_host)
         return jobs.Job().start(finish, results, is_awaited_at_exit=False)

@@ -13,6 +13,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
+from npujax._ascend.common import card
 from npujax.torch import _private
 from npujax.torch._device import deferred, devices
 
@@ -52,6 +53,7 @@ def _launch(executor: Any, *args: Any, **kwargs: Any) -> None:
         leaves[place] = None
 
     def run(hosts: list[Tensor]) -> None:
+        card.forget_checks(hosts)  # Nothing says which of them a kernel writes.
         on_host = dict(zip(places, hosts, strict=True))
         filled = [on_host.get(place, leaf) for place, leaf in enumerate(leaves)]
         # Lanes that are masked off may divide by zero, or overflow.
