@@ -65,14 +65,13 @@ def test_every_operator_that_may_be_padded_has_a_row():
 
 @pytest.mark.parametrize("case", PADDED)
 def test_padding_changes_no_result_and_a_new_length_compiles_nothing(case, monkeypatch):
-    monkeypatch.setattr(buckets, "_EXACT_SIZES", 0)
-    monkeypatch.setattr(buckets, "_exact", buckets.defaultdict(list))
+    monkeypatch.setattr(buckets, "policy", buckets.Policy(exact_sizes=0))
     jax.clear_caches()
     run(case, 13)
     before = compiled._compiled
     padded = run(case, 14)
     assert compiled._compiled == before
-    monkeypatch.setattr(buckets, "choose", lambda *arguments: None)
+    monkeypatch.setattr(buckets, "policy", buckets.Policy(exact_sizes=99))
     assert_equal_but_for_the_order_of_sums(padded, run(case, 14))
     assert compiled._compiled > before
 
@@ -81,8 +80,7 @@ def test_padding_changes_no_result_and_a_new_length_compiles_nothing(case, monke
 @pytest.mark.parametrize("case", ["rms_norm", "unpermute", "dropout", "softmax", "causal softmax"])
 def test_second_derivatives(case, monkeypatch):
     plain = run(case, 9, order=2)
-    monkeypatch.setattr(buckets, "_EXACT_SIZES", 0)
-    monkeypatch.setattr(buckets, "_exact", buckets.defaultdict(list))
+    monkeypatch.setattr(buckets, "policy", buckets.Policy(exact_sizes=0))
     assert_equal_but_for_the_order_of_sums(run(case, 9, order=2), plain)
 
 
@@ -113,9 +111,9 @@ def test_a_short_dropout_mask_is_refused_at_each_length():
 def test_the_first_two_lengths_are_not_padded_and_errors_give_the_users_shapes(monkeypatch):
     padded, pad = set(), buckets.Buckets.pad
 
-    def spy(self, tensor, side):
+    def spy(self, index, tensor):
         padded.add(len(tensor))
-        return pad(self, tensor, side)
+        return pad(self, index, tensor)
 
     monkeypatch.setattr(buckets.Buckets, "pad", spy)
     for rows in (3, 4, 5, 3, 4):
@@ -153,7 +151,7 @@ def test_a_broken_rule_for_padding_is_an_error_and_not_a_slow_success(monkeypatc
 
     name = "npu_gelu_backward"
     monkeypatch.setitem(OPERATORS, name, replace(OPERATORS[name], execution=Execution(padding)))
-    monkeypatch.setattr(buckets, "_EXACT_SIZES", 0)
+    monkeypatch.setattr(buckets, "policy", buckets.Policy(exact_sizes=0))
     with pytest.raises(AssertionError, match="npu_gelu_backward failed only when it was padded"):
         torch_npu.npu_gelu_backward(rand(37), rand(37))
     with pytest.raises(RuntimeError, match=r"\(36,\)"):

@@ -12,17 +12,39 @@ from npujax._ascend.common.padding import Flat, Layout, Padding, Varying
 from npujax._core.alignment import next_power_of_two
 from npujax.torch._bridge.call import Call
 
-# An axis's first sizes get programs of their own, so that a run at a fixed length pads nothing.
-# It takes two, since a model gives its queries and its keys to the same operators.
-_EXACT_SIZES = 2
-_FEW = 0  # Up to this length, an axis is padded only this far.
-_exact: defaultdict[Any, list[tuple[int, ...]]] = defaultdict(list)
+
+class Policy:
+    """Chooses the length to which an axis is padded.
+
+    Args:
+        exact_sizes: An axis's first sizes get programs of their own, so that a run at a fixed
+            length pads nothing. It takes two, since a model gives its queries and its keys to the
+            same operators.
+        pads_to_least: Whether the short lengths share one program, at the axis's `least`.
+    """
+
+    def __init__(self, exact_sizes: int = 2, pads_to_least: bool = True) -> None:
+        self._exact_sizes, self._pads_to_least = exact_sizes, pads_to_least
+        self._exact: defaultdict[Any, list[tuple[int, ...]]] = defaultdict(list)
+
+    def length_for(self, axis: Varying, place: Any) -> int | None:
+        """None if it keeps its sizes. `place` tells this axis from those of other calls."""
+        exact, sizes = self._exact[place], tuple(axis.sizes)
+        if sizes not in exact and len(exact) < self._exact_sizes:
+            exact.append(sizes)
+        if sizes in exact:
+            return None
+        length = next_power_of_two(math.prod(sizes))
+        return max(length, axis.least) if self._pads_to_least else length
+
+
+policy = Policy()
 
 
 def pad_for_a_server() -> None:
     """Its lengths change from the start, and most of its calls have only a few tokens."""
-    global _EXACT_SIZES, _FEW
-    _EXACT_SIZES, _FEW = 0, 8
+    global policy
+    policy = Policy(exact_sizes=0, pads_to_least=False)
 
 
 class Side(NamedTuple):
@@ -114,64 +136,88 @@ def _pullback_sides(of: _Sides, used: Sequence[int], saved_fills: dict[int, floa
     return _Sides([*of.inputs, *saved, *grads], gradients)
 
 
-class Buckets:
-    """The padded lengths of one call, and the `Side` of each of its tensors and results."""
+class _Shapes(NamedTuple):
+    """A tensor's shapes. The middle two have three axes for each part that varies."""
 
-    def __init__(self, call: Call, padding: Padding, lengths: dict[Varying, int]) -> None:
+    given: list[int]  # As the caller has it.
+    true: list[int]
+    padded: list[int]
+    merged: list[int]  # As the padded call has it.
+
+
+class Buckets:
+    """Pads the tensors of every call with the shapes of one, and cuts its results back."""
+
+    def __init__(
+        self, call: Call, padding: Padding, lengths: dict[Varying, int], tensors: Sequence[Tensor]
+    ) -> None:
         saved = call.saved_results if call.uses_saved else {}
         saved_fills = {index: padding.fills.get(name, 0) for index, name in saved.items()}
         sides = _forward_sides(call, padding)
         for used, _ in call.pullbacks:
             sides = _pullback_sides(sides, used, saved_fills)
-        self.lengths = lengths
-        self.inputs, self.results = sides
+        self._lengths, self._sides = lengths, sides
+        self._inputs = list(map(self._of_input, tensors, sides.inputs))
+        self._results: dict[Any, _Shapes] = {}  # By their indices and padded shapes.
 
-    def pad(self, tensor: Tensor, side: Side) -> Tensor:
-        if not side.layout:
-            return tensor
-        parts = parts_of(tensor.shape, side.layout)
-        assert parts is not None
-        true, padded, merged = self._shapes(parts)
+    def changes_a_shape(self) -> bool:
+        return any(shapes.given != shapes.merged for shapes in self._inputs)
+
+    def pad(self, index: int, tensor: Tensor) -> Tensor:
+        given, true, padded, merged = self._inputs[index]
         if true == padded:
-            return tensor.reshape(merged)
-        result = tensor.new_full(padded, side.fill)
+            return tensor if given == merged else tensor.reshape(merged)
+        result = tensor.new_full(padded, self._sides.inputs[index].fill)
         result[tuple(map(slice, true))] = tensor.reshape(true)
         return result.view(merged)
 
-    def cut(self, index: int, result: Tensor) -> Tensor:
-        return self.cut_back(result, self.results.get(index, Side()))
+    def unpad(self, index: int, tensor: Tensor) -> Tensor:
+        """The reverse of `pad`."""
+        return _cut(tensor, self._inputs[index])
 
-    def cut_back(self, result: Tensor, side: Side) -> Tensor:
+    def cut(self, index: int, result: Tensor) -> Tensor:
+        key = index, result.shape
+        if key not in self._results:
+            self._results[key] = self._of_result(result, self._sides.results.get(index, Side()))
+        return _cut(result, self._results[key])
+
+    def _of_input(self, tensor: Tensor, side: Side) -> _Shapes:
+        parts = parts_of(tensor.shape, side.layout)
+        assert parts is not None
+        return self._shapes(parts)
+
+    def _of_result(self, result: Tensor, side: Side) -> _Shapes:
         parts, rest = [], tuple(result.shape)
         for entry in side.layout:
             if entry is not None and not _true_sizes(entry):
                 continue
             taken, rest = rest[:1], rest[1:]
-            if entry is None or (taken == (1,) and self.lengths[_as_flat(entry).varying] > 1):
+            if entry is None or (taken == (1,) and self._lengths[_as_flat(entry).varying] > 1):
                 parts.append(_Part(taken))
             else:
                 parts.append(_Part(_true_sizes(entry), _as_flat(entry)))
-        parts.append(_Part(rest))
-        true, padded, _ = self._shapes(parts)
-        if true != padded:  # A copy, so that the padding is neither kept alive nor saved.
-            kept = result.view(padded)[tuple(map(slice, true))]
-            result = kept.clone(memory_format=torch.contiguous_format)
-        return result.view([size for part in parts for size in part.sizes])
+        return self._shapes([*parts, _Part(rest)])
 
-    def _shapes(self, parts: list[_Part]) -> tuple[list[int], list[int], list[int]]:
-        """With three axes for each part that varies, true and padded, and with one, padded."""
-        true: list[int] = []
-        padded: list[int] = []
-        merged: list[int] = []
+    def _shapes(self, parts: list[_Part]) -> _Shapes:
+        shapes = _Shapes([], [], [], [])
         for sizes, flat in parts:
             if flat is None:
-                true, padded, merged = [*true, *sizes], [*padded, *sizes], [*merged, *sizes]
+                for shape in shapes:
+                    shape.extend(sizes)
                 continue
-            length = self.lengths[flat.varying]
-            true += [flat.outer, math.prod(flat.varying.sizes), flat.inner]
-            padded += [flat.outer, length, flat.inner]
-            merged.append(flat.outer * length * flat.inner)
-        return true, padded, merged
+            length = self._lengths[flat.varying]
+            shapes.given.extend(sizes)
+            shapes.true.extend([flat.outer, math.prod(flat.varying.sizes), flat.inner])
+            shapes.padded.extend([flat.outer, length, flat.inner])
+            shapes.merged.append(flat.outer * length * flat.inner)
+        return shapes
+
+
+def _cut(tensor: Tensor, shapes: _Shapes) -> Tensor:
+    if shapes.true != shapes.padded:  # A copy, so that the padding is neither kept alive nor saved.
+        kept = tensor.view(shapes.padded)[tuple(map(slice, shapes.true))]
+        tensor = kept.clone(memory_format=torch.contiguous_format)
+    return tensor.view(shapes.given)
 
 
 def choose(call: Call, padding: Padding, tensors: Sequence[Tensor]) -> Buckets | None:
@@ -184,14 +230,12 @@ def choose(call: Call, padding: Padding, tensors: Sequence[Tensor]) -> Buckets |
             return None
         varying |= dict.fromkeys(part.padded.varying for part in parts if part.padded)
         fixed.append((tensor.dtype, *(None if part.padded else part.sizes for part in parts)))
-    lengths, is_padded = {}, False
-    for position, axis in enumerate(varying):
-        exact, sizes = _exact[call.name, position, *fixed], tuple(axis.sizes)
-        if sizes not in exact and len(exact) < _EXACT_SIZES:
-            exact.append(sizes)
-        lengths[axis] = math.prod(sizes)
-        if sizes not in exact:
-            least = min(axis.least, _FEW) if lengths[axis] <= _FEW else axis.least
-            lengths[axis] = max(least, next_power_of_two(lengths[axis]))
-            is_padded = True
-    return Buckets(call, padding, lengths) if is_padded else None
+    chosen = {
+        axis: policy.length_for(axis, place=(call.name, position, *fixed))
+        for position, axis in enumerate(varying)
+    }
+    if not any(chosen.values()):
+        return None
+    lengths = {axis: length or math.prod(axis.sizes) for axis, length in chosen.items()}
+    buckets = Buckets(call, padding, lengths, tensors)
+    return buckets if buckets.changes_a_shape() or padding.changes else None

@@ -6,18 +6,18 @@ A result that is no tensor travels as a CPU tensor: a number has no axes, and No
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 import torch
 from torch import Tensor
 
 from npujax._ascend.common import card
 from npujax._ascend.common.description import Messages, ask
 from npujax.torch import _private, _settings, _warnings
-from npujax.torch._bridge import buckets, in_jax, programs, shapes
+from npujax.torch._bridge import in_jax, plans, programs, shapes
 from npujax.torch._bridge.call import Call, parse
+from npujax.torch._bridge.plans import Operands, Plan
 from npujax.torch._device import deferred, memory, queues, usage
 from npujax.torch._report import events
 
@@ -36,18 +36,19 @@ def compute(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Ten
     with events.errors_of(call.name), in_jax.computing():
         hosts = list(map(memory.on_host, tensors))
         drawn = None if stream is None else memory.on_host(stream)
-        return [_packed(result, index) for result in _results(call, hosts, drawn, index)]
+        return [_packed(result, index) for result in _results(text, hosts, drawn, index)]
 
 
-def _results(call: Call, hosts: list[Tensor], drawn: Tensor | None, index: int | None) -> list[Any]:
+def _results(text: str, hosts: list[Tensor], drawn: Tensor | None, index: int | None) -> list[Any]:
     """They must fit in the memory of the device with that `index`, unless it is None."""
+    call = parse(text)
     if drawn is not None:
         seed, offset = drawn.tolist()
         numbers = {"seed": card.DrawnSeed(seed), "offset": offset}
         call = call._replace(constants={**call.constants, **numbers})
     _count(call, hosts)
     _check(call, hosts)
-    results = _padded_or_not(call, hosts, index)
+    results = _padded_or_not(Operands(call, hosts), plans.of(text, hosts), index)
     if not call.pullbacks:
         return results
     pairs = zip(results, hosts, strict=False)
@@ -66,7 +67,7 @@ def _deferred(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[T
 
     def run() -> None:
         with events.errors_of(call.name), in_jax.computing():
-            for place, value in zip(places, _results(call, hosts, drawn, None), strict=True):
+            for place, value in zip(places, _results(text, hosts, drawn, None), strict=True):
                 if place is not None:
                     place.copy_(value)
 
@@ -83,7 +84,7 @@ def update(text: str, written: list[Tensor], tensors: list[Tensor]) -> None:
         with events.errors_of(call.name), in_jax.computing():
             _count(call, hosts)
             _check(call, hosts)
-            _write(call, hosts, count)
+            _write(Operands(call, hosts), plans.of(text, hosts), count)
 
     deferred.now_or_later(call.name, run, written, tensors)
 
@@ -121,68 +122,50 @@ def _run(call: Call, hosts: Sequence[Tensor]) -> list[Any]:
     return [torch.from_dlpack(r) if isinstance(r, jax.Array) else r for r in results]
 
 
-def _padded_or_not(call: Call, hosts: Sequence[Tensor], index: int | None) -> list[Any]:
+def _padded_or_not(given: Operands, plan: Plan, index: int | None) -> list[Any]:
     def unpadded() -> list[Any]:
         if index is not None and usage.is_limited():
-            usage.require(index, shapes.result_bytes(call, hosts))
-        return _run(call, hosts)
+            usage.require(index, plan.result_bytes)
+        return _run(*given)
 
-    padded = _padded(call, hosts)
-    if padded is None or not _has_room(padded, index):
+    _check_before_padding(given, plan)
+    if plan.buckets is None or not _has_room_for_padding(plan, index):
         return unpadded()
-    with _blaming_the_padding(call, unless=unpadded):
-        results = _run(padded.call, padded.hosts)
-    return [padded.buckets.cut(i, r) if isinstance(r, Tensor) else r for i, r in enumerate(results)]
+    padded = plan.padded(given)
+    with _blaming_the_padding(given.call, unless=unpadded):
+        results = _run(*padded)
+    return [plan.buckets.cut(i, r) if isinstance(r, Tensor) else r for i, r in enumerate(results)]
 
 
-def _write(call: Call, hosts: Sequence[Tensor], count: int) -> None:
+def _write(given: Operands, plan: Plan, count: int) -> None:
     """The first `count` tensors are written."""
 
     def unpadded() -> None:
-        programs.update(call, list(map(in_jax.array_of, hosts)))
+        programs.update(given.call, list(map(in_jax.array_of, given.hosts)))
 
-    padded = _padded(call, hosts)
-    if padded is None:
+    _check_before_padding(given, plan)
+    if plan.buckets is None:
         return unpadded()
-    with _blaming_the_padding(call, unless=unpadded):
+    padded = plan.padded(given)
+    with _blaming_the_padding(given.call, unless=unpadded):
         programs.update(padded.call, list(map(in_jax.array_of, padded.hosts)))
-    for index, target in enumerate(hosts[:count]):
-        written, side = padded.hosts[index], padded.buckets.inputs[index]
+    for index, target in enumerate(given.hosts[:count]):
+        written = padded.hosts[index]
         if written.data_ptr() != target.data_ptr():  # It is a copy.
-            target.copy_(padded.buckets.cut_back(written, side))
+            target.copy_(plan.buckets.unpad(index, written))
 
 
-class _Padded(NamedTuple):
-    call: Call
-    hosts: list[Tensor]
-    buckets: buckets.Buckets
+def _check_before_padding(given: Operands, plan: Plan) -> None:
+    call, check = given.call, given.call.operator.execution.check
+    if check and plan.buckets and not call.pullbacks:
+        ask(check, call.arguments(map(in_jax.array_of, given.hosts)))
 
 
-def _padded(call: Call, hosts: Sequence[Tensor]) -> _Padded | None:
-    """None if the call is to run as it is."""
-    padding = call.padding(hosts)
-    if padding is None:
-        return None
-    if call.operator.execution.check and not call.pullbacks:
-        ask(call.operator.execution.check, call.arguments(map(in_jax.array_of, hosts)))
-    hosts, constants = list(hosts), dict(call.constants)
-    for name, value in padding.changes.items():
-        if isinstance(value, np.ndarray):
-            hosts[call.tensor_names.index(name)] = torch.from_numpy(value)
-        else:
-            constants[name] = value
-    chosen = buckets.choose(call, padding, hosts)
-    if chosen is None:
-        return None
-    padded_hosts = list(map(chosen.pad, hosts, chosen.inputs))
-    return _Padded(call._replace(constants=constants), padded_hosts, chosen)
-
-
-def _has_room(padded: _Padded, index: int | None) -> bool:
+def _has_room_for_padding(plan: Plan, index: int | None) -> bool:
     """Where the padded results would not fit, the true ones still may."""
     if index is None or not usage.is_limited():
         return True
-    return usage.has_room(index, shapes.result_bytes(padded.call, padded.hosts))
+    return usage.has_room(index, plan.padded_result_bytes)
 
 
 @contextmanager

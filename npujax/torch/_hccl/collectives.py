@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from npujax._ascend.common import card
-from npujax._ascend.common import card
 from npujax.torch import _private
 from npujax.torch._device import memory, queues
 from npujax.torch._hccl import groups, jobs, limits, messages
