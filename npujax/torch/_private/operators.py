@@ -18,6 +18,8 @@ tree_flatten = _pytree.tree_flatten
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
 _NPU_AUTOCAST = _C.DispatchKeySet(_C._dispatch_key_parse("AutocastPrivateUse1"))
+# A schema is slow to read, and cannot always be hashed. Each is kept, so that its `id` stays taken.
+_known_defaults: dict[int, tuple[torch.FunctionSchema, dict[str, Any]]] = {}
 
 
 def operators_with(*keys: str, namespace: str = "aten") -> Iterator[OpOverload]:
@@ -36,13 +38,19 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 def arguments_by_name(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> dict[str, Any]:
     """A Python kernel is not given the arguments that have their defaults."""
-    defaults = {a.name: a.default_value for a in schema.arguments}
-    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+    return _defaults(schema) | given_by_name(schema, args, kwargs)
 
 
 def given_by_name(schema: torch.FunctionSchema, args: Any, kwargs: Any) -> dict[str, Any]:
     """The same, without the defaults."""
-    return dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+    return dict(zip(_defaults(schema), args, strict=False)) | kwargs
+
+
+def _defaults(schema: torch.FunctionSchema) -> dict[str, Any]:
+    if id(schema) not in _known_defaults:
+        defaults = {argument.name: argument.default_value for argument in schema.arguments}
+        _known_defaults[id(schema)] = schema, defaults
+    return _known_defaults[id(schema)][1]
 
 
 def name_of(op: OpOverload) -> str:
