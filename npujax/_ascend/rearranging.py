@@ -20,10 +20,12 @@ from npujax._ascend.common.ascend_checks import (
 from npujax._ascend.common.description import (
     NO_BACKWARD,
     CardRules,
+    Execution,
     Operator,
     Schema,
 )
 from npujax._ascend.common.out import Tensor, ascend_operator, read
+from npujax._ascend.common.padding import Padding, Varying
 from npujax._core import checks
 
 
@@ -217,6 +219,15 @@ def _product_limits(input: Any) -> None:
     card.floats(input=input)
 
 
+def _product_padding(input: Any, perm_x1: list[int] | None) -> Padding | None:
+    order = perm_x1 or [0, 1, 2]
+    if input.ndim != 3 or sorted(order) != [0, 1, 2]:
+        return None
+    axis = order[1]
+    rows = Varying([input.shape[axis]], least=1)
+    return Padding({"input": (*[None] * axis, rows)}, {"y": (rows,)})
+
+
 def _pack_limits(self: Any) -> None:
     """The input is float16 or float32."""
     card.dtypes("float16", "float32", self=self)
@@ -225,7 +236,13 @@ def _pack_limits(self: Any) -> None:
 _Y = Schema(["y"])
 OPERATORS = [
     Operator(npu_confusion_transpose, _Y),
-    Operator(npu_transpose_batchmatmul, _Y, CardRules(_product_limits), autograd=NO_BACKWARD),
+    Operator(
+        npu_transpose_batchmatmul,
+        _Y,
+        CardRules(_product_limits),
+        Execution(_product_padding),
+        NO_BACKWARD,
+    ),
     Operator(npu_sign_bits_pack, _Y, CardRules(_pack_limits), autograd=NO_BACKWARD),
     Operator(
         npu_sign_bits_unpack, Schema(["y"], types={"dtype": "ScalarType"}), autograd=NO_BACKWARD

@@ -14,7 +14,8 @@ if __name__ == "__main__":
         temperature=0, max_tokens=8, logprobs=5, ignore_eos=True, detokenize=False
     )
     results = []
-    for batch in job["batches"]:
+    for number, batch in enumerate(job["batches"]):
+        print(f"Batch {number} begins.", flush=True)
         for request in llm.generate([{"prompt_token_ids": prompt} for prompt in batch], greedy):
             (answer,) = request.outputs
             steps = [

@@ -33,10 +33,10 @@ def batches():
     return [[prefix + tokens(5), tokens(3), tokens(PAGE - 3)], [prefix + tokens(40), tokens(1)]]
 
 
-def generate(folder, model, dtype, options, **variables):
+def generate(folder, model, dtype, options, batches, **variables):
     """Each prompt's results, what vLLM printed, and the names of the operators that it called."""
     model.save_pretrained(folder)
-    job = {"options": OPTIONS | options | {"dtype": dtype}, "batches": batches()}
+    job = {"options": OPTIONS | options | {"dtype": dtype}, "batches": batches}
     (folder / "job.json").write_text(json.dumps(job))
     report_file, log = folder / "report.json", folder / "log.txt"
     stand_in = "-m", "npujax.torch", "--strict", "--memory", "1G", "--report-json", report_file
@@ -58,7 +58,7 @@ def generate(folder, model, dtype, options, **variables):
 
 def check(folder, name, dtype, options, **variables):
     model = models.build(name, getattr(torch, dtype))
-    results, log, operators = generate(folder, model, dtype, options, **variables)
+    results, log, operators = generate(folder, model, dtype, options, batches(), **variables)
     tolerance = TOLERANCE * torch.finfo(getattr(torch, dtype)).eps
     prompts = [prompt for batch in batches() for prompt in batch]
     assert [result["cached"] for result in results] == [0, 0, 0, 2 * PAGE, 0]
@@ -127,6 +127,28 @@ def test_with_one_graph_for_each_step_of_decoding(tmp_path):
     check(
         tmp_path, "llama", "float16", {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v3"])
+def test_new_numbers_of_tokens_and_of_requests_compile_nothing(name, tmp_path):
+    chunk, generator = 256, random.Random(0)
+    # Each is a number of prompts and their length. One that is longer than a chunk reads the cache.
+    powers = [(1, 2**power) for power in range(9)] + [(1, chunk + 2**power) for power in range(8)]
+    powers += [(count, 4) for count in (2, 4, 8, 16)]
+    others = [(1, length) for length in (3, 7, 29, 100, 131, 259, 333)]
+    others += [(count, 4) for count in (3, 5, 7, 11)]
+    prompts = [
+        [generator.choices(range(2, models.VOCABULARY), k=length) for _ in range(count)]
+        for count, length in powers + others
+    ]
+    options = EAGER | {"max_num_batched_tokens": chunk, "max_num_seqs": 16}
+    # In one process, all of a batch's prompts reach the engine before its first step.
+    variables = {"JAX_LOG_COMPILES": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    model = models.build(name, torch.bfloat16)
+    _, log, _ = generate(tmp_path, model, "bfloat16", options, prompts, **variables)
+    before, after = log.split(f"Batch {len(powers)} begins.")
+    assert "Finished XLA compilation" in before and "Finished XLA compilation" not in after
 
 
 ON_IMPORT = """

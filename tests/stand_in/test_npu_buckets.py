@@ -76,6 +76,20 @@ def test_padding_changes_no_result_and_a_new_length_compiles_nothing(case, monke
     assert compiled._compiled > before
 
 
+@pytest.mark.parametrize("case", ["rms_norm", "latent decoding of more sequences"])
+def test_a_servers_short_steps_are_padded_to_the_next_power_of_two_alone(case, monkeypatch):
+    monkeypatch.setattr(buckets, "policy", buckets.Policy(exact_sizes=99))
+    plain = {length: run(case, length) for length in (1, 3, 4)}
+    jax.clear_caches()
+    buckets.pad_for_a_server()
+    compiles = []
+    for length, expected in plain.items():
+        before = compiled._compiled
+        assert_equal_but_for_the_order_of_sums(run(case, length), expected)
+        compiles.append(compiled._compiled > before)
+    assert compiles == [True, True, False]
+
+
 # These have a first derivative, and each fills its padding with something other than zeros.
 @pytest.mark.parametrize("case", ["rms_norm", "unpermute", "dropout", "softmax", "causal softmax"])
 def test_second_derivatives(case, monkeypatch):

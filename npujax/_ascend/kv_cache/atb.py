@@ -19,7 +19,7 @@ from npujax._ascend.common.description import (
     adapted,
 )
 from npujax._ascend.common.out import Tensor, Written, ascend_operator, check_writable, read, write
-from npujax._ascend.common.padding import Padding, Varying
+from npujax._ascend.common.padding import Layout, Padding, Varying
 from npujax._ascend.kv_cache import infer, sequences
 from npujax._ascend.kv_cache.in_place import described
 from npujax._core import checks
@@ -344,6 +344,14 @@ def _paged_padding(query: Any) -> Padding:
     return Padding(dict.fromkeys(["query", "block_table", "context_lens", "out"], rows), {})
 
 
+def _update_padding(lse: list[Any], local_out: list[Any]) -> Padding | None:
+    if not lse:
+        return None
+    rows: Layout = (Varying(lse[0].shape[:1]),)
+    arguments = {"lse": [rows] * len(lse), "local_out": [rows] * len(local_out)}
+    return Padding(arguments, {"out": rows, "lse": rows})
+
+
 _SCHEMA = Schema(namespace="atb", returns_written=False)
 _PAGED = CardRules(adapted(_atb_limits, seq_len=None), on_cpu=["context_lens"])
 _PACKED = CardRules(adapted(_atb_limits, context_lens=None), on_cpu=["seq_len"])
@@ -356,6 +364,7 @@ OPERATORS = [
         npu_attention_update,
         Schema(["out", "lse"], result_types={"lse": "Tensor?"}),
         CardRules(_update_limits),
-        autograd=NO_BACKWARD,
+        Execution(_update_padding),
+        NO_BACKWARD,
     ),
 ]

@@ -18,6 +18,7 @@ from npujax._ascend.common.description import (
 )
 from npujax._ascend.common.padding import Layout, Padding, Varying
 from npujax._ascend.kv_cache import layouts, operators
+from npujax._core.alignment import next_power_of_two
 
 
 def _limits(
@@ -57,8 +58,8 @@ def _limits(
 
 
 def _padding(
+    query_name: str | None,
     key_name: str,
-    pads_queries: bool,
     /,
     query: Any,
     key: Any,
@@ -70,36 +71,40 @@ def _padding(
     key_lengths: list[int] | None,
     wants_lse: bool | None,
 ) -> Padding | None:
-    """`key_name` is that of the keys' lengths. A cache, and a batch's queries, keep their sizes."""
+    """The first two name the lengths. A cache, and a dense sequence's queries, keep their sizes."""
     letters, out_letters = (input_layout.split("_") * 2)[:2]
     is_paged = block_table is not None
     if query.ndim != len(letters) or not (is_paged or key.ndim == query.ndim):
         return None
 
+    # A mask, a bias and the scales of quantized keys may each have an axis for the sequences.
+    is_plain = atten_mask is None and pse_shift is None and key.is_floating_point()
+    if is_paged and is_plain and letters.startswith("B"):
+        lengths = {query_name: query_lengths, key_name: key_lengths}
+        given = {name: listed for name, listed in lengths.items() if name and listed}
+        return _more_sequences(int(query.shape[0]), given, out_letters, wants_lse)
+
     # Padding would make room for a length that is too long, and hide the error.
     def is_too_long(lengths: list[int] | None, size: int) -> bool:
         return max(lengths or [0]) > size
-
-    def along(axis: str, of: str, varying: Varying) -> Layout:
-        return (*[None] * of.index(axis), varying)
 
     arguments: dict[str, Layout] = {}
     results: dict[str, Layout] = {}
     changes = {}
     axis = "T" if "T" in letters else "S"
-    if axis == "T" and pads_queries and "T" in out_letters:
+    if axis == "T" and query_name and "T" in out_letters:
         tokens = Varying([query.shape[letters.index("T")]], least=8)
         if is_too_long(query_lengths, tokens.sizes[0]):
             return None
-        arguments |= dict.fromkeys(["query", "query_rope"], along("T", letters, tokens))
-        results["out"] = along("T", out_letters, tokens)
+        arguments |= dict.fromkeys(["query", "query_rope"], _along("T", letters, tokens))
+        results["out"] = _along("T", out_letters, tokens)
         if wants_lse:
             results["lse"] = (tokens,)
     if not is_paged and axis in letters:
         keys = key.shape[letters.index(axis)]
         if is_too_long(key_lengths, keys):
             return None
-        layout = along(axis, letters, Varying([keys]))
+        layout = _along(axis, letters, Varying([keys]))
         arguments |= dict.fromkeys(["key", "value", "key_rope"], layout)
         if axis == "S" and not key_lengths:
             key_lengths = changes[key_name] = [keys]
@@ -113,6 +118,29 @@ def _padding(
             return None
         arguments[name] = (*[None] * (corner.ndim - 1), Varying(corner.shape[-1:]))
     return Padding(arguments, results, changes=changes) if arguments else None
+
+
+def _more_sequences(
+    batch: int, lengths: dict[str, list[int]], out_letters: str, wants_lse: bool | None
+) -> Padding | None:
+    """Adds sequences of no length. The operator ignores the lengths that it has no sequence for."""
+    if "B" not in out_letters or any(1 < len(listed) < batch for listed in lengths.values()):
+        return None
+    sequences = Varying([batch], least=1)
+    arguments = dict.fromkeys(["query", "query_rope", "block_table"], (sequences,))
+    results = {"out": _along("B", out_letters, sequences)}
+    if wants_lse:
+        results["lse"] = (sequences,)
+    zeros = [0] * (next_power_of_two(batch) - batch)
+    changes = {}
+    for name, listed in lengths.items():
+        if zeros and len(listed) > 1:  # A single length stands for every sequence's.
+            changes[name] = [*listed[:batch], *zeros, *listed[batch:]]
+    return Padding(arguments, results, changes=changes)
+
+
+def _along(axis: str, letters: str, varying: Varying) -> Layout:
+    return (*[None] * letters.index(axis), varying)
 
 
 def _operator(
@@ -130,7 +158,7 @@ def _operator(
     results = ["out", "lse"] if lse_flag else ["out"]
     schema = Schema(results, types=types, has_out_overload=bool(lse_flag))
     padding = adapted(
-        partial(_padding, key_name, bool(query_name)),
+        partial(_padding, query_name, key_name),
         query_lengths=query_name,
         key_lengths=key_name,
         wants_lse=lse_flag,

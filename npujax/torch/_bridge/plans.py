@@ -28,7 +28,9 @@ class Plan:
         self._blank = blank
         padding = blank.call.padding(blank.hosts)
         self._has_changes = bool(padding and padding.changes)
-        self.buckets = padding and buckets.choose(blank.call, padding, self._changed(blank).hosts)
+        self.buckets: buckets.Buckets | None = None
+        if padding:
+            self.buckets = buckets.choose(blank.call, padding, self._changed(blank).hosts)
 
     def padded(self, given: Operands) -> Operands:
         assert self.buckets

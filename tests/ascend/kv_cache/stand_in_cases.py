@@ -65,6 +65,26 @@ PADDED = {
         {"input_layout": "TND", "block_table": ids(2, 2, 2).int()}
         | {"actual_seq_qlen": [2, n], "actual_seq_kvlen": [20, n]},
     ),
+    "latent decoding of more sequences": lambda n: (
+        "npu_fused_infer_attention_score_v2",
+        [half(n, 2, 1, 4), half(2, 1, 16, 4), half(2, 1, 16, 4)],
+        {"query_rope": half(n, 2, 1, 2), "key_rope": half(2, 1, 16, 2)}
+        | {"input_layout": "BNSD_NBSD", "num_query_heads": 2, "num_key_value_heads": 1}
+        | {"block_table": ids(2, n, 2).int(), "actual_seq_kvlen": [*range(18, 18 + n)]}
+        | {"return_softmax_lse": True},
+    ),
+    "more sequences of several queries, with one length for all keys": lambda n: (
+        "npu_fused_infer_attention_score",
+        [half(n, 3, 4), half(2, 16, 4), half(2, 16, 4)],
+        {"block_table": ids(2, n, 2).int(), "actual_seq_lengths_kv": [20]}
+        | {"actual_seq_lengths": [1 + i % 3 for i in range(n + 1)]},
+    ),
+    "update": lambda n: (
+        "npu_attention_update",
+        [[npu(n), -npu(n)], [half(n, 3), -half(n, 3)], 1],
+        {},
+    ),
+    "update with no lse": lambda n: ("npu_attention_update", [[npu(n)], [half(n, 3)], 0], {}),
     "prompt": lambda n: (
         "npu_prompt_flash_attention",
         [half(2, 3, 4), half(2, n, 4), half(2, n, 4)],
