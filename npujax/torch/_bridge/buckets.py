@@ -163,6 +163,9 @@ class Buckets:
     def changes_a_shape(self) -> bool:
         return any(shapes.given != shapes.merged for shapes in self._inputs)
 
+    def padded_shapes(self) -> list[list[int]]:
+        return [shapes.merged for shapes in self._inputs]
+
     def pad(self, index: int, tensor: Tensor) -> Tensor:
         given, true, padded, merged = self._inputs[index]
         if true == padded:

@@ -4,16 +4,19 @@ A model makes the same few calls in each layer and at each step. To work these o
 a small operator does, so each plan is kept for the next call like it.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from npujax._ascend.common.padding import Padding
 from npujax.torch._bridge import buckets, shapes
 from npujax.torch._bridge.call import Call, parse
+
+_MOST_PLANS = 1024
+_plans: dict[Any, "Plan"] = {}
 
 
 class Operands(NamedTuple):
@@ -22,50 +25,53 @@ class Operands(NamedTuple):
 
 
 class Plan:
-    """It is made from tensors with no values. `buckets` is None if the call is to run as it is."""
+    """It keeps no tensor. `buckets` is None if the call is to run as it is."""
 
-    def __init__(self, blank: Operands) -> None:
-        self._blank = blank
-        padding = blank.call.padding(blank.hosts)
+    def __init__(self, first: Operands) -> None:
+        padding = first.call.padding(first.hosts)
+        changed = _changed(first, padding)
+        self._call, self._padded_call = first.call, changed.call
+        self._kinds = [(host.shape, host.dtype) for host in first.hosts]
+        self._padded_dtypes = [host.dtype for host in changed.hosts]
         self._has_changes = bool(padding and padding.changes)
-        self.buckets: buckets.Buckets | None = None
-        if padding:
-            self.buckets = buckets.choose(blank.call, padding, self._changed(blank).hosts)
+        self.buckets = buckets.choose(first.call, padding, changed.hosts) if padding else None
 
     def padded(self, given: Operands) -> Operands:
         assert self.buckets
-        call, hosts = self._changed(given)
-        return Operands(call, [self.buckets.pad(index, host) for index, host in enumerate(hosts)])
+        if self._has_changes:  # They are not kept, since one may be a large mask.
+            given = _changed(given, given.call.padding(given.hosts))
+        hosts = [self.buckets.pad(index, host) for index, host in enumerate(given.hosts)]
+        return Operands(given.call, hosts)
 
     @cached_property
     def result_bytes(self) -> int:
-        return shapes.result_bytes(*self._blank)
+        return shapes.result_bytes(self._call, self._kinds)
 
     @cached_property
     def padded_result_bytes(self) -> int:
-        return shapes.result_bytes(*self.padded(self._blank))
-
-    def _changed(self, given: Operands) -> Operands:
-        """With the padding's `changes`. They are not kept, since one may be a large mask."""
-        if not self._has_changes:
-            return given
-        call, hosts = given.call, list(given.hosts)
-        padding, constants = call.padding(hosts), dict(call.constants)
-        assert padding
-        for name, value in padding.changes.items():
-            if isinstance(value, np.ndarray):
-                hosts[call.tensor_names.index(name)] = torch.from_numpy(value)
-            else:
-                constants[name] = value
-        return Operands(call._replace(constants=constants), hosts)
+        assert self.buckets
+        kinds = zip(self.buckets.padded_shapes(), self._padded_dtypes, strict=True)
+        return shapes.result_bytes(self._padded_call, kinds)
 
 
-def of(text: str, hosts: Sequence[Tensor]) -> Plan:
-    return _plan(text, tuple((host.shape, host.dtype) for host in hosts), buckets.policy)
+def of(text: str, hosts: list[Tensor]) -> Plan:
+    key = text, buckets.policy, *((host.shape, host.dtype) for host in hosts)
+    plan = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = Plan(Operands(parse(text), hosts))
+    return plan
 
 
-@lru_cache(1024)
-def _plan(text: str, kinds: tuple[tuple[torch.Size, torch.dtype], ...], _: buckets.Policy) -> Plan:
-    """The policy is an argument so that a new one gets new plans."""
-    blanks = [torch.ops.aten.empty(shape, dtype=dtype, device="meta") for shape, dtype in kinds]
-    return Plan(Operands(parse(text), blanks))
+def _changed(given: Operands, padding: Padding | None) -> Operands:
+    """With the padding's `changes`."""
+    if padding is None:
+        return given
+    call, hosts, constants = given.call, list(given.hosts), dict(given.call.constants)
+    for name, value in padding.changes.items():
+        if isinstance(value, np.ndarray):
+            hosts[call.tensor_names.index(name)] = torch.from_numpy(value)
+        else:
+            constants[name] = value
+    return Operands(call._replace(constants=constants), hosts)

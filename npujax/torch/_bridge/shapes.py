@@ -1,6 +1,6 @@
 """The shapes and dtypes of a `Call`'s results, for `torch.compile` and for the memory's budget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -57,11 +57,14 @@ def empty_results(
     return [fake(index, result) for index, result in enumerate(results)]
 
 
-def result_bytes(call: Call, tensors: Sequence[Tensor]) -> int:
-    """It is 0 for a call that is wrong, since running it will say how."""
+def result_bytes(call: Call, kinds: Iterable[tuple[Sequence[int], torch.dtype]]) -> int:
+    """From each tensor's shape and dtype. It is 0 for a wrong call, since running that says how."""
     if "seed" in call.constants:  # Each call has another, on which no size depends.
         call = call._replace(constants={**call.constants, "seed": 1, "offset": 0})
-    examples = tuple(jax.ShapeDtypeStruct(tuple(t.shape), card.dtype_name(t)) for t in tensors)
+    examples = tuple(
+        jax.ShapeDtypeStruct(tuple(shape), str(dtype).removeprefix("torch."))
+        for shape, dtype in kinds
+    )
     try:
         results = _outline(programs.Static(call, repr(call)), examples)
     except (TypeError, ValueError, IndexError, NotImplementedError):
