@@ -128,8 +128,10 @@ def _padded_or_not(given: Operands, plan: Plan, index: int | None) -> list[Any]:
             usage.require(index, plan.result_bytes)
         return _run(*given)
 
-    _check_before_padding(given, plan)
-    if plan.buckets is None or not _has_room_for_padding(plan, index):
+    if plan.buckets is None:
+        return unpadded()
+    _check_before_padding(given)
+    if not _has_room_for_padding(plan, index):
         return unpadded()
     padded = plan.padded(given)
     with _blaming_the_padding(given.call, unless=unpadded):
@@ -143,9 +145,9 @@ def _write(given: Operands, plan: Plan, count: int) -> None:
     def unpadded() -> None:
         programs.update(given.call, list(map(in_jax.array_of, given.hosts)))
 
-    _check_before_padding(given, plan)
     if plan.buckets is None:
         return unpadded()
+    _check_before_padding(given)
     padded = plan.padded(given)
     with _blaming_the_padding(given.call, unless=unpadded):
         programs.update(padded.call, list(map(in_jax.array_of, padded.hosts)))
@@ -155,9 +157,9 @@ def _write(given: Operands, plan: Plan, count: int) -> None:
             target.copy_(plan.buckets.unpad(index, written))
 
 
-def _check_before_padding(given: Operands, plan: Plan) -> None:
+def _check_before_padding(given: Operands) -> None:
     call, check = given.call, given.call.operator.execution.check
-    if check and plan.buckets and not call.pullbacks:
+    if check and not call.pullbacks:
         ask(check, call.arguments(map(in_jax.array_of, given.hosts)))
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from npujax._ascend.common.padding import Padding
 from npujax.torch._bridge import buckets, shapes
 from npujax.torch._bridge.call import Call, parse
+from npujax.torch._bridge.shapes import Kind
 
 _MOST_PLANS = 1024
 _plans: dict[Any, "Plan"] = {}
@@ -31,7 +32,7 @@ class Plan:
         padding = first.call.padding(first.hosts)
         changed = _changed(first, padding)
         self._call, self._padded_call = first.call, changed.call
-        self._kinds = [(host.shape, host.dtype) for host in first.hosts]
+        self._kinds = [Kind(host.shape, host.dtype) for host in first.hosts]
         self._padded_dtypes = [host.dtype for host in changed.hosts]
         self._has_changes = bool(padding and padding.changes)
         self.buckets = buckets.choose(first.call, padding, changed.hosts) if padding else None
@@ -50,8 +51,8 @@ class Plan:
     @cached_property
     def padded_result_bytes(self) -> int:
         assert self.buckets
-        kinds = zip(self.buckets.padded_shapes(), self._padded_dtypes, strict=True)
-        return shapes.result_bytes(self._padded_call, kinds)
+        pairs = zip(self.buckets.padded_shapes(), self._padded_dtypes, strict=True)
+        return shapes.result_bytes(self._padded_call, [Kind(*pair) for pair in pairs])
 
 
 def of(text: str, hosts: list[Tensor]) -> Plan:

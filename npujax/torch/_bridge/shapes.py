@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
@@ -13,6 +13,13 @@ from npujax._ascend.common.padding import Padding
 from npujax.torch import _private
 from npujax.torch._bridge import buckets, in_jax, programs
 from npujax.torch._bridge.call import Call, parse
+
+
+class Kind(NamedTuple):
+    """All that the sizes of a call's results need of a tensor."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
 def fake_results(text: str, tensors: list[Tensor], stream: Tensor | None) -> list[Tensor]:
@@ -39,10 +46,7 @@ def empty_results(
     if stream is not None:
         call = call._replace(constants={**call.constants, "seed": card.DrawnSeed(0)})
     layouts = dict(enumerate(call.result_layouts(_varying_axes(call, tensors))))
-    examples = tuple(
-        jax.ShapeDtypeStruct(tuple(map(_private.dynamo.example_size, t.shape)), card.dtype_name(t))
-        for t in tensors
-    )
+    examples = _examples(tensors)
     with in_jax.card_errors():
         results = _outline(programs.Static(call, repr(call)), examples)
 
@@ -57,19 +61,23 @@ def empty_results(
     return [fake(index, result) for index, result in enumerate(results)]
 
 
-def result_bytes(call: Call, kinds: Iterable[tuple[Sequence[int], torch.dtype]]) -> int:
-    """From each tensor's shape and dtype. It is 0 for a wrong call, since running that says how."""
+def result_bytes(call: Call, kinds: Iterable[Kind]) -> int:
+    """It is 0 for a call that is wrong, since running it will say how."""
     if "seed" in call.constants:  # Each call has another, on which no size depends.
         call = call._replace(constants={**call.constants, "seed": 1, "offset": 0})
-    examples = tuple(
-        jax.ShapeDtypeStruct(tuple(shape), str(dtype).removeprefix("torch."))
-        for shape, dtype in kinds
-    )
+    examples = _examples(kinds)
     try:
         results = _outline(programs.Static(call, repr(call)), examples)
     except (TypeError, ValueError, IndexError, NotImplementedError):
         return 0
     return sum(r.size * r.dtype.itemsize for r in jax.tree.leaves(results) if r.ndim > 0)
+
+
+def _examples(tensors: Iterable[Tensor | Kind]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(
+        jax.ShapeDtypeStruct(tuple(map(_private.dynamo.example_size, t.shape)), card.dtype_name(t))
+        for t in tensors
+    )
 
 
 @lru_cache(1024)
